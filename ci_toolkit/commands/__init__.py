@@ -1,0 +1,17 @@
+"""One module for each command. Its options are declared there, once, for all three front ends."""
+
+from importlib import import_module
+
+import click
+
+#: Kept here so that --help loads no command.
+SUMMARIES = {
+    "run": "Run registered test files: whole suites, one part of them, or single files.",
+    "list": "List the registrations.",
+    "plan": "Show how a suite splits into parts.",
+}
+
+
+def load(name: str) -> click.Command:
+    command: click.Command = import_module(f"{__name__}.{name.replace('-', '_')}").command
+    return command

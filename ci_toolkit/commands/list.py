@@ -1,0 +1,50 @@
+import click
+import msgspec
+
+from ci_toolkit.commands import options
+from ci_toolkit.commands.execution import stdout_screen
+from ci_toolkit.config import load_config
+from ci_toolkit.registry import scan
+from ci_toolkit.registry.select import in_suite, of_one_backend, skip_reason
+from ci_toolkit.reports.text import columns
+
+
+@click.command("list")
+@click.argument("suite", required=False)
+@options.suite_selection
+@options.as_json
+def command(
+    suite: str | None, backend: str | None, nightly: bool, strict: bool, as_json: bool
+) -> int:
+    """List the registrations: all of them, or one suite's.
+
+    \b
+    Example:
+      ci-toolkit list runtime-1gpu --json
+    """
+    config = load_config()
+    registry = config.settings.registry
+    found = scan(config.root, registry).checked(strict or registry.strict)
+    if suite is not None:
+        found = in_suite(found, suite)
+    if backend is not None and found:
+        found = of_one_backend(found, backend, f"suite {suite!r}" if suite else "this repository")
+    found = [registration for registration in found if registration.nightly or not nightly]
+    if as_json:
+        entries = map(msgspec.structs.asdict, found)
+        options.print_json([{k: v for k, v in entry.items() if k != "spans"} for entry in entries])
+        return 0
+    rows = [
+        (
+            r.suite or "-",
+            r.backend,
+            f"{r.est_time:g}s",
+            f"{r.file}:{r.line}",
+            skip_reason(r, None) or ("nightly" if r.nightly else ""),
+        )
+        for r in sorted(found, key=lambda r: (r.suite, r.backend, r.file))
+    ]
+    screen = stdout_screen()
+    for line in columns(rows, "<<><<") or ["No file is registered."]:
+        screen.line(line)
+    return 0

@@ -1,0 +1,91 @@
+"""Options that several commands share, and how flags override the config."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import msgspec
+
+from ci_toolkit.model.errors import InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+def setting(*names: str, help: str, **details: Any) -> Callable[[F], F]:
+    """A flag that stands for the config key of its last name, as CI_TOOLKIT_<KEY> does too."""
+    key = names[-1].partition("/")[0].lstrip("-").replace("-", "_")
+    return click.option(
+        *names, default=None, envvar=f"CI_TOOLKIT_{key.upper()}", help=help, **details
+    )
+
+
+def override(settings: T, flags: Mapping[str, Any]) -> T:
+    """`settings` with each flag that was given in place of its key."""
+    given = {key: value for key, value in flags.items() if value is not None and value != ()}
+    try:
+        return msgspec.convert(msgspec.structs.asdict(settings) | given, type(settings))
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        raise InputError(f"wrong value for {key.rstrip('`')}: {problem}. See --help.") from error
+
+
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def as_json(function: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON only.")(function)
+
+
+def dry_run(function: F) -> F:
+    text = "Show what would be done, and do nothing."
+    return click.option("--dry-run", is_flag=True, help=text)(function)
+
+
+def part(function: F) -> F:
+    text = "Run part I of N, counting from 1."
+    return click.option("--part", metavar="I/N", help=text)(function)
+
+
+def keyword(function: F) -> F:
+    text = "Only those whose name holds this text or glob."
+    return click.option("-k", "--keyword", metavar="PATTERN", help=text)(function)
+
+
+def failed(function: F) -> F:
+    text = "Only those that did not pass last time here."
+    return click.option("--failed", is_flag=True, help=text)(function)
+
+
+def out(function: F) -> F:
+    text = "Folder for results and logs.  [default: a new one under .ci-toolkit/runs]"
+    return click.option("--out", type=Path, metavar="DIR", help=text)(function)
+
+
+def device_ids(function: F) -> F:
+    text = "The pool of devices.  [default: the visibility variable, else all]"
+    option = click.option(
+        "--devices", "device_ids", metavar="0,1", envvar="CI_TOOLKIT_DEVICES", help=text
+    )
+    return option(function)
+
+
+def suite_selection(function: F) -> F:
+    return together(
+        click.option(
+            "--device", "--backend", "backend", metavar="BACKEND", help="Such as cuda, amd or npu."
+        ),
+        click.option("--nightly", is_flag=True, help="The nightly files instead of the others."),
+        click.option("--strict", is_flag=True, help="An unregistered test_*.py is an error."),
+    )(function)
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value, enc_hook=repr), indent=1))

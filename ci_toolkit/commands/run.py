@@ -1,0 +1,153 @@
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from ci_toolkit.commands import options
+from ci_toolkit.commands.execution import carry_out, history_of, not_green_last_time
+from ci_toolkit.commands.options import setting
+from ci_toolkit.config import load_config
+from ci_toolkit.devices.allot import Allotment
+from ci_toolkit.history import Key
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.partition import Part
+from ci_toolkit.runner.order import longest_first
+from ci_toolkit.suites.choose import Wanted, choose
+from ci_toolkit.suites.jobs import Host, suite_work
+
+
+@click.command("run")
+@click.argument("targets", nargs=-1, metavar="(SUITE... | FILE...)")
+@click.option(
+    "--suite", "suites", multiple=True, help="A suite; with files, the one they run under."
+)
+@options.suite_selection
+@options.part
+@options.keyword
+@options.failed
+@click.option("--runner-label", envvar="CI_RUNNER_LABEL", help="Matched with disabled_on_runners.")
+@options.device_ids
+@options.out
+@options.dry_run
+@setting(
+    "--devices-per-file",
+    "devices_per_file",
+    type=int,
+    help="Run files side by side, each with this many.",
+)
+@setting("--jobs", type=int, help="The most files at once.")
+@setting("--allow-cpu/--no-allow-cpu", help="With no accelerator, run on CPU slots.")
+@setting("--python", help="The interpreter that runs the files.")
+@setting("--preload", multiple=True, metavar="MODULE", help="Import once, and fork each file.")
+@setting("--fast-exit/--no-fast-exit", help="Forked files skip module teardown.")
+@setting("--timeout-per-file", "timeout", type=float, help="[default: 1800, or twice the estimate]")
+@setting("--lease-timeout", type=float, help="Seconds to wait for other runs.  [default: 3600]")
+@setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
+@setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
+@setting("--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors.")
+@setting("--max-attempts", type=int, help="With retry.  [default: 2]")
+@setting("--retry-wait-seconds", type=float, help="With retry.  [default: 60]")
+@setting(
+    "--retry-timeout-increase", type=float, help="Added to the limit with retry.  [default: 600]"
+)
+@click.option("--auto-partition-id", type=int, help="As --part, but counting from 0.")
+@click.option(
+    "--auto-partition-size", type=int, help="The number of parts, with --auto-partition-id."
+)
+def command(
+    targets: tuple[str, ...],
+    suites: tuple[str, ...],
+    backend: str | None,
+    nightly: bool,
+    strict: bool,
+    part: str | None,
+    keyword: str | None,
+    failed: bool,
+    runner_label: str | None,
+    device_ids: str | None,
+    out: Path | None,
+    dry_run: bool,
+    auto_partition_id: int | None,
+    auto_partition_size: int | None,
+    **flags: Any,
+) -> int:
+    """Run registered test files, each in its own process.
+
+    \b
+    Example:
+      ci-toolkit run runtime-1gpu --part 1/2
+    """
+    own_part = _part(part, auto_partition_id, auto_partition_size)
+    files = [target for target in targets if target.endswith(".py")]
+    names = [*suites, *(target for target in targets if target not in files)]
+    if not files and not names:
+        raise InputError("name a suite or a file to run. `ci-toolkit list` shows them.")
+    config = load_config()
+    wanted = Wanted(
+        suites=names, files=files, backend=backend, nightly=nightly, keyword=keyword, strict=strict
+    )
+    chosen = choose(config, wanted)
+    plan = chosen.plan(own_part.count)
+    history = history_of(config.root)
+    ids, notes = plan.parts[str(own_part)], chosen.notes
+    if failed:
+        keys = {id: Key(r.file, r.suite, r.backend) for id, r in chosen.by_id.items()}
+        ids = tuple(filter(not_green_last_time(keys, history).__contains__, ids))
+        notes += (f"--failed: {len(ids)} file(s) did not pass last time",)
+    settings = {
+        name: options.override(config.settings.suite(name), _as_keys(flags))
+        for name in {registration.suite for registration in chosen.by_id.values()}
+    }
+    allotment = Allotment(device_ids, os.environ, dry_run)
+    host = Host(config.root, allotment, runner_label, _rerun_flags(device_ids, flags))
+    work = suite_work(chosen, ids, settings, host)
+    jobs = longest_first(history.with_measured_times(work.jobs), work.pools, work.limit)
+    work = replace(
+        work,
+        jobs=tuple(jobs),
+        part=str(own_part),
+        plan=plan.fingerprint,
+        planned=plan.parts,
+        notes=notes,
+    )
+    return carry_out(work, config.root, out, dry_run)
+
+
+def _part(part: str | None, index: int | None, count: int | None) -> Part:
+    if index is None and count is None:
+        return Part() if part is None else Part.parse(part)
+    if index is None or count is None or part is not None:
+        raise InputError(
+            "give both --auto-partition-id and --auto-partition-size, or --part alone."
+        )
+    if not 0 <= index < count:
+        raise InputError(
+            f"--auto-partition-id counts from 0 and must be below {count}, not {index}."
+        )
+    return Part(index + 1, count)
+
+
+def _as_keys(flags: dict[str, Any]) -> dict[str, Any]:
+    keys = dict(flags, devices=flags["devices_per_file"])
+    del keys["devices_per_file"]
+    keys["preload"] = tuple(
+        name for listed in flags["preload"] or () for name in listed.split(",") if name
+    )
+    if "/" in (flags["python"] or ""):
+        keys["python"] = os.path.abspath(flags["python"])
+    return keys
+
+
+def _rerun_flags(device_ids: str | None, flags: dict[str, Any]) -> list[str]:
+    given = {
+        "--devices": device_ids,
+        "--devices-per-file": flags["devices_per_file"],
+        "--python": flags["python"],
+        "--timeout-per-file": flags["timeout"],
+    }
+    words = [
+        word for flag, value in given.items() if value is not None for word in (flag, str(value))
+    ]
+    return [*words, "--allow-cpu"] if flags["allow_cpu"] else words

@@ -1,0 +1,157 @@
+"""One row per vendor: how it names, finds and hides devices."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
+
+from msgspec import Struct
+
+from ci_toolkit.devices import discovery
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.job import Device, Pool
+
+Env = Mapping[str, str]
+Narrow = Callable[[str, Sequence[str], Pool, Env], dict[str, str]]
+
+_TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
+
+
+def _plain(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+    return {variable: ",".join(ids)} if variable else {}
+
+
+def _nvidia(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+    # nvidia-smi counts in bus order; CUDA does so only when told.
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if pool.discovered else {}
+    return {variable: ",".join(ids), **order}
+
+
+def _amd(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+    """ROCR masks first and HIP indexes what is left, so exactly one layer is narrowed."""
+    value = ",".join(ids)
+    if not ids:
+        return {"ROCR_VISIBLE_DEVICES": ""}  # An empty HIP variable has meant "all".
+    if "CUDA_VISIBLE_DEVICES" in env:
+        return {"HIP_VISIBLE_DEVICES": value, "CUDA_VISIBLE_DEVICES": value}
+    return {variable: value}
+
+
+def _ascend(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+    return {variable: ",".join(sorted(ids, key=int))}  # Out of order, none is found.
+
+
+def _intel(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+    narrowed = {variable: ",".join(ids)}
+    if ids and "ONEAPI_DEVICE_SELECTOR" in env:  # It applies after the mask has renumbered.
+        narrowed["ONEAPI_DEVICE_SELECTOR"] = "level_zero:" + ",".join(map(str, range(len(ids))))
+    return narrowed
+
+
+def _tpu(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+    if ids and len(ids) == pool.on_host and variable not in env:
+        return {}
+    narrowed = {variable: ",".join(ids)}
+    if bounds := _TPU_BOUNDS.get(len(ids)):
+        narrowed |= {
+            "TPU_HOST_BOUNDS": "1,1,1",
+            "TPU_PROCESS_BOUNDS": "1,1,1",
+            "TPU_CHIPS_PER_HOST_BOUNDS": bounds,
+            "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "true",
+        }
+    return narrowed
+
+
+class Vendor(Struct, frozen=True):
+    name: str
+    #: Its visibility variables. The first that is inherited holds the pool.
+    variables: tuple[str, ...]
+    discover: Callable[[], list[Device]] = list
+    narrow: Narrow = _plain
+    #: Megabytes in use, by lease key.
+    memory: Callable[[], dict[str, float]] = dict
+    #: The form of an id. A malformed one hides itself and all after it.
+    id_form: str = r"[0-9]+"
+    #: A job takes one of these numbers of devices, as an aligned block.
+    block_sizes: tuple[int, ...] = ()
+    #: A variable that has already masked and renumbered the devices.
+    outer_mask: str = ""
+
+    def variable(self, env: Env) -> str:
+        return next((v for v in self.variables if v in env), "".join(self.variables[:1]))
+
+    def job_environment(self, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+        """The variables that show a job `ids` and nothing else, given what it inherits."""
+        return self.narrow(self.variable(env), ids, pool, env)
+
+    def check_width(self, width: int, pool: Pool, subject: str) -> None:
+        if self.block_sizes and width not in self.block_sizes:
+            sizes = ", ".join(map(str, self.block_sizes))
+            raise InputError(f"{subject} asks for {width} chips. Set devices to one of {sizes}.")
+        if width > 1 and any(device.id.startswith("MIG-") for device in pool.devices):
+            raise InputError(
+                f"{subject} asks for {width} devices, but a process can use only one MIG "
+                "instance. Give whole GPUs with --devices."
+            )
+
+
+_AMD = Vendor(
+    "amd",
+    ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
+    discovery.amd,
+    _amd,
+    discovery.amd_memory,
+    id_form=r"[0-9]+|GPU-\w+",
+    outer_mask="ROCR_VISIBLE_DEVICES",
+)
+VENDORS = {
+    "cuda": Vendor(
+        "cuda",
+        ("CUDA_VISIBLE_DEVICES",),
+        discovery.nvidia,
+        _nvidia,
+        discovery.nvidia_memory,
+        id_form=r"[0-9]+|(?:GPU|MIG)-[\w/-]+",
+    ),
+    "amd": _AMD,
+    "rocm": _AMD,
+    "npu": Vendor("npu", ("ASCEND_RT_VISIBLE_DEVICES",), discovery.ascend, _ascend),
+    "xpu": Vendor("xpu", ("ZE_AFFINITY_MASK",), discovery.intel, _intel, id_form=r"[0-9.]+"),
+    "tpu": Vendor("tpu", ("TPU_VISIBLE_CHIPS",), discovery.tpu, _tpu, block_sizes=(1, 2, 4, 8)),
+    "mlx": Vendor("mlx", (), discovery.apple),
+}
+
+
+def vendor_of(backend: str) -> Vendor:
+    return VENDORS.get(backend) or Vendor(backend, (f"{backend.upper()}_VISIBLE_DEVICES",))
+
+
+def find_pool(backend: str, given: str | None, env: Env) -> Pool:
+    """The pool from `given` ids, else the visibility variable, else discovery. It may be empty."""
+    vendor = vendor_of(backend)
+    found = vendor.discover()
+    variable = vendor.variable(env)
+    listed = env.get(variable) if given is None else given
+    if listed is None:
+        devices = found
+    else:
+        masked = vendor.outer_mask in env and variable != vendor.outer_mask
+        outer = dict(enumerate(_ids(vendor, env[vendor.outer_mask]))) if masked else {}
+        named: dict[str, str] = {}
+        for id in _ids(vendor, listed):
+            real = outer.get(int(id), id) if id.isdigit() else id
+            named.setdefault(_lease_key(vendor, real, found), id)
+        devices = [Device(id, key) for key, id in named.items()]
+    aligned = bool(vendor.block_sizes)
+    return Pool(backend, tuple(devices), backend, aligned, listed is None, len(found))
+
+
+def _ids(vendor: Vendor, listed: str) -> list[str]:
+    entries = (entry.strip() for entry in listed.split(","))
+    valid = takewhile(re.compile(vendor.id_form).fullmatch, entries)
+    return [entry.lstrip("0") or "0" if entry.isdigit() else entry for entry in valid]
+
+
+def _lease_key(vendor: Vendor, id: str, found: list[Device]) -> str:
+    keys = [d.key for d in found if d.id == id or (not id[0].isdigit() and d.key.startswith(id))]
+    return keys[0] if len(keys) == 1 else f"{vendor.name}-{id}"

@@ -1,0 +1,122 @@
+"""A keeper runs one step at a time, and answers only when the step's last descendant is gone.
+
+A request brings the output pipe and then the step's leases, as descriptors. When the channel
+closes, whether by the toolkit's choice or by its death, the keeper ends its step and exits.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+
+from ci_toolkit.inside import tree, warm, wire
+from ci_toolkit.inside.bell import Bell
+from ci_toolkit.inside.launch import STACK_SIGNAL
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST_STACKS = 8
+
+
+def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
+    """Serve until the channel closes. Returns only in a forked step, with its request."""
+    os.setsid()
+    adopting = tree.adopt_orphans()
+    bell = Bell()
+    while message := wire.receive(channel):
+        request, descriptors = message
+        began = time.monotonic()
+        try:
+            os.chdir(request["cwd"])
+            pid = os.fork() if request["fork"] else _spawn(request, descriptors, inherited)
+        except (OSError, ValueError) as error:
+            report: dict[str, Any] = {"end": "unstarted", "error": str(error)}
+        else:
+            if pid == 0:
+                channel.close()
+                bell.remove()
+                warm.become_step(request, descriptors, inherited)
+                return request
+            step = tree.Tree(pid, bell, adopting)
+            report = _watch(step, request, bell, channel)
+            report["duration"] = time.monotonic() - began
+            report["survivors"] = step.end(request["grace"])
+            report["exit_code"] = step.exit_code
+            if report["survivors"]:
+                _tell(channel, report)
+                _outwait(step, bell)
+                break
+        for descriptor in descriptors:
+            os.close(descriptor)
+        _tell(channel, report)
+        _remove(request["scratch"])
+    os._exit(0)
+
+
+def _spawn(request: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> int:
+    env = {**inherited, **request["env"]}
+    actions = [(os.POSIX_SPAWN_DUP2, descriptors[0], target) for target in (1, 2)]
+    if request["pass_descriptor"]:
+        actions.append((os.POSIX_SPAWN_DUP2, descriptors[1], request["pass_descriptor"]))
+    os.environ["PATH"] = env.get("PATH", os.defpath)  # posix_spawnp searches our own.
+    pid = os.posix_spawnp(
+        request["argv"][0],
+        request["argv"],
+        env,
+        file_actions=actions,
+        setpgroup=0,
+        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+    )
+    if request["pass_descriptor"]:
+        os.close(descriptors.pop(1))
+    return pid
+
+
+def _watch(
+    step: tree.Tree, request: dict[str, Any], bell: Bell, channel: socket.socket
+) -> dict[str, Any]:
+    deadline = time.monotonic() + request["timeout"]
+    while True:
+        step.reap()
+        if step.exit_code is not None:
+            return {"end": "exited"}
+        left = deadline - time.monotonic()
+        if left <= 0:
+            if request["stacks"]:
+                _dump_stacks(step)
+            return {"end": "timeout"}
+        if bell.wait(left, channel):
+            return {"end": "stopped"}
+
+
+def _dump_stacks(step: tree.Tree) -> None:
+    """One process at a time, so that their lines do not mix."""
+    for pid in sorted(step.members(), key=lambda pid: (pid != step.leader, pid))[:_MOST_STACKS]:
+        tree.send(pid, STACK_SIGNAL)
+        time.sleep(0.3 if pid == step.leader else 0.05)
+
+
+def _outwait(step: tree.Tree, bell: Bell) -> None:
+    """Keep the leases for as long as anything may still be using the devices."""
+    while step.alive():
+        bell.wait(1)
+
+
+def _tell(channel: socket.socket, report: dict[str, Any]) -> None:
+    with suppress(OSError):
+        wire.send(channel, report)
+
+
+def _remove(folder: str | None) -> None:
+    try:
+        if folder:
+            os.rmdir(folder)
+    except OSError:
+        import shutil
+
+        shutil.rmtree(folder or "", ignore_errors=True)

@@ -1,0 +1,18 @@
+"""`python start.py script|pytest FILE ARG…` runs a test file; `… parent FD MODULE…` is a parent.
+
+The test file takes this module over, so nothing here may be needed once `main` is called.
+"""
+
+import os
+import sys
+
+if sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+    del sys.path[0]
+# The toolkit need not be installed here, and its neighbours must not become importable.
+sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__)))))
+__import__("ci_toolkit")
+del sys.path[0]
+
+from ci_toolkit.inside.launch import main  # noqa: E402
+
+main(sys.argv[1:])

@@ -1,0 +1,121 @@
+"""The invoke front end: `ns = collection()` in a tasks.py."""
+
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import click
+from invoke.collection import Collection
+from invoke.context import Context
+from invoke.exceptions import Exit
+from invoke.parser.argument import Argument
+from invoke.tasks import Task
+
+from ci_toolkit import commands
+from ci_toolkit.cli import dispatch
+from ci_toolkit.shortcuts import Shortcut, shortcuts
+
+#: The name of a command's argument that takes whatever follows `--`.
+_PASSED_ON = "passed_on"
+
+
+def collection() -> Collection:
+    """A task for each command, suite, lane, pipeline and cloud job, and the caller's own tasks."""
+    module = sys._getframe(1).f_globals
+    folder = Path(module["__file__"]).parent if "__file__" in module else Path.cwd()
+    tasks = _Beside()
+    for shortcut in shortcuts(folder):
+        tasks.add_task(_ShortcutTask(shortcut))
+    tasks.module = module
+    return tasks
+
+
+class _Beside(Collection):
+    """Takes in a module's tasks whenever it is read: most are defined after `collection()`."""
+
+    module: dict[str, Any] | None = None
+
+    @property
+    def tasks(self) -> Any:
+        module, self.module = self.module, None
+        if module:
+            placed = set(map(id, _all_tasks(self)))
+            for value in list(module.values()):
+                if isinstance(value, Task) and id(value) not in placed:
+                    self.add_task(value)
+        self.module = module
+        return self._tasks
+
+    @tasks.setter
+    def tasks(self, tasks: Any) -> None:
+        self._tasks = tasks
+
+    def add_collection(self, coll: Any, name: str | None = None, default: Any = None) -> None:
+        taken = self.transform(name or getattr(coll, "name", None) or coll.__name__.split(".")[-1])
+        if isinstance(self._tasks.get(taken), _ShortcutTask):
+            del self._tasks[taken]
+        # Its tasks may be in the module too, but they belong under its name alone.
+        module, self.module = self.module, None
+        super().add_collection(coll, name, default)
+        self.module = module
+
+
+def _all_tasks(tasks: Collection) -> Iterator[object]:
+    yield from tasks.tasks.values()
+    for inner in tasks.collections.values():
+        yield from _all_tasks(inner)
+
+
+class _ShortcutTask(Task[Any]):
+    def __init__(self, shortcut: Shortcut) -> None:
+        def body(context: Context, **values: Any) -> None:
+            if status := dispatch(_command_line(shortcut, values)):
+                raise Exit(code=status)
+
+        body.__doc__ = shortcut.summary
+        super().__init__(body, name=shortcut.name, positional=[])
+        self._shortcut = shortcut
+
+    def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
+        # One list for all suites: invoke deep-copies every task's arguments at start-up.
+        return _arguments(self._shortcut.command, self._shortcut.subject is not None)
+
+
+@cache
+def _arguments(command: str, has_subject: bool) -> list[Argument]:
+    return [argument for argument, _ in _translated(command, has_subject)]
+
+
+def _translated(command: str, has_subject: bool) -> Iterator[tuple[Argument, str | None]]:
+    """Each of a command's parameters as invoke knows it, and its flag; None for a positional."""
+    parameters = commands.load(command).params
+    for parameter in parameters[1 if has_subject else 0 :]:
+        name = parameter.name or ""
+        if isinstance(parameter, click.Option):
+            kind = bool if parameter.is_flag else list if parameter.multiple else str
+            for flags in filter(None, (parameter.opts, parameter.secondary_opts)):
+                flags = sorted(flags, key=lambda flag: not flag.startswith("--"))
+                help = (
+                    parameter.help if flags[0] in parameter.opts else f"Undo {parameter.opts[0]}."
+                )
+                names = [flag.lstrip("-") for flag in flags]
+                yield Argument(names=names, kind=kind, help=help), flags[0]
+        elif parameter.nargs != -1:
+            yield Argument(name, positional=parameter.required), None
+        elif name != _PASSED_ON:
+            yield Argument(name.removesuffix("s"), kind=list, help="Repeat it for several."), None
+
+
+def _command_line(shortcut: Shortcut, values: dict[str, Any]) -> list[str]:
+    words = shortcut.arguments
+    for argument, flag in _translated(shortcut.command, shortcut.subject is not None):
+        value = values.get(argument.name or "")
+        for item in value if isinstance(value, list) else [value]:
+            if item is True:
+                words.append(flag or "")
+            elif isinstance(item, str):
+                words.append(f"{flag}={item}" if flag else item)
+    # invoke's own copy of what follows `--` has lost its quoting.
+    return words + (sys.argv[sys.argv.index("--") :] if "--" in sys.argv else [])

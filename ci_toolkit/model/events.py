@@ -1,0 +1,61 @@
+"""What the engine tells its listeners. They only listen."""
+
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ci_toolkit.model.job import Job, Step
+from ci_toolkit.model.result import Result, Run, StepResult
+
+
+class RunStarted(Struct, frozen=True):
+    run: Run
+    #: Whether at most one step can run at a time.
+    serial: bool
+
+
+class StepStarted(Struct, frozen=True):
+    job: Job
+    step: Step
+    slots: tuple[str, ...]
+    attempt: int
+    log: str
+
+
+class Output(Struct, frozen=True):
+    """A piece of a step's output, with secrets masked."""
+
+    job: Job
+    data: bytes
+
+
+class StepEnded(Struct, frozen=True):
+    job: Job
+    result: StepResult
+
+
+class JobEnded(Struct, frozen=True):
+    result: Result
+
+
+class Notice(Struct, frozen=True):
+    text: str
+    warning: bool = False
+
+
+class Tick(Struct, frozen=True):
+    """Time has passed; sent a few times a second."""
+
+
+class Stopping(Struct, frozen=True):
+    reason: str
+
+
+class RunEnded(Struct, frozen=True):
+    run: Run
+
+
+Event = (
+    RunStarted | StepStarted | Output | StepEnded | JobEnded | Notice | Tick | Stopping | RunEnded
+)
+Emit = Callable[[Event], None]

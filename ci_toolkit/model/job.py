@@ -1,0 +1,120 @@
+"""What to run, apart from how it runs."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from ci_toolkit.model.config import HostRules
+
+
+class Device(Struct, frozen=True):
+    #: What the visibility variable calls it.
+    id: str
+    #: What its host-wide lease is called: the same for every runner that can reach it.
+    key: str
+
+
+class Pool(Struct, frozen=True):
+    """Devices of one backend, or, with no backend, plain slots that take no lease."""
+
+    name: str
+    devices: tuple[Device, ...]
+    backend: str | None = None
+    #: A job's devices must be one aligned block of neighbours.
+    aligned: bool = False
+    #: The ids come from discovery, not from a flag or variable.
+    discovered: bool = False
+    #: How many devices discovery found.
+    on_host: int = 0
+
+    @classmethod
+    def of_slots(cls, name: str, count: int) -> "Pool":
+        return cls(name, tuple(Device(str(n), f"{name}-{n}") for n in range(count)))
+
+
+class WarmStart(Struct, frozen=True):
+    """The parent that a step is forked from. Steps with equal values share one."""
+
+    python: str
+    modules: tuple[str, ...]
+    cwd: str
+    env: tuple[tuple[str, str], ...]
+    fast_exit: bool = False
+
+
+class Evidence(Enum):
+    """What a step is judged by, beside its exit status."""
+
+    NONE = auto()
+    PROBE = auto()
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    name: str
+    argv: tuple[str, ...]
+    cwd: str
+    timeout: float
+    pool: str
+    #: How many of the pool's devices it holds.
+    width: int = 1
+    #: How many such steps may share a device.
+    seats: int = 1
+    est_time: float = 0
+    #: Set on top of the inherited environment.
+    env: dict[str, str] = {}
+    evidence: Evidence = Evidence.NONE
+    private_tmp: bool = False
+    warm: WarmStart | None = None
+
+
+class Retry(Struct, frozen=True):
+    max_attempts: int
+    wait: float
+    on: tuple[str, ...]
+    never: tuple[str, ...]
+
+
+class OnFailure(Enum):
+    """What a job's failure does to the others."""
+
+    CONTINUE = auto()
+    STOP = auto()
+    KILL = auto()
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    id: str
+    est_time: float
+    steps: tuple[Step, ...] = ()
+    file: str = ""
+    suite: str = ""
+    backend: str = ""
+    #: Why it does not run.
+    skip: str | None = None
+    #: Host-wide names that it holds from its first step to its last.
+    locks: tuple[str, ...] = ()
+    exclusive: bool = False
+    retry: Retry | None = None
+    on_failure: OnFailure = OnFailure.CONTINUE
+    #: The command that runs this job alone.
+    rerun: str = ""
+
+
+class Work(Struct, frozen=True, kw_only=True):
+    """All that one run is to do."""
+
+    name: str
+    #: In the order in which they should start.
+    jobs: tuple[Job, ...]
+    pools: tuple[Pool, ...]
+    #: Run one after another before the first job. A failure among them ends the run.
+    setup: tuple[Job, ...] = ()
+    rules: HostRules = HostRules()
+    #: The most steps that may run at once.
+    limit: int | None = None
+    part: str = "1/1"
+    plan: str = ""
+    planned: dict[str, tuple[str, ...]] = {}
+    #: What the plan should tell the user.
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,135 @@
+"""What happened. `Run` is the content of results.json."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+RESULTS_FORMAT = 1
+
+
+class Status(StrEnum):
+    PASSED = "passed"
+    FLAKY = "flaky"
+    SKIPPED = "skipped"
+    FAILED = "failed"
+    TIMEOUT = "timeout"
+    EMPTY = "empty"
+    ERROR = "error"
+    CANCELLED = "cancelled"
+    PENDING = "pending"
+
+    @property
+    def green(self) -> bool:
+        return self.succeeded or self is Status.SKIPPED
+
+    @property
+    def succeeded(self) -> bool:
+        """It ran to its end and passed, so its duration is a fair sample."""
+        return self in (Status.PASSED, Status.FLAKY)
+
+    @property
+    def at_fault(self) -> bool:
+        """Red by its own doing, rather than because the run ended."""
+        return self in (Status.FAILED, Status.TIMEOUT, Status.EMPTY, Status.ERROR)
+
+
+Outcome = Literal["passed", "failed", "error", "skipped"]
+
+
+class Case(Struct, frozen=True, omit_defaults=True):
+    """One test."""
+
+    id: str
+    status: Outcome
+    duration_s: float = 0.0
+    message: str = ""
+    file: str = ""
+    line: int = 0
+
+    @property
+    def red(self) -> bool:
+        return self.status in ("failed", "error")
+
+
+class Counts(Struct, frozen=True):
+    passed: int = 0
+    failed: int = 0
+    error: int = 0
+    skipped: int = 0
+
+    @classmethod
+    def of(cls, cases: Iterable[Case]) -> "Counts":
+        tally: dict[str, int] = {}
+        for case in cases:
+            tally[case.status] = tally.get(case.status, 0) + 1
+        return cls(**tally)
+
+    def __str__(self) -> str:
+        tally = ((getattr(self, name), name) for name in self.__struct_fields__)
+        return ", ".join(f"{count} {name}" for count, name in tally if count)
+
+
+class StepResult(Struct, frozen=True, kw_only=True):
+    name: str
+    attempt: int
+    status: Status
+    reason: str
+    exit_code: int | None
+    start_s: float
+    duration_s: float
+    wait_s: float
+    pool: str
+    #: The pool's devices or slots that it held.
+    slots: tuple[str, ...]
+    seats: int = 1
+    log: str
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    id: str
+    file: str = ""
+    suite: str = ""
+    backend: str = ""
+    status: Status
+    reason: str = ""
+    exit_code: int | None = None
+    est_time: float = 0
+    start_s: float | None = None
+    duration_s: float = 0.0
+    wait_s: float = 0.0
+    devices: tuple[str, ...] = ()
+    attempts: int = 0
+    log: str | None = None
+    rerun: str = ""
+    counts: Counts = Counts()
+    steps: tuple[StepResult, ...] = ()
+    cases: tuple[Case, ...] = ()
+
+
+class DeviceUse(Struct, frozen=True):
+    pool: str
+    device: str
+    busy_s: float
+    idle_s: float
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    format: int = RESULTS_FORMAT
+    name: str
+    part: str = "1/1"
+    plan: str = ""
+    run_id: str
+    host: str = ""
+    planned: dict[str, tuple[str, ...]] = {}
+    finished: bool = False
+    passed: bool = False
+    started: str
+    duration_s: float = 0.0
+    #: Why the run was cut short, if it was.
+    reason: str = ""
+    warnings: tuple[str, ...] = ()
+    lower_bound_s: float = 0.0
+    device_use: tuple[DeviceUse, ...] = ()
+    results: tuple[Result, ...] = ()

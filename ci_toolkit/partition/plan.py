@@ -1,0 +1,65 @@
+"""A partition, its parts' names and its fingerprint."""
+
+import hashlib
+import re
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.partition.balance import balance
+
+MAX_PARTS = 10_000
+
+
+class Part(Struct, frozen=True):
+    """Part `index` of `count`, counted from 1."""
+
+    index: int = 1
+    count: int = 1
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.index <= self.count <= MAX_PARTS:
+            raise InputError(
+                f"there is no part {self}. Parts count from 1, as in --part 1/2 and --part 2/2, "
+                f"and there are at most {MAX_PARTS}."
+            )
+
+    @classmethod
+    def parse(cls, text: str) -> "Part":
+        if not (numbers := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)):
+            raise InputError(f"--part takes I/N, such as 1/2, not {text!r}.")
+        return cls(int(numbers[1]), int(numbers[2]))
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+
+class Plan(Struct, frozen=True):
+    fingerprint: str
+    #: Each part's ids, longest first, under its name ("1/2").
+    parts: dict[str, tuple[str, ...]]
+    #: Each part's summed estimate.
+    est_times: dict[str, float]
+
+
+def partition(estimates: Mapping[str, float], count: int, weightless: Collection[str] = ()) -> Plan:
+    """Split ids into `count` parts. `weightless` ids get a part too, but move no other."""
+    names = [str(Part(index + 1, count)) for index in range(Part(1, count).count)]
+    idle = set(weightless)
+    # Whole milliseconds, so that no rounding can differ between hosts.
+    weights = {id: 0 if id in idle else round(seconds * 1000) for id, seconds in estimates.items()}
+    ids = sorted(weights.keys() - idle, key=lambda id: (-weights[id], id))
+    parts = [[ids[n] for n in part] for part in balance([weights[id] for id in ids], count)]
+    for position, id in enumerate(sorted(idle)):
+        parts[position % count].append(id)
+    return Plan(
+        hashlib.sha256(ascii((count, sorted(weights.items()), sorted(idle))).encode()).hexdigest()[
+            :16
+        ],
+        {name: tuple(part) for name, part in zip(names, parts, strict=True)},
+        {
+            name: sum(weights[id] for id in part) / 1000
+            for name, part in zip(names, parts, strict=True)
+        },
+    )

@@ -1,0 +1,69 @@
+"""Picks registrations for a run. Pure: it sees only the values that it is given."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from ci_toolkit.model.errors import InputError, nearest
+from ci_toolkit.model.registration import Registration
+
+
+class Selection(Struct, frozen=True):
+    registrations: list[Registration]
+    #: How many files of the suite were left out by their `nightly` value.
+    left_out: int = 0
+
+
+def select_suite(
+    registrations: Sequence[Registration],
+    suite: str,
+    backend: str | None = None,
+    nightly: bool = False,
+) -> Selection:
+    """One suite's registrations. A choice that holds no file is an error, never an empty run."""
+    members = of_one_backend(in_suite(registrations, suite), backend, f"suite {suite!r}")
+    chosen = [r for r in members if r.nightly == nightly]
+    if not chosen:
+        kind, fix = ("no nightly file", "Drop") if nightly else ("only nightly files", "Add")
+        raise InputError(f"suite {suite!r} has {kind}. {fix} --nightly.")
+    return Selection(chosen, len(members) - len(chosen))
+
+
+def in_suite(registrations: Sequence[Registration], suite: str) -> list[Registration]:
+    """A suite may also be spelled as its nox session is, with underscores."""
+    known = {r.suite for r in registrations if r.suite}
+    alike = [name for name in known if name.replace("-", "_") == suite]
+    if suite not in known and len(alike) != 1:
+        advice = nearest(suite, known) if known else "No file is registered at all."
+        raise InputError(f"no file is registered in suite {suite!r}. {advice}")
+    name = suite if suite in known else alike[0]
+    return [r for r in registrations if r.suite == name]
+
+
+def of_one_backend(
+    registrations: Sequence[Registration], backend: str | None, subject: str
+) -> list[Registration]:
+    backends = sorted({r.backend for r in registrations})
+    listed = " and ".join(backends)
+    if backend is None and len(backends) > 1:
+        raise InputError(f"{subject} is registered for {listed}. Choose with --device BACKEND.")
+    if backend is not None and backend not in backends:
+        raise InputError(f"{subject} is registered for {listed}, not {backend}. Change --device.")
+    return [r for r in registrations if backend in (None, r.backend)]
+
+
+def matches_keyword(name: str, pattern: str) -> bool:
+    """The meaning of -k: a part of the name, as text or as a glob."""
+    return pattern in name or fnmatchcase(name, f"*{pattern}*")
+
+
+def skip_reason(registration: Registration, runner_label: str | None) -> str | None:
+    if registration.disabled is not None:
+        return f"disabled: {registration.disabled or 'no reason given'}"
+    for pattern in registration.disabled_on_runners if runner_label else ():
+        if fnmatchcase(runner_label or "", pattern):
+            why = registration.disabled_on_runners_reason
+            where = f"disabled on runner {runner_label!r} by pattern {pattern!r}"
+            return f"{where}: {why}" if why else where
+    return None

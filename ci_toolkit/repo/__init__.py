@@ -1,0 +1,1 @@
+"""The user's repository on disk: git, path globs, text files and our state folder."""

@@ -1,0 +1,154 @@
+"""Tells the person, or the CI log, what is happening while a run goes on."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ci_toolkit.model import events
+from ci_toolkit.model.job import Work
+from ci_toolkit.model.result import Result, Status
+from ci_toolkit.repo.files import tail
+from ci_toolkit.reports.ending import show_ending, style_of
+from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.text import duration, printable
+
+if TYPE_CHECKING:
+    from ci_toolkit.reports.live import LiveProgress
+
+HEARTBEAT = 60.0
+#: With several slots a log is shown when its step ends. Of a longer one, this much of its end.
+_MOST_REPLAYED = 4 * 2**20
+_LINES_ON_STOP = 100
+
+
+class Console:
+    def __init__(
+        self, screen: Screen, work: Work, root: Path, out: Path, heartbeat: float = HEARTBEAT
+    ) -> None:
+        self._screen = screen
+        self._work = work
+        self._root = root
+        self._out = out
+        self._heartbeat = heartbeat
+        self._beat_at = time.monotonic() + heartbeat
+        self._ids = {job.id for job in work.jobs}
+        self._done = 0
+        self._run_id = ""
+        self._serial = True
+        self._stopping = False
+        #: Each running step, when it began, and where in its log.
+        self._running: dict[str, tuple[events.StepStarted, float, int]] = {}
+        self._live: LiveProgress | None = None
+
+    def __call__(self, event: events.Event) -> None:
+        if self._live:
+            self._live(event)
+        match event:
+            case events.Output(_, data) if self._serial:
+                self._screen.raw(data)
+            case events.RunStarted(run, serial):
+                self._begin(run.run_id, serial)
+            case events.StepStarted():
+                self._step_started(event)
+            case events.StepEnded():
+                self._step_ended(event)
+            case events.JobEnded(result):
+                self._job_ended(result)
+            case events.Notice(text, True):
+                self._screen.line(f"warning: {text}", "yellow")
+            case events.Notice(text):
+                self._screen.line(text)
+            case events.Tick() if time.monotonic() >= self._beat_at:
+                self._beat()
+            case events.Stopping(reason):
+                self._stop(reason)
+            case events.RunEnded(run):
+                self.close()
+                show_ending(run, self._screen, self._root, self._out)
+
+    def close(self) -> None:
+        if self._live:
+            self._live.close()
+            self._live = None
+
+    def _begin(self, run_id: str, serial: bool) -> None:
+        self._run_id, self._serial = run_id, serial
+        if self._screen.terminal and not serial:
+            from ci_toolkit.reports.live import LiveProgress
+
+            self._live = LiveProgress(self._screen, self._work)
+
+    def _step_started(self, started: events.StepStarted) -> None:
+        offset = 0
+        with suppress(OSError):
+            offset = (self._out / started.log).stat().st_size
+        self._running[started.job.id] = (started, time.monotonic(), offset)
+        if self._serial:
+            self._screen.open_block(_title(started))
+        elif not self._live:
+            self._screen.line(f"started   {_title(started)}")
+
+    def _step_ended(self, ended: events.StepEnded) -> None:
+        started, _, offset = self._running.pop(ended.job.id)
+        if self._serial:
+            self._screen.close_block()
+        elif not self._live and not self._stopping:
+            with suppress(OSError), (self._out / started.log).open("rb") as log:
+                end = log.seek(0, os.SEEK_END)
+                if end > offset:
+                    with self._screen.block(_title(started)):
+                        if (cut := log.seek(max(offset, end - _MOST_REPLAYED)) - offset) > 0:
+                            self._screen.line(f"(the first {cut} bytes are only in {started.log})")
+                        self._screen.raw(log.read(_MOST_REPLAYED))
+
+    def _job_ended(self, result: Result) -> None:
+        counted = result.id in self._ids
+        self._done += counted
+        if not result.attempts and not result.status.at_fault:
+            return  # The plan has shown what is skipped; the ending shows what was not run.
+        place = f"[{self._done}/{len(self._ids)}] " if counted else ""
+        reason = f": {result.reason}" if result.reason else ""
+        text = f"{result.status:<9} {place}{result.id} ({duration(result.duration_s)}){reason}"
+        self._screen.line(text, style_of(result.status))
+        if result.file and result.attempts and result.status is not Status.CANCELLED:
+            self._screen.line(timing_line(result, self._root, self._run_id))
+
+    def _beat(self) -> None:
+        self._beat_at = time.monotonic() + self._heartbeat
+        if self._serial or self._live:
+            return
+        for started, began, _ in self._running.values():
+            last = tail(self._out / started.log, 1, most_bytes=2048)[-200:]
+            age = duration(time.monotonic() - began)
+            self._screen.line(f"running   {_title(started)}, for {age}: {last or '(no output)'}")
+
+    def _stop(self, reason: str) -> None:
+        self._stopping = True
+        self.close()
+        self._screen.line(reason, "red")
+        for started, _, _ in () if self._serial else self._running.values():
+            with self._screen.block(f"last lines of {_title(started)}", fold=False):
+                self._screen.raw(printable(tail(self._out / started.log, _LINES_ON_STOP)).encode())
+
+
+def timing_line(result: Result, root: Path, run_id: str) -> str:
+    """The line that log scrapers read. Its first three fields are the old runners' own."""
+
+    def quoted(text: str) -> str:
+        return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
+
+    estimate = int(result.est_time) if result.est_time == int(result.est_time) else result.est_time
+    return (
+        f"filename={quoted(str(root / result.file))}, elapsed={round(result.duration_s)}, "
+        f"estimated_time={estimate}, suite={quoted(result.suite)}, "
+        f"backend={quoted(result.backend)}, status='{result.status}', run={quoted(run_id)}"
+    )
+
+
+def _title(started: events.StepStarted) -> str:
+    job, step = started.job, started.step
+    name = f" [{step.name}]" if len(job.steps) > 1 else ""
+    attempt = f", attempt {started.attempt}" if started.attempt > 1 else ""
+    return f"{job.id}{name} on {step.pool} {','.join(started.slots)}{attempt}"

@@ -1,0 +1,62 @@
+"""The end of a run on the console: failures, what did not run, device use and the verdict."""
+
+from pathlib import Path
+
+from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.repo.files import shown, tail
+from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.text import columns, duration, printable, tally, title
+
+_TAIL_LINES = 30
+_MOST_LISTED = 20
+
+
+def style_of(status: Status) -> str:
+    return "green" if status is Status.PASSED else "red" if status.at_fault else "yellow"
+
+
+def show_ending(run: Run, screen: Screen, root: Path, out: Path) -> None:
+    for result in run.results:
+        if result.status.at_fault:
+            _show_failure(result, screen, root, out)
+    screen.line()
+    for status in (Status.FLAKY, Status.SKIPPED, Status.CANCELLED, Status.PENDING):
+        listed = [result for result in run.results if result.status is status]
+        for result in listed[:_MOST_LISTED]:
+            screen.line(f"{status:<9} {result.id}: {result.reason}", "yellow")
+        if len(listed) > _MOST_LISTED:
+            screen.line(f"{status:<9} and {len(listed) - _MOST_LISTED} more, in results.json")
+    for line in use_lines(run):
+        screen.line(line)
+    for warning in run.warnings:
+        screen.line(f"warning: {warning}", "yellow")
+    if run.reason:
+        screen.line(run.reason, "red")
+    screen.line(f"results: {shown(out, root)}")
+    verdict, style = ("PASSED", "green") if run.passed else ("FAILED", "red")
+    screen.line(
+        f"{verdict} {title(run)}: {tally(run.results)} in {duration(run.duration_s)}", style
+    )
+
+
+def use_lines(run: Run) -> list[str]:
+    if not run.device_use or not run.lower_bound_s:
+        return []
+    rows = [
+        (f"{use.pool} {use.device}", "busy", duration(use.busy_s), "idle", duration(use.idle_s))
+        for use in run.device_use
+    ]
+    ratio = run.duration_s / run.lower_bound_s
+    wall = f"wall time {duration(run.duration_s)}, lower bound {duration(run.lower_bound_s)}"
+    return [*columns(rows, "<<><>"), f"{wall} ({ratio:.2f}x)"]
+
+
+def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
+    screen.line()
+    with screen.block(f"{result.status} {result.id}: {result.reason}", fold=False):
+        if result.log:
+            screen.raw(printable(tail(out / result.log, _TAIL_LINES)).encode())
+    if result.log:
+        screen.line(f"log:   {shown(out / result.log, root)}")
+    if result.rerun:
+        screen.line(f"rerun: {result.rerun}")

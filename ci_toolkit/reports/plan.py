@@ -1,0 +1,41 @@
+"""Says what a run is about to do."""
+
+import shlex
+
+from ci_toolkit.model.job import Work
+from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.text import columns, duration
+
+
+def show_plan(work: Work, screen: Screen, commands: bool = False) -> None:
+    running = [job for job in work.jobs if job.skip is None]
+    skipped = [job for job in work.jobs if job.skip is not None]
+    total = duration(sum(job.est_time for job in running))
+    heading = f"{work.name}, part {work.part}"
+    if not work.jobs:
+        screen.line(f"{heading} is empty: there is nothing to run in it", "bold")
+    else:
+        screen.line(
+            f"{heading}: {len(running)} to run ({total} estimated), {len(skipped)} skipped", "bold"
+        )
+    rows = [("  run ", f"{job.est_time:g}s", job.id) for job in running]
+    for job, row in zip(running, columns(rows, "<><"), strict=True):
+        screen.line(row)
+        for step in job.steps if commands else ():
+            screen.line(f"          {shlex.join(step.argv)}")
+    for job in skipped:
+        screen.line(f"  skip  {job.id}: {job.skip}")
+    for job in work.setup:
+        screen.line(f"  first {job.id}")
+    used = {step.pool for job in running for step in job.steps}
+    for pool in (pool for pool in work.pools if pool.name in used):
+        ids = ",".join(device.id for device in pool.devices)
+        screen.line(
+            f"{pool.name} devices: {ids}"
+            if pool.backend
+            else f"{pool.name} slots: {len(pool.devices)}"
+        )
+    for note in work.notes:
+        screen.line(note)
+    for warning in work.warnings:
+        screen.line(f"warning: {warning}", "yellow")

@@ -1,0 +1,42 @@
+"""Small pieces of wording that every report shares."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ci_toolkit.model.result import Result, Run, Status
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Without colour codes, and without the characters that XML forbids or a terminal obeys."""
+    return _UNPRINTABLE.sub("\ufffd", _COLOUR.sub("", text.replace("\r\n", "\n")))
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", " ")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def tally(results: Iterable[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{counts[s]} {s}" for s in Status if counts[s]) or "nothing to run"
+
+
+def title(run: Run) -> str:
+    return run.name if run.part == "1/1" else f"{run.name}, part {run.part}"
+
+
+def columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """Rows as lines. `align` has a < or > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    forms = [f"{side}{width}" for side, width in zip(align, widths, strict=False)]
+    return ["  ".join(map(format, row, forms)).rstrip() for row in rows]

@@ -1,0 +1,255 @@
+"""The dispatcher: asks the scheduler, the host and the supervisor in turn, and emits events.
+
+It never prints and never starts a process itself.
+"""
+
+import heapq
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
+from ci_toolkit.model.job import Job, OnFailure, Work
+from ci_toolkit.model.result import Result, Status, StepResult
+from ci_toolkit.repo.files import tail
+from ci_toolkit.runner.admission import Admission, Grant
+from ci_toolkit.runner.attempt import Attempt, Surroundings
+from ci_toolkit.runner.judge import worth_retrying
+from ci_toolkit.runner.leases import release
+from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.progress import Progress
+from ci_toolkit.runner.scheduler import HOST, Claim, Ready, Scheduler, Start
+from ci_toolkit.runner.supervisor import Ending, Supervisor
+from ci_toolkit.stop import signal_name
+
+_TICK = 0.2
+#: How often leases that other runs hold are tried again.
+_POLL = 0.05
+#: A cancelled workflow gives 7 s in all. A step that has not ended by now is left to its keeper.
+_STOP_PATIENCE = 5.0
+
+
+class Engine:
+    def __init__(self, work: Work, out: Path, env: Mapping[str, str], emit: Emit) -> None:
+        self._began = time.monotonic()
+        self._emit = emit
+        self._pools = {pool.name: pool for pool in work.pools}
+        self._device_pools = {pool.name for pool in work.pools if pool.backend}
+        self._scheduler = Scheduler(work.pools, work.limit)
+        self._admission = Admission(self._pools, work.rules, env, emit)
+        self._supervisor = Supervisor(env)
+        tables = [env, *(step.env for job in (*work.setup, *work.jobs) for step in job.steps)]
+        mask = Mask({table.get(name, "") for name in work.rules.secrets for table in tables})
+        self._surroundings = Surroundings(out, env, mask, emit, self.fail)
+        self._open: dict[str, Progress] = {}
+        self._running: dict[str, tuple[Attempt, Grant]] = {}
+        self._retries: list[tuple[float, int, str]] = []
+        self._results: list[Result] = []
+        self._dispatch_at = 0.0
+        self._stopped_at: float | None = None
+        #: Why no further job may start.
+        self.halted = ""
+        self.signal: int | None = None
+        self.fault: HostError | None = None
+
+    def now(self) -> float:
+        return time.monotonic() - self._began
+
+    def interrupt(self, number: int) -> None:
+        """For a signal handler: the keepers act at once, even if this loop is held up."""
+        self.signal = number
+        self.halted = f"stopped by {signal_name(number)}"
+        self._supervisor.stop_steps()
+
+    def fail(self, fault: HostError) -> None:
+        """The host has failed: stop everything."""
+        self.fault = self.fault or fault
+        self.halted = self.halted or str(fault)
+        self._supervisor.stop_steps()
+
+    def run(self, jobs: Sequence[Job]) -> list[Result]:
+        """Run jobs, given in rank order. Each gets exactly one result."""
+        self._results = []
+        self._warm_up(jobs)
+        self._open = {job.id: Progress(job, n, ready_at=self.now()) for n, job in enumerate(jobs)}
+        for progress in list(self._open.values()):
+            if progress.job.skip is not None:
+                self._end(progress, Status.SKIPPED, progress.job.skip)
+            else:
+                self._submit(progress, 0)
+        tick_at = self._dispatch_at = 0.0
+        while self._open:
+            if self.halted:
+                self._wind_down()
+            elif self.now() >= self._dispatch_at:
+                self._dispatch()
+            if self.now() >= tick_at:
+                tick_at = self.now() + _TICK
+                self._emit(Tick())
+            if self._open and (self._running or not self.halted):
+                wake_at = tick_at if self.halted else min(tick_at, self._dispatch_at)
+                self._supervisor.wait(wake_at - self.now())
+        return self._results
+
+    def close(self) -> None:
+        for _, grant in self._running.values():
+            release(grant.descriptors)
+        self._admission.close()
+        self._supervisor.close(patience=60 if self.signal is None else 1)
+
+    def _warm_up(self, jobs: Sequence[Job]) -> None:
+        for warm in dict.fromkeys(step.warm for job in jobs for step in job.steps):
+            if warm and not self.halted:
+                obstacle = self._supervisor.warm_up(warm)
+                if obstacle and not self.halted:
+                    why = self._surroundings.mask.text(obstacle)
+                    self._emit(Notice(f"no warm start, so files run cold: {why}", warning=True))
+
+    def _submit(self, progress: Progress, position: int) -> None:
+        ready = Ready(progress.rank, progress.job, position)
+        if self._scheduler.fits(ready.step):
+            progress.ready_at = self.now()
+            self._scheduler.submit(ready)
+        else:
+            self._end_unfit(ready)
+
+    def _dispatch(self) -> None:
+        while self._retries and self._retries[0][0] <= self.now():
+            progress = self._open[heapq.heappop(self._retries)[2]]
+            progress.attempt += 1
+            self._submit(progress, 0)
+        try:
+            refused = self._start_what_can_start()
+        except HostError as fault:
+            self.fail(fault)
+            return
+        next_retry = self._retries[0][0] if self._retries else float("inf")
+        self._dispatch_at = min(next_retry, self.now() + (_POLL if refused else 1))
+
+    def _start_what_can_start(self) -> set[Claim]:
+        refused = self._admission.begin_round(self.now())
+        while not self.halted and (start := self._scheduler.next(self.now(), refused)):
+            answer = self._admission.admit(start, self.now())
+            if isinstance(answer, Grant):
+                self._start(start, answer)
+                continue
+            refused.add(answer)
+            if answer == Claim(HOST, 1):
+                self._scheduler.postpone(start.ready)
+        self._retire_devices()
+        wanted = self._scheduler.next(self.now()) if refused and not self._running else None
+        if wanted and not self.halted:
+            self._admission.wait_for(wanted, refused, self.now())
+        return refused
+
+    def _retire_devices(self) -> None:
+        while self._admission.set_aside:
+            self._scheduler.retire(self._admission.set_aside.pop())
+            for ready in [r for r in self._scheduler.waiting() if not self._scheduler.fits(r.step)]:
+                self._scheduler.withdraw(ready)
+                self._end_unfit(ready)
+
+    def _start(self, start: Start, grant: Grant) -> None:
+        job, step = start.ready.job, start.ready.step
+        progress = self._open[job.id]
+        times = (progress.ready_at, self.now())
+        try:
+            attempt = Attempt(
+                start, self._pools[step.pool], progress.attempt, times, self._surroundings
+            )
+        except HostError:
+            release(grant.descriptors)
+            raise
+        self._scheduler.started(start, self.now())
+        self._running[job.id] = (attempt, grant)
+        self._emit(StepStarted(job, step, attempt.slots, attempt.number, attempt.log))
+        try:
+            self._supervisor.start(
+                attempt.request(grant),
+                [*grant.descriptors, *grant.job_descriptors],
+                attempt.output,
+                lambda ending: self._step_ended(job, ending),
+                step.warm,
+            )
+        except OSError as error:
+            self._step_ended(job, Ending("unstarted", error=str(error)))
+
+    def _step_ended(self, job: Job, ending: Ending) -> None:
+        if job.id not in self._running:
+            return
+        attempt, grant = self._running.pop(job.id)
+        release(grant.descriptors)
+        self._scheduler.ended(attempt.start)
+        self._dispatch_at = 0.0
+        # A signal may have reached the step as well, so how it ended then says nothing.
+        stopped = self.halted if ending.end == "stopped" or self.signal else None
+        result = attempt.finish(ending, self.now(), stopped)
+        progress = self._open[job.id]
+        progress.steps.append(result)
+        if attempt.testimony:
+            progress.cases = attempt.testimony.cases
+        self._announce_stop()
+        self._emit(StepEnded(job, result))
+        following = attempt.start.ready.position + 1
+        if result.status is Status.PASSED and following < len(job.steps):
+            self._submit(progress, following)
+        elif not self._retry_later(progress, attempt, result):
+            self._end(progress, result.status, result.reason)
+
+    def _retry_later(self, progress: Progress, attempt: Attempt, result: StepResult) -> bool:
+        job, retry = progress.job, progress.job.retry
+        if not retry or progress.attempt >= retry.max_attempts or self.halted:
+            return False
+        failures = attempt.testimony.failures if attempt.testimony else []
+        log_tail = tail(self._surroundings.out / result.log, 200)
+        if not worth_retrying(retry, result.status, result.exit_code, failures, log_tail):
+            return False
+        self._unlock(job)
+        heapq.heappush(self._retries, (self.now() + retry.wait, progress.rank, job.id))
+        again = f"attempt {progress.attempt + 1} of {retry.max_attempts} in {retry.wait:g} s"
+        self._emit(Notice(f"{job.id} failed ({result.reason}); {again}"))
+        return True
+
+    def _end_unfit(self, ready: Ready) -> None:
+        step = ready.step
+        reason = f"it needs {step.width} {step.pool} device(s), which the pool can no longer give"
+        self._end(self._open[ready.job.id], Status.ERROR, reason, may_halt=False)
+
+    def _end(self, progress: Progress, status: Status, reason: str, may_halt: bool = True) -> None:
+        job = progress.job
+        del self._open[job.id]
+        self._unlock(job)
+        result = progress.result(status, reason, self._device_pools)
+        self._results.append(result)
+        self._emit(JobEnded(result))
+        if may_halt and status.at_fault and job.on_failure is not OnFailure.CONTINUE:
+            self.halted = self.halted or f"stopped after {job.id} ended as {status}"
+            if job.on_failure is OnFailure.KILL:
+                self._supervisor.stop_steps()
+
+    def _unlock(self, job: Job) -> None:
+        self._scheduler.unlock(job)
+        self._admission.unlock(job)
+
+    def _announce_stop(self) -> None:
+        if self._stopped_at is None and (self.signal or self.fault):
+            self._stopped_at = self.now()
+            self._emit(Stopping(self.halted))
+
+    def _wind_down(self) -> None:
+        self._announce_stop()
+        self._admission.stop_waiting()
+        if self._supervisor.stopping:
+            self._supervisor.stop_steps()  # One may have started as the signal came.
+        if self._stopped_at is not None and self.now() > self._stopped_at + _STOP_PATIENCE:
+            for attempt, _ in list(self._running.values()):
+                self._step_ended(attempt.job, Ending("stopped"))
+        for ready in list(self._scheduler.waiting()):
+            self._scheduler.withdraw(ready)
+        for progress in [p for id, p in self._open.items() if id not in self._running]:
+            last = progress.steps[-1] if progress.steps else None
+            if last and last.status.at_fault:
+                self._end(progress, last.status, f"{last.reason}; not retried")
+            else:
+                self._end(progress, Status.CANCELLED, f"not run: {self.halted}")

@@ -1,0 +1,70 @@
+"""Reads what a step left to be judged by: the probe's side file (see `inside.record`)."""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from ci_toolkit.model.result import Case
+from ci_toolkit.runner.mask import Mask
+
+LONGEST_MESSAGE = 2000
+
+
+class Testimony(Struct):
+    sessions: int = 0
+    finished_sessions: int = 0
+    #: pytest's own exit statuses, whatever the file did with them.
+    statuses: list[int] = []
+    cases: list[Case] = []
+    #: For each failure, "Kind: message" for its exception's class and each base.
+    failures: list[list[str]] = []
+    #: The test that had begun and not ended.
+    running: str = ""
+    uncaught: str = ""
+    module_skipped: str | None = None
+    unfit: str = ""
+
+
+def read_probe(path: Path, mask: Mask) -> Testimony:
+    testimony = Testimony()
+    try:
+        with path.open("rb") as lines:
+            for line in lines:
+                _note(testimony, ast.literal_eval(line.decode()), mask)
+    except (OSError, SyntaxError, ValueError):
+        pass  # No file, or a line cut short by a kill. An unfinished session then tells.
+    return testimony
+
+
+def _note(testimony: Testimony, record: tuple[Any, ...], mask: Mask) -> None:
+    match record:
+        case ("session", _):
+            testimony.sessions += 1
+        case ("test", id):
+            testimony.running = mask.text(id)
+        case ("case", id, status, seconds, kinds, message, file, line):
+            texts = _failure_texts(kinds, message, mask)
+            case = Case(mask.text(id), status, round(seconds, 4), texts[0], mask.text(file), line)
+            testimony.cases.append(case)
+            testimony.running = ""
+            if case.red:
+                testimony.failures.append(texts)
+        case ("end", status):
+            testimony.finished_sessions += 1
+            testimony.statuses.append(status)
+        case ("returned", status):
+            testimony.statuses.append(status)
+        case ("uncaught", kinds, message):
+            testimony.failures.append(_failure_texts(kinds, message, mask))
+            testimony.uncaught = testimony.failures[-1][0]
+        case ("module-skipped", reason):
+            testimony.module_skipped = mask.text(reason)
+        case ("unfit", reason):
+            testimony.unfit = mask.text(reason)
+
+
+def _failure_texts(kinds: list[str], message: str, mask: Mask) -> list[str]:
+    text = mask.text(message)[:LONGEST_MESSAGE]
+    return [f"{kind}: {text}" for kind in kinds] or [text]

@@ -1,0 +1,121 @@
+"""One whole run: set-up, jobs, and the Run that they add up to."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ci_toolkit.model.errors import HostError, ToolkitError
+from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
+from ci_toolkit.model.job import Job, Work
+from ci_toolkit.model.result import Run, Status
+from ci_toolkit.repo.files import writing
+from ci_toolkit.runner.engine import Engine
+from ci_toolkit.runner.progress import Progress
+from ci_toolkit.runner.use import device_use, lower_bound
+from ci_toolkit.stop import on_stop_signal
+
+
+class Execution(Struct, frozen=True):
+    run: Run
+    exit_status: int
+
+
+def new_run_id() -> str:
+    """Unique, and in the order of time."""
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{os.urandom(3).hex()}"
+
+
+def execute(
+    work: Work,
+    out: Path,
+    emit: Emit = lambda event: None,
+    env: Mapping[str, str] | None = None,
+    run_id: str | None = None,
+    on_signal: Callable[[], None] = lambda: None,
+) -> Execution:
+    """Run `work` with its logs under `out`. A stop signal ends it early, with results."""
+    run = _unstarted(work, run_id or new_run_id())
+    warnings = list(work.warnings)
+    with writing(out / "logs"):
+        (out / "logs").mkdir(parents=True, exist_ok=True)
+
+    def relay(event: Event) -> None:
+        if isinstance(event, Notice) and event.warning:
+            warnings.append(event.text)
+        try:
+            emit(event)
+        except HostError as fault:
+            engine.fail(fault)
+
+    def interrupt(number: int) -> None:
+        if engine.signal is None:
+            engine.interrupt(number)
+            on_signal()
+
+    engine = Engine(work, out.absolute(), dict(os.environ if env is None else env), relay)
+    with on_stop_signal(interrupt):
+        with closing(engine):
+            relay(RunStarted(run, _is_serial(work)))
+            _set_up(engine, work.setup)
+            results = tuple(sorted(engine.run(work.jobs), key=lambda result: result.id))
+            wall = round(engine.now(), 3)
+        run = replace(
+            run,
+            finished=True,
+            passed=not engine.halted and all(result.status.green for result in results),
+            duration_s=wall,
+            reason=str(engine.fault or engine.halted),
+            warnings=tuple(warnings),
+            lower_bound_s=lower_bound(results, work.pools),
+            device_use=device_use(results, work.pools, wall),
+            results=results,
+        )
+        emit(RunEnded(run))
+    if engine.signal:
+        return Execution(run, 128 + engine.signal)
+    return Execution(run, HostError.exit_status if engine.fault else exit_status(run))
+
+
+def exit_status(run: Run) -> int:
+    if run.passed:
+        return 0
+    faults = {result.status for result in run.results if result.status.at_fault}
+    return HostError.exit_status if faults == {Status.ERROR} else ToolkitError.exit_status
+
+
+def _unstarted(work: Work, run_id: str) -> Run:
+    jobs = sorted(work.jobs, key=lambda job: job.id)
+    return Run(
+        name=work.name,
+        part=work.part,
+        plan=work.plan,
+        run_id=run_id,
+        host=socket.gethostname(),
+        planned=work.planned or {work.part: tuple(job.id for job in jobs)},
+        started=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        warnings=work.warnings,
+        results=tuple(Progress(job, 0).result(Status.PENDING, "") for job in jobs),
+    )
+
+
+def _set_up(engine: Engine, commands: tuple[Job, ...]) -> None:
+    for job in commands:
+        if engine.halted:
+            return
+        (result,) = engine.run([job])
+        if result.status.at_fault:
+            engine.fail(HostError(f"{job.id} failed ({result.reason}). Its log is {result.log}."))
+
+
+def _is_serial(work: Work) -> bool:
+    runnable = [job for job in work.jobs if job.skip is None]
+    steps = [step for job in runnable for step in job.steps]
+    sizes = {pool.name: len(pool.devices) for pool in work.pools}
+    crowded = all(step.seats == 1 and 2 * step.width > sizes[step.pool] for step in steps)
+    return work.limit == 1 or len(runnable) < 2 or (crowded and len({s.pool for s in steps}) < 2)

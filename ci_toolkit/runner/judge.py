@@ -1,0 +1,95 @@
+"""Decides a step's status, and whether to try again. Pure."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ci_toolkit.model.job import Retry
+from ci_toolkit.model.result import Counts, Status
+from ci_toolkit.runner.evidence import Testimony
+from ci_toolkit.runner.supervisor import Ending
+from ci_toolkit.stop import signal_name
+
+#: How pytest, and unittest from Python 3.12, say that they found no test.
+_NO_TESTS = 5
+#: A server that the test started ran out of memory, and the test saw only a timeout.
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|(?:CUDA|HIP|NPU|XPU)(?: error:)? out of memory")
+#: A shell reports its command's death by signal n as 128 + n.
+_SHELL_SIGNAL = 128
+
+
+class Verdict(NamedTuple):
+    status: Status
+    reason: str
+
+
+def judge(ending: Ending, testimony: Testimony | None, timeout: float) -> Verdict:
+    during = f", during {testimony.running}" if testimony and testimony.running else ""
+    if ending.survivors:
+        pids = ", ".join(map(str, ending.survivors))
+        return Verdict(Status.ERROR, f"SIGKILL did not end pid {pids}; its devices stay leased")
+    if ending.end == "unstarted":
+        return Verdict(Status.ERROR, f"could not start: {ending.error}")
+    if ending.end == "timeout":
+        return Verdict(Status.TIMEOUT, f"timed out after {timeout:g} s{during}")
+    if ending.end == "stopped":
+        return Verdict(Status.CANCELLED, "stopped")
+    if ending.exit_code is None:
+        return Verdict(Status.ERROR, "the process that watched it was killed")
+    if ending.exit_code < 0:
+        return Verdict(Status.FAILED, f"killed by {signal_name(-ending.exit_code)}{during}")
+    if testimony is None:
+        status = Status.FAILED if ending.exit_code else Status.PASSED
+        return Verdict(status, f"exit status {ending.exit_code}" if ending.exit_code else "")
+    return _judge_tests(ending.exit_code, testimony, during)
+
+
+def _judge_tests(code: int, testimony: Testimony, during: str) -> Verdict:
+    counts = Counts.of(testimony.cases)
+    exited = f"exit status {code}"
+    if testimony.unfit:
+        return Verdict(Status.ERROR, testimony.unfit)
+    if counts.failed or counts.error:
+        dropped = "" if code else ", yet the file dropped that result"
+        return Verdict(Status.FAILED, f"{exited}: {counts}{dropped}")
+    if testimony.uncaught:
+        return Verdict(Status.FAILED, f"{exited}: {_first_line(testimony.uncaught)}")
+    if testimony.sessions > testimony.finished_sessions:
+        return Verdict(Status.FAILED, f"{exited} before its tests had ended{during}")
+    if refusals := [status for status in testimony.statuses if status not in (0, _NO_TESTS)]:
+        return Verdict(Status.FAILED, f"{exited}: pytest ended with status {refusals[0]}")
+    if testimony.module_skipped is not None and not code and not counts.passed:
+        return Verdict(Status.SKIPPED, f"skipped itself: {_first_line(testimony.module_skipped)}")
+    if not testimony.sessions and not testimony.statuses:
+        reason = f"{exited}; judged by that alone, as it started neither pytest nor unittest"
+        return Verdict(Status.FAILED if code else Status.PASSED, reason)
+    if code and (code != _NO_TESTS or counts.passed):
+        return Verdict(Status.FAILED, exited)
+    if counts.passed:
+        return Verdict(Status.PASSED, str(counts))
+    if counts.skipped:
+        why = _first_line(testimony.cases[0].message)
+        return Verdict(Status.SKIPPED, f"every test skipped itself: {why}")
+    return Verdict(Status.EMPTY, "it ran no test")
+
+
+def worth_retrying(
+    retry: Retry, status: Status, code: int | None, failures: Sequence[Sequence[str]], log_tail: str
+) -> bool:
+    """Whether every failure may pass next time. With none recorded, the log's end stands in."""
+    if status is not Status.FAILED or not 0 <= (code or 0) <= _SHELL_SIGNAL:
+        return False
+    if _OUT_OF_MEMORY.search(log_tail):
+        return False
+    return all(
+        _any_match(retry.on, texts) and not _any_match(retry.never, texts)
+        for texts in failures or [log_tail.splitlines()]
+    )
+
+
+def _any_match(patterns: Sequence[str], texts: Sequence[str]) -> bool:
+    return any(re.search(pattern, text) for pattern in patterns for text in texts)
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0][:200] or "no reason given"

@@ -1,0 +1,63 @@
+"""Ranks jobs for the scheduler, trying the candidates out on their estimates. Pure."""
+
+import heapq
+from collections.abc import Callable, Sequence
+
+from ci_toolkit.model.job import Job, Pool, Step
+from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
+
+#: With more jobs than this the order hardly matters, and trying several would be felt.
+_MOST_TO_SIMULATE = 600
+
+
+def longest_first(
+    jobs: Sequence[Job], pools: Sequence[Pool], limit: int | None = None
+) -> list[Job]:
+    """Exclusive jobs first, while the host is empty anyway; then the longest.
+
+    Jobs that share a lock run in a row, so each counts as long as what is left of that row.
+    Where widths differ, width may count too, if that is expected to end sooner.
+    """
+    length = {job.id: sum(step.est_time for step in job.steps) for job in jobs}
+    rows: dict[str, float] = {}
+    for job in sorted(jobs, key=lambda job: (length[job.id], job.id)):
+        rows.update({name: rows.get(name, 0) + length[job.id] for name in job.locks})
+        length[job.id] = max((rows[name] for name in job.locks), default=length[job.id])
+    width = {job.id: max((step.width for step in job.steps), default=0) for job in jobs}
+
+    def ordered(power: float) -> list[Job]:
+        weight = {id: length[id] * width[id] ** power for id in length}
+        return sorted(jobs, key=lambda job: (not job.exclusive, -weight[job.id], job.id))
+
+    if len(set(width.values()) - {0}) < 2 or len(jobs) > _MOST_TO_SIMULATE:
+        return ordered(0)
+    return min(map(ordered, (0, 0.5, 1, 2, 8)), key=lambda order: simulate(order, pools, limit))
+
+
+def simulate(
+    jobs: Sequence[Job],
+    pools: Sequence[Pool],
+    limit: int | None = None,
+    duration: Callable[[Job, Step], float] = lambda job, step: step.est_time,
+) -> float:
+    """The wall time that the scheduler gives these jobs, in this order, if all pass."""
+    scheduler = Scheduler(pools, limit)
+    for rank, job in enumerate(jobs):
+        if job.steps:
+            scheduler.submit(Ready(rank, job, 0))
+    now = 0.0
+    running: list[tuple[float, float, Start]] = []
+    while True:
+        while start := scheduler.next(now):
+            scheduler.started(start, now)
+            ready = start.ready
+            heapq.heappush(running, (now + duration(ready.job, ready.step), ready.rank, start))
+        if not running:
+            return now
+        now, _, start = heapq.heappop(running)
+        scheduler.ended(start)
+        ready = start.ready
+        if ready.position + 1 < len(ready.job.steps):
+            scheduler.submit(ready._replace(position=ready.position + 1))
+        else:
+            scheduler.unlock(ready.job)

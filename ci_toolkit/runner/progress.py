@@ -1,0 +1,46 @@
+"""One job's way through its steps and attempts, and the Result that it adds up to."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from ci_toolkit.model.job import Job
+from ci_toolkit.model.result import Case, Counts, Result, Status, StepResult
+
+
+class Progress(Struct):
+    job: Job
+    rank: int
+    attempt: int = 1
+    #: When its next step became ready.
+    ready_at: float = 0.0
+    steps: list[StepResult] = []
+    cases: list[Case] = []
+
+    def result(self, status: Status, reason: str, device_pools: Collection[str] = ()) -> Result:
+        job = self.job
+        last = [step for step in self.steps if step.attempt == self.steps[-1].attempt]
+        held = (slot for step in last if step.pool in device_pools for slot in step.slots)
+        if status is Status.PASSED and self.attempt > 1:
+            earlier = self.steps[-len(last) - 1].reason
+            status, reason = Status.FLAKY, f"passed on attempt {self.attempt}, after: {earlier}"
+        return Result(
+            id=job.id,
+            file=job.file,
+            suite=job.suite,
+            backend=job.backend,
+            status=status,
+            reason=reason,
+            exit_code=last[-1].exit_code if last else None,
+            est_time=job.est_time,
+            start_s=last[0].start_s if last else None,
+            duration_s=round(sum((step.duration_s for step in last), 0.0), 3),
+            wait_s=round(sum((step.wait_s for step in self.steps), 0.0), 3),
+            devices=tuple(dict.fromkeys(held)),
+            attempts=last[-1].attempt if last else 0,
+            log=last[-1].log if last else None,
+            rerun=job.rerun,
+            counts=Counts.of(self.cases),
+            steps=tuple(self.steps),
+            cases=tuple(self.cases),
+        )

@@ -1,0 +1,42 @@
+"""How well a run used its devices. Pure."""
+
+from collections.abc import Iterable, Sequence
+
+from ci_toolkit.model.job import Pool
+from ci_toolkit.model.result import DeviceUse, Result
+
+
+def device_use(
+    results: Sequence[Result], pools: Sequence[Pool], wall: float
+) -> tuple[DeviceUse, ...]:
+    """Busy and idle time for each device of the pools that were used."""
+    spans: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for step in (step for result in results for step in result.steps):
+        for slot in step.slots:
+            span = (step.start_s, step.start_s + step.duration_s)
+            spans.setdefault((step.pool, slot), []).append(span)
+    used = {pool for pool, _ in spans}
+    rows = []
+    for pool in (pool for pool in pools if pool.name in used):
+        for device in pool.devices:
+            busy = _covered(spans.get((pool.name, device.id), ()))
+            rows.append(DeviceUse(pool.name, device.id, busy, round(max(wall - busy, 0.0), 3)))
+    return tuple(rows)
+
+
+def lower_bound(results: Sequence[Result], pools: Sequence[Pool]) -> float:
+    """No schedule is shorter than the longest job, or than a pool's work spread evenly."""
+    work = dict.fromkeys((pool.name for pool in pools), 0.0)
+    for step in (step for result in results for step in result.steps):
+        work[step.pool] += step.duration_s * len(step.slots) / step.seats
+    spread = [work[pool.name] / len(pool.devices) for pool in pools if pool.devices]
+    longest = [sum(step.duration_s for step in result.steps) for result in results]
+    return round(max([0.0, *spread, *longest]), 3)
+
+
+def _covered(spans: Iterable[tuple[float, float]]) -> float:
+    total = reach = 0.0
+    for start, end in sorted(spans):
+        total += max(end - max(start, reach), 0)
+        reach = max(reach, end)
+    return round(total, 3)

@@ -1,0 +1,45 @@
+"""The names that nox and invoke offer, and the command line that each stands for."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from ci_toolkit import commands
+from ci_toolkit.config import load_config
+from ci_toolkit.model.errors import ToolkitError
+from ci_toolkit.registry import scan
+
+
+class Shortcut(NamedTuple):
+    #: With dashes, as invoke spells it.
+    name: str
+    command: str
+    summary: str
+    #: The suite, lane or the like that the command is given first.
+    subject: str | None = None
+
+    @property
+    def arguments(self) -> list[str]:
+        if self.subject is None:
+            return [self.command]
+        return [self.command, *(["--suite"] if self.command == "run" else []), self.subject]
+
+
+def shortcuts(folder: Path) -> list[Shortcut]:
+    """Commands first, so that they win a clash. A fault in the repository hides only its part."""
+    found = [Shortcut(name, name, summary) for name, summary in commands.SUMMARIES.items()]
+    try:
+        config = load_config(folder)
+        suites = set(config.settings.suites)
+        found += [_named("run", "suite", suite) for suite in sorted(suites)]
+        registered = {r.suite for r in scan(config.root, config.settings.registry).registrations}
+        found += [_named("run", "suite", suite) for suite in sorted(registered - suites - {""})]
+    except ToolkitError as error:
+        click.echo(f"error: {error}", err=True)
+    return list({shortcut.name: shortcut for shortcut in reversed(found)}.values())[::-1]
+
+
+def _named(command: str, kind: str, subject: str) -> Shortcut:
+    return Shortcut(re.sub(r"[\W_]", "-", subject), command, f"Run the {kind} {subject}.", subject)

@@ -1,0 +1,1 @@
+"""The collector for suites: from registrations to jobs."""
