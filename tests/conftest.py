@@ -1,0 +1,22 @@
+import hypothesis
+import pytest
+
+from tests.harness import Repo
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=200,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def repo(tmp_path):
+    """A user's repository, in a path with a space and an accent."""
+    made = Repo(tmp_path / "dépôt one", leases=tmp_path / "leases")
+    yield made
+    made.end_what_was_started()
