@@ -12,7 +12,7 @@ import socket
 import time
 from contextlib import suppress
 
-from ci_toolkit.inside import tree, warm, wire
+from ci_toolkit.inside import libc, tree, warm, wire
 from ci_toolkit.inside.bell import Bell
 from ci_toolkit.inside.launch import STACK_SIGNAL
 
@@ -26,7 +26,7 @@ _MOST_STACKS = 8
 def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
     """Serve until the channel closes. Returns only in a forked step, with its request."""
     os.setsid()
-    adopting = tree.adopt_orphans()
+    adopting = libc.adopt_orphans()
     bell = Bell()
     while message := wire.receive(channel):
         request, descriptors = message

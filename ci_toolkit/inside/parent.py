@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import socket
 
-from ci_toolkit.inside import keeper, tree, warm, wire
+from ci_toolkit.inside import keeper, libc, tree, warm, wire
 from ci_toolkit.inside.bell import Bell
 
 TYPE_CHECKING = False
@@ -27,7 +27,7 @@ def serve(descriptor: int, modules: list[str]) -> dict[str, Any]:
         wire.send(control, {"obstacle": obstacle})
         if obstacle:
             os._exit(0)
-    adopting = tree.adopt_orphans()
+    adopting = libc.adopt_orphans()
     bell = Bell()
     channels: dict[int, socket.socket] = {}
     listening = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -13,19 +12,6 @@ from ci_toolkit.inside.bell import Bell
 
 #: A process that outlasts SIGKILL for this long is stuck in a driver, or is not ours to signal.
 KILL_PATIENCE = 30.0
-_PR_SET_CHILD_SUBREAPER = 36
-
-if sys.platform == "linux":
-    import ctypes
-
-    _prctl = ctypes.CDLL(None).prctl
-
-
-def adopt_orphans() -> bool:
-    """Become the parent of every orphan below this process, where the system allows it."""
-    if sys.platform == "linux":
-        return bool(_prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
-    return False
 
 
 class Tree:

@@ -10,7 +10,7 @@ import os
 import sys
 from contextlib import suppress
 
-from ci_toolkit.inside import probe
+from ci_toolkit.inside import libc, probe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def preload(modules: list[str]) -> str | None:
         if obstacle := _unforkable():
             return f"importing {name} {obstacle}"
     probe.install()
+    _rehearse()
     sys.stdout.flush()
     sys.stderr.flush()
     # The collector would otherwise touch, and so copy, every page of ours in every fork.
@@ -39,6 +40,14 @@ def preload(modules: list[str]) -> str | None:
     _preloaded_streams.extend(_open_streams())
     gc.freeze()
     return None
+
+
+def _rehearse() -> None:
+    """unittest.main() imports several modules on first use. Here that is paid once."""
+    if unittest := sys.modules.get("unittest"):
+        with suppress(Exception, SystemExit):
+            runner = unittest.TextTestRunner(io.StringIO())
+            unittest.main(type(sys)("rehearsal"), argv=[""], testRunner=runner, exit=False)
 
 
 def _unforkable() -> str | None:
@@ -99,10 +108,7 @@ def exit_without_teardown(status: int) -> NoReturn:
             stream.flush()
             if type(stream).__module__ in _COMPRESSORS:
                 stream.close()
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).fflush(None)
+    libc.flush_c_streams()
     os._exit(status & 0xFF)
 
 

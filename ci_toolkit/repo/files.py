@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -79,6 +80,7 @@ def shown(path: Path, root: Path) -> str:
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
+@lru_cache(maxsize=1024)
 def slug(name: str) -> str:
     """A file name for any text. Different texts get different names, whatever their case."""
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:10]

@@ -1,0 +1,1 @@
+"""Benchmarks beside peers. `python -m benchmarks [NAME…]` prints the tables of the manual."""

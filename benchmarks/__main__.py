@@ -1,0 +1,18 @@
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+NAMES = ["scheduling", "overhead", "warm", "scanning", "partitioning", "scaling"]
+
+if unknown := set(sys.argv[1:]) - set(NAMES):
+    sys.exit(f"unknown: {', '.join(unknown)}. Choose from: {', '.join(NAMES)}")
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+for name in sys.argv[1:] or NAMES:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["CI_TOOLKIT_LEASE_DIR"] = f"{scratch}/leases"
+        print(f"\n## {name}\n")
+        for measure, figure in importlib.import_module(f"benchmarks.{name}").measure(Path(scratch)):
+            print(f"| {measure} | {figure} |", flush=True)
