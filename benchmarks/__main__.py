@@ -4,7 +4,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ["scheduling", "overhead", "warm", "scanning", "partitioning", "scaling"]
+NAMES = [
+    "scheduling",
+    "overhead",
+    "warm",
+    "scanning",
+    "partitioning",
+    "scaling",
+    "fetching",
+    "parsing",
+]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"unknown: {', '.join(unknown)}. Choose from: {', '.join(NAMES)}")

@@ -17,8 +17,8 @@ from ci_toolkit import commands
 from ci_toolkit.cli import dispatch
 from ci_toolkit.shortcuts import Shortcut, shortcuts
 
-#: The name of a command's argument that takes whatever follows `--`.
-_PASSED_ON = "passed_on"
+#: Arguments that take what follows `--`, or more values for the flag before them.
+_NOT_FLAGS = ("passed_on", "more_paths")
 
 
 def collection() -> Collection:
@@ -104,7 +104,7 @@ def _translated(command: str, has_subject: bool) -> Iterator[tuple[Argument, str
                 yield Argument(names=names, kind=kind, help=help), flags[0]
         elif parameter.nargs != -1:
             yield Argument(name, positional=parameter.required), None
-        elif name != _PASSED_ON:
+        elif name not in _NOT_FLAGS:
             yield Argument(name.removesuffix("s"), kind=list, help="Repeat it for several."), None
 
 

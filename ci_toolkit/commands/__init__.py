@@ -9,6 +9,8 @@ SUMMARIES = {
     "run": "Run registered test files: whole suites, one part of them, or single files.",
     "list": "List the registrations.",
     "plan": "Show how a suite splits into parts.",
+    "update-est-times": "Rewrite est_time in the test files from measured times.",
+    "parse": "Read test reports and logs.",
 }
 
 

@@ -25,8 +25,14 @@ from ci_toolkit.runner.execute import new_run_id
 _CONSOLE_PATIENCE = 5.5
 
 
+def say(text: str) -> None:
+    """A remark on stderr, which --json leaves free."""
+    sys.stderr.flush()
+    Screen(sys.stderr.buffer, os.environ).line(text)
+
+
 def warn(text: str) -> None:
-    click.echo(f"warning: {text}", err=True)
+    say(f"warning: {text}")
 
 
 def stdout_screen() -> Screen:

@@ -77,12 +77,29 @@ class Suite(HostRules, frozen=True):
                 raise ValueError(f"the retry pattern {pattern!r} is malformed: {error}") from error
 
 
+class EstTimes(Table, frozen=True):
+    repo: str | None = None
+    workflow: str = "PR Test"
+    branch: str = "main"
+    event: str = "schedule"
+    max_runs: Count = 20
+    jobs: Texts = ()
+    skip_jobs: Texts = ("check-changes", "*health*")
+    max_wait: Seconds = 900
+    window: Count = 10
+    min_samples: Count = 3
+    min_change: Seconds = 0
+    min_change_seconds: Seconds = 0
+    parts: Count = 2
+
+
 class Settings(Table, frozen=True):
     """The whole file."""
 
     registry: Registry = Registry()
     defaults: Suite = Suite()
     suites: dict[str, Suite] = {}
+    est_times: EstTimes = EstTimes()
 
     def suite(self, name: str) -> Suite:
         return self.suites.get(name, self.defaults)

@@ -5,8 +5,11 @@ from enum import StrEnum
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 RESULTS_FORMAT = 1
+
+Outcome = Literal["passed", "failed", "error", "skipped"]
 
 
 class Status(StrEnum):
@@ -34,8 +37,12 @@ class Status(StrEnum):
         """Red by its own doing, rather than because the run ended."""
         return self in (Status.FAILED, Status.TIMEOUT, Status.EMPTY, Status.ERROR)
 
-
-Outcome = Literal["passed", "failed", "error", "skipped"]
+    @property
+    def outcome(self) -> Outcome:
+        """The nearest that a single test can have."""
+        if self.green:
+            return "passed" if self.succeeded else "skipped"
+        return "failed" if self.at_fault and self is not Status.ERROR else "error"
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
@@ -65,6 +72,9 @@ class Counts(Struct, frozen=True):
         for case in cases:
             tally[case.status] = tally.get(case.status, 0) + 1
         return cls(**tally)
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def __str__(self) -> str:
         tally = ((getattr(self, name), name) for name in self.__struct_fields__)
@@ -106,6 +116,13 @@ class Result(Struct, frozen=True, kw_only=True):
     counts: Counts = Counts()
     steps: tuple[StepResult, ...] = ()
     cases: tuple[Case, ...] = ()
+
+    def reported_cases(self) -> list[Case]:
+        """Its tests, and the job itself where they do not tell its status."""
+        cases = list(self.cases)
+        if not cases or not (self.status.green or any(case.red for case in cases)):
+            cases.append(Case(self.id, self.status.outcome, self.duration_s, self.reason))
+        return cases
 
 
 class DeviceUse(Struct, frozen=True):

@@ -10,6 +10,9 @@ from itertools import combinations
 _EFFORT = 1_500_000
 #: In parts of up to this many items, two may move at once.
 _PAIRS_UP_TO = 48
+#: With few items to a part, exchanges get stuck, and a search may still find a way.
+_SEARCH_UP_TO = 128
+_SEARCH_STEPS = 30_000
 
 Bundle = tuple[int, ...]
 #: What a part could give away, by weight, and those weights in order.
@@ -19,7 +22,13 @@ Offers = tuple[dict[int, Bundle], list[int]]
 def balance(weights: Sequence[int], count: int) -> list[list[int]]:
     """Indices into `weights`, which must be in falling order, for each of `count` parts."""
     parts = longest_first(weights, count)
-    _improve(parts, weights)
+    if any(weights):
+        unit = math.gcd(*weights)
+        floor = max(weights[0], unit * -(-sum(weights) // (unit * count)))
+        _improve(parts, weights, floor)
+        longest = max(sum(weights[item] for item in part) for part in parts)
+        if longest > floor + floor // 200 and len(weights) <= _SEARCH_UP_TO:
+            parts = _search(weights, count, floor + floor // 200) or parts
     return [sorted(part) for part in parts]
 
 
@@ -33,11 +42,7 @@ def longest_first(weights: Sequence[int], count: int) -> list[list[int]]:
     return parts
 
 
-def _improve(parts: list[list[int]], weights: Sequence[int]) -> None:
-    if not any(weights):
-        return
-    unit = math.gcd(*weights)
-    floor = max(weights[0], unit * -(-sum(weights) // (unit * len(parts))))
+def _improve(parts: list[list[int]], weights: Sequence[int], floor: int) -> None:
     loads = [sum(weights[item] for item in part) for part in parts]
     offers: dict[int, Offers] = {}
     effort = 0
@@ -79,3 +84,24 @@ def _best_trade(heavy: Offers, light: Offers, gap: int) -> tuple[Bundle, Bundle]
             if (new_gap := abs(gap - 2 * (given - taken))) < best_gap:
                 best, best_gap = (heavy[0][given], light[0][taken]), new_gap
     return best
+
+
+def _search(weights: Sequence[int], count: int, capacity: int) -> list[list[int]] | None:
+    """Parts of at most `capacity`, by a bounded depth-first search."""
+    slack = capacity * count - sum(weights)
+    smallest = min(filter(None, weights))
+    seen: set[tuple[int, ...]] = set()
+    stack: list[tuple[tuple[int, ...], tuple[int, ...]]] = [((), (0,) * count)]
+    while stack and len(seen) < _SEARCH_STEPS:
+        places, loads = stack.pop()
+        if len(places) == len(weights):
+            return [[n for n, place in enumerate(places) if place == part] for part in range(count)]
+        for load in sorted(set(loads)):
+            if (new := load + weights[len(places)]) <= capacity:
+                index = loads.index(load)
+                after = (*loads[:index], new, *loads[index + 1 :])
+                wasted = sum(capacity - full for full in after if capacity - full < smallest)
+                if wasted <= slack and (state := (len(places), *sorted(after))) not in seen:
+                    seen.add(state)
+                    stack.append(((*places, index), after))
+    return None

@@ -16,12 +16,15 @@ from ci_toolkit.model.errors import HostError, InputError
 STATE_FOLDER = ".ci-toolkit"
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    return decode(data)
+        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_text(path: Path) -> str:
+    return decode(read_bytes(path))
 
 
 def decode(data: bytes) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ci_toolkit.model.result import Case, Counts, Outcome, Result, Run, Status
+from ci_toolkit.model.result import Case, Counts, Result, Run
 from ci_toolkit.repo.files import replacing, tail
 from ci_toolkit.reports.text import printable
 
@@ -13,7 +13,7 @@ _TAIL_LINES = 50
 
 
 def write_junit(run: Run, out: Path) -> None:
-    suites = [(result, cases_of(result)) for result in run.results]
+    suites = [(result, result.reported_cases()) for result in run.results]
     counts = Counts.of(case for _, cases in suites for case in cases)
     with replacing(out / "junit.xml") as stream:
         head = _attributes(name=run.name, **_totals(counts), time=run.duration_s)
@@ -21,20 +21,6 @@ def write_junit(run: Run, out: Path) -> None:
         for result, cases in suites:
             stream.writelines(f"{line}\n".encode() for line in _suite(run, result, cases, out))
         stream.write(b"</testsuites>\n")
-
-
-def cases_of(result: Result) -> list[Case]:
-    """The job's tests, and the job itself where they do not tell its status."""
-    cases = list(result.cases)
-    if not cases or not (result.status.green or any(case.red for case in cases)):
-        cases.append(Case(result.id, _outcome(result.status), result.duration_s, result.reason))
-    return cases
-
-
-def _outcome(status: Status) -> Outcome:
-    if status.green:
-        return "passed" if status.succeeded else "skipped"
-    return "failed" if status in (Status.FAILED, Status.TIMEOUT, Status.EMPTY) else "error"
 
 
 def _suite(run: Run, result: Result, cases: list[Case], out: Path) -> Iterator[str]:

@@ -8,6 +8,7 @@ from ci_toolkit.model.result import Result, Run, Status
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@!\"]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)")
 
 
 def printable(text: str) -> str:
@@ -40,3 +41,8 @@ def columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     forms = [f"{side}{width}" for side, width in zip(align, widths, strict=False)]
     return ["  ".join(map(format, row, forms)).rstrip() for row in rows]
+
+
+def markdown(text: str) -> str:
+    """One line that stays text in GitHub's Markdown, also in a table cell or inside HTML."""
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", one_line(text))

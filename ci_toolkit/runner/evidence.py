@@ -7,9 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from ci_toolkit.model.result import Case
+from ci_toolkit.parsers.records import LONGEST_MESSAGE
 from ci_toolkit.runner.mask import Mask
-
-LONGEST_MESSAGE = 2000
 
 
 class Testimony(Struct):

@@ -1,0 +1,152 @@
+import difflib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ci_toolkit.commands import options
+from ci_toolkit.commands.execution import history_of, say, stdout_screen, warn
+from ci_toolkit.config import load_config
+from ci_toolkit.est_time import Estimate, Samples, estimate, rewritten
+from ci_toolkit.est_time.report import console_lines, pull_request_body
+from ci_toolkit.model.config import EstTimes
+from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.parsers import Timing, read_records
+from ci_toolkit.parsers.records import epoch
+from ci_toolkit.registry import scan
+from ci_toolkit.repo.files import decode, read_bytes, slug, state_folder, write_whole
+
+
+@click.command("update-est-times")
+@click.argument("more_paths", nargs=-1, type=Path, metavar="")
+@click.option(
+    "--from",
+    "paths",
+    multiple=True,
+    type=Path,
+    metavar="PATH...",
+    help="Logs, results, JUnit files, archives or folders.",
+)
+@click.option("--local", is_flag=True, help="Use this checkout's timing history.")
+@click.option(
+    "--repo", metavar="OWNER/NAME", help="Read GitHub's logs.  [default: the origin remote]"
+)
+@click.option("--workflow", help="Its name or file.  [default: PR Test]")
+@click.option("--branch", help="[default: main]")
+@click.option("--event", help="[default: schedule]")
+@click.option("--max-runs", type=int, help="Counting only runs with a usable job.  [default: 20]")
+@click.option("--window", type=int, help="How many of the newest samples count.  [default: 10]")
+@click.option("--min-samples", type=int, help="[default: 3]")
+@click.option("--min-change", type=float, metavar="PCT", help="Leave smaller drift alone.")
+@click.option("--min-change-seconds", type=float, help="Leave smaller drift alone.")
+@click.option("--parts", type=int, help="The part count for which the gain is shown.  [default: 2]")
+@click.option("--check", is_flag=True, help="Change nothing, and exit 1 on drift.")
+@click.option("--markdown", type=Path, metavar="FILE", help="Write a pull request's body.")
+@options.dry_run
+def command(
+    more_paths: tuple[Path, ...],
+    paths: tuple[Path, ...],
+    local: bool,
+    check: bool,
+    markdown: Path | None,
+    dry_run: bool,
+    **flags: Any,
+) -> int:
+    """Rewrite each est_time as the median of its newest passing runs.
+
+    \b
+    Example:
+      ci-toolkit update-est-times --from results/ logs.zip --dry-run
+    """
+    config = load_config()
+    rules = options.override(config.settings.est_times, flags)
+    if rules.min_samples > rules.window:
+        raise InputError(f"--window {rules.window} is below --min-samples. Change one of them.")
+    samples = Samples(scan(config.root, config.settings.registry).checked())
+    for record in read_records((*paths, *more_paths)):
+        if isinstance(record, Timing):
+            samples.add(record)
+    for timing in _remembered(config.root) if local else ():
+        samples.add(timing)
+    if flags["repo"] or not (paths or more_paths or local):
+        _from_github(samples, rules, config.root)
+    estimates = estimate(samples, rules)
+    edits = list(_edits(estimates, config.root))
+    screen = stdout_screen()
+    for file, old, new in edits:
+        if dry_run:
+            sides = (decode(old).splitlines(), decode(new).splitlines())
+            for line in difflib.unified_diff(*sides, f"a/{file}", f"b/{file}", n=0, lineterm=""):
+                screen.line(line)
+        elif not check:
+            write_whole(config.root / file, new)
+    for line in console_lines(estimates, samples, rules):
+        screen.line(line)
+    if markdown:
+        write_whole(markdown, pull_request_body(estimates, rules).encode())
+    if check and not any(len(e.samples) >= rules.min_samples for e in estimates):
+        raise InputError(
+            "--check found no file with enough samples, so it checked nothing. Give more runs."
+        )
+    screen.line(f"{len(edits)} file(s) {'would be ' if check or dry_run else ''}rewritten")
+    return int(check and bool(edits))
+
+
+def _remembered(root: Path) -> Iterator[Timing]:
+    for key, records in history_of(root).records().items():
+        for record in records:
+            facts = (key.suite, key.backend, record.status.value, record.run_id)
+            if key.job.endswith(".py"):
+                yield Timing(key.job, record.duration_s, None, *facts, at=epoch(record.started))
+
+
+def _from_github(samples: Samples, rules: EstTimes, root: Path) -> None:
+    from ci_toolkit.est_time.from_github import Fetched, Gatherer
+    from ci_toolkit.github.actions import Actions
+    from ci_toolkit.github.address import find_address, find_token
+    from ci_toolkit.github.client import Client
+
+    def progress(so_far: Fetched) -> None:
+        if sys.stderr.isatty():
+            click.echo(
+                f"run {so_far.runs} of up to {rules.max_runs}: {so_far.logs} logs\r",
+                nl=False,
+                err=True,
+            )
+        elif so_far.logs and so_far.logs % 100 == 0:
+            say(f"run {so_far.runs} of up to {rules.max_runs}: {so_far.logs} logs")
+
+    api, repo = find_address(rules.repo, root, os.environ)
+    with closing(Client(api, find_token(api, os.environ), rules.max_wait, say)) as client:
+        cache = state_folder(root) / "github" / slug(f"{api}/{repo}")
+        fetched = Gatherer(Actions(client, repo), cache, samples, rules).gather(progress)
+    say(f"read {fetched.logs} log(s) of {fetched.runs} run(s), {fetched.cached} from the cache")
+    if fetched.unknown_jobs:
+        say(
+            "jobs that name no suite (see [est_times] jobs): "
+            + ", ".join(sorted(fetched.unknown_jobs))
+        )
+    for cause, jobs in fetched.unread.items():
+        warn(f"{len(jobs)} log(s) could not be read, as {cause}: {', '.join(jobs)}")
+    if fetched.cut_short:
+        warn(f"older runs were not read: {fetched.cut_short}")
+    if not fetched.logs:
+        raise HostError(
+            f"no log of {rules.workflow!r} on branch {rules.branch!r} for event {rules.event!r} "
+            "could be read. Check --workflow, --branch, --event and [est_times] jobs."
+        )
+
+
+def _edits(estimates: Sequence[Estimate], root: Path) -> Iterator[tuple[str, bytes, bytes]]:
+    by_file: dict[str, dict[tuple[str, str], float]] = {}
+    for one in estimates:
+        if one.changed:
+            r = one.registration
+            by_file.setdefault(r.file, {})[r.suite, r.backend] = one.new
+    for file, values in by_file.items():
+        old = read_bytes(root / file)
+        yield file, old, rewritten(file, old, values)

@@ -1,0 +1,86 @@
+"""Assigns each timing to a (file, suite, backend). What is in doubt is reported, not guessed."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable
+
+from ci_toolkit.history import Key
+from ci_toolkit.model.registration import Registration
+from ci_toolkit.parsers.records import Timing
+
+#: An old line has no status. The caller passes those only from jobs that succeeded.
+_SAMPLED = (None, "passed", "flaky")
+
+
+def bare_job_name(name: str) -> str:
+    """Without a reusable workflow's prefix and a matrix suffix. Archives spell the / as _."""
+    return re.split(r" [/_] ", re.sub(r" \([^()]*\)$", "", name))[-1].strip()
+
+
+def suite_of_job(name: str, suites: Collection[str]) -> str | None:
+    bare = bare_job_name(name)
+    return next((s for s in (name, bare, bare.replace("_", "-")) if s and s in suites), None)
+
+
+class Samples:
+    def __init__(self, registrations: Iterable[Registration]) -> None:
+        self.registrations = {Key(r.file, r.suite, r.backend): r for r in registrations}
+        self.suites = {key.suite for key in self.registrations}
+        #: How many timings could not be used, by (path, why).
+        self.unused: Counter[tuple[str, str]] = Counter()
+        self._keys: dict[str, list[Key]] = {}
+        self._by_name: dict[str, set[str]] = {}
+        for key in self.registrations:
+            self._keys.setdefault(key.job, []).append(key)
+            self._by_name.setdefault(key.job.rpartition("/")[2], set()).add(key.job)
+        self._found: dict[Key, dict[Hashable, Timing]] = {}
+
+    def add(self, timing: Timing) -> None:
+        if timing.status not in _SAMPLED:
+            return
+        key = self._key_of(timing)
+        if isinstance(key, str):
+            self.unused[timing.file, key] += 1
+            return
+        runs = self._found.setdefault(key, {})
+        identity = timing.run or (timing.at and (timing.at, timing.elapsed)) or object()
+        # One run counts once. A log has whole seconds only, so the others' figure wins.
+        if identity not in runs or timing.elapsed % 1:
+            runs[identity] = timing
+
+    def newest(self, key: Key, count: int) -> list[float]:
+        timings = reversed(self._found.get(key, {}).values())
+        ordered = sorted(timings, key=lambda timing: timing.at or timing.modified, reverse=True)
+        return [timing.elapsed for timing in ordered[:count]]
+
+    def all_have(self, count: int) -> bool:
+        enabled = (key for key, r in self.registrations.items() if r.disabled is None)
+        return all(len(self._found.get(key, ())) >= count for key in enabled)
+
+    def _key_of(self, timing: Timing) -> Key | str:
+        """The registration that a timing belongs to, or why there is none."""
+        files = self._files_for(timing.file)
+        if len(files) != 1:
+            return (
+                f"it could be {' or '.join(files)}" if files else "no registered file has this path"
+            )
+        keys = [key for key in self._keys[files[0]] if timing.backend in (None, key.backend)]
+        suite = timing.suite or suite_of_job(timing.job or "", self.suites)
+        if suite:
+            keys = [key for key in keys if key.suite == suite]
+        if len(keys) == 1:
+            return keys[0]
+        if not keys:
+            return "it is not registered for " + " on ".join(filter(None, (suite, timing.backend)))
+        return f"it could be {' or '.join(f'{key.suite} ({key.backend})' for key in keys)}"
+
+    def _files_for(self, path: str) -> list[str]:
+        parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
+        for start in range(len(parts)):
+            if (suffix := "/".join(parts[start:])) in self._keys:
+                return [suffix]
+        if path.startswith("/") or not parts:
+            return []
+        # A report may name files from a folder below the root.
+        ending = "/" + "/".join(parts)
+        return sorted(file for file in self._by_name.get(parts[-1], ()) if file.endswith(ending))

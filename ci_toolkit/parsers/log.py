@@ -1,0 +1,102 @@
+"""Reads a text log: timing lines, pytest and unittest, with or without a CI's decoration."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from ci_toolkit.parsers.pytest_text import PytestText
+from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch
+from ci_toolkit.parsers.unittest_text import UnittestText
+
+LONGEST_LINE = 64 * 1024
+_COLOUR = re.compile(rb"\x1b\[[0-9;?]*[ -/]*[@-~]")
+#: `gh run view --log` puts the job and the step before GitHub's own timestamp.
+_DECORATION = re.compile(r"(?:([^\t]*)\t[^\t]*\t)?\ufeff?(\d{4}-\d\d-\d\dT[\d:.]+Z) ?")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_TIMING = re.compile(rf"filename=({_QUOTED}), elapsed=(\d{{1,9}}(?:\.\d+)?),(.*)")
+_FIELD = re.compile(rf"(\w+)=({_QUOTED}|\d{{1,9}}(?:\.\d+)?)")
+_TIMING_CUE = b"filename="
+#: Only lines that hold one of these are decoded, which is what makes a gigabyte quick.
+_CUES = (_TIMING_CUE, *PytestText.CUES, *UnittestText.CUES)
+
+
+def read_log(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
+    readers = (PytestText(), UnittestText())
+    timed = False
+    for job, stamp, line in _lines(chunks, _CUES):
+        if timing := _timing(line, job, stamp):
+            timed = True
+            yield timing
+        else:
+            for reader in readers:
+                yield from reader.read(line)
+    for reader in readers:
+        yield from reader.finish()
+    if not timed and not any(reader.recognised for reader in readers):
+        raise ForeignFile(
+            f"{name} holds no test results: it is not JUnit XML, results.json, or a log with "
+            "pytest, unittest or timing lines. Check that it is the right file, and complete."
+        )
+
+
+def read_timings(chunks: Iterable[bytes]) -> Iterator[Timing]:
+    """A log's timing lines alone."""
+    for job, stamp, line in _lines(chunks, (_TIMING_CUE,)):
+        if timing := _timing(line, job, stamp):
+            yield timing
+
+
+def _lines(
+    chunks: Iterable[bytes], cues: tuple[bytes, ...]
+) -> Iterator[tuple[str | None, str | None, str]]:
+    """(job, timestamp, text) of each line with a cue."""
+    for block in _blocks(chunks):
+        spans = set()
+        for cue in cues:
+            end = 0
+            while (at := block.find(cue, end)) >= 0:
+                end = block.find(b"\n", at + len(cue) - 1) + 1
+                spans.add((block.rfind(b"\n", 0, at) + 1, end))
+        for start, end in sorted(spans):
+            line = block[max(start, end - LONGEST_LINE) : end].decode(errors="replace").rstrip()
+            if decorated := _DECORATION.match(line):
+                yield decorated[1], decorated[2], line[decorated.end() :]
+            else:
+                yield None, None, line
+
+
+def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Whole lines, without colour. Of an endless line, only its end is kept."""
+    held = b""
+    for chunk in chunks:
+        text = held + (
+            chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+        )
+        cut = text.rfind(b"\n") + 1
+        held = text[cut:][-LONGEST_LINE:]
+        yield _COLOUR.sub(b"", text[:cut])
+    yield _COLOUR.sub(b"", held) + b"\n"
+
+
+def _timing(line: str, job: str | None, stamp: str | None) -> Timing | None:
+    found = _TIMING.search(line) if "filename=" in line else None
+    if not found:
+        return None
+    fields = {name: _unquoted(value) for name, value in _FIELD.findall(found[3])}
+    estimate = fields.get("estimated_time", "")
+    run = fields.get("run")
+    return Timing(
+        _unquoted(found[1]),
+        float(found[2]),
+        float(estimate) if re.fullmatch(r"\d+(\.\d+)?", estimate) else None,
+        fields.get("suite"),
+        fields.get("backend"),
+        fields.get("status"),
+        run,
+        job,
+        # Our run ids begin with their time.
+        epoch(stamp) or epoch((run or "").partition("-")[0]),
+    )
+
+
+def _unquoted(value: str) -> str:
+    return re.sub(r"\\(.)", r"\1", value[1:-1]) if value[0] in "'\"" else value

@@ -1,0 +1,52 @@
+"""Reads our own results.json."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.result import RESULTS_FORMAT, Run
+from ci_toolkit.parsers.inputs import as_utf8, inputs
+from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch
+
+LARGEST = 2**30
+
+
+class _Header(msgspec.Struct):
+    format: object = None
+    results: msgspec.Raw = msgspec.Raw()
+
+
+def load_run(path: Path) -> Run:
+    """The run in a results.json, or in the folder that holds one."""
+    for source in inputs(path / "results.json" if path.is_dir() else path):
+        return _decode(source.name, as_utf8(source.chunks))
+    raise ForeignFile(f"{path} is an empty archive. Name a run's --out folder.")
+
+
+def read_results(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
+    run = _decode(name, chunks)
+    for result in run.results:
+        yield from result.reported_cases()
+        if result.file and result.attempts:
+            facts = (result.suite, result.backend, result.status.value, run.run_id)
+            at = epoch(run.started)
+            yield Timing(result.file, result.duration_s, result.est_time, *facts, at=at)
+
+
+def _decode(name: str, chunks: Iterable[bytes]) -> Run:
+    data = bytearray()
+    for chunk in chunks:
+        data += chunk
+        if len(data) > LARGEST:
+            raise InputError(f"{name} is over 1 GiB, too large for a results.json. Check the path.")
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+        if not isinstance(header.format, int) or not header.results:
+            raise ForeignFile(f"{name} is JSON, but not a results.json of ours. Name a report.")
+        if header.format > RESULTS_FORMAT:
+            raise InputError(f"{name} has format {header.format}. Upgrade ci-toolkit to read it.")
+        return msgspec.json.decode(data, type=Run)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InputError(f"{name} is damaged: {error}. Fetch it again.") from error

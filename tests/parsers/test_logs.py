@@ -1,0 +1,113 @@
+"""The text parsers, on what real pytest and unittest print."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ci_toolkit.model.result import Counts
+from ci_toolkit.parsers import parse
+from tests.stand_ins.github import actions_log
+
+PYTEST = """
+import pytest
+@pytest.mark.parametrize("text", ["a b", "[x] - PASSED"])
+def test_passes(text): print("chatter")
+@pytest.mark.parametrize("text", ["c - d"])
+def test_fails(text): assert [1] == [2]
+@pytest.fixture
+def broken(): raise OSError
+def test_error(broken): pass
+def test_skips(): pytest.skip("no (gpu)")
+@pytest.mark.xfail
+def test_xfail(): assert 0
+@pytest.mark.xfail
+def test_xpass(): pass
+"""
+UNITTEST = """
+import unittest
+class T(unittest.TestCase):
+    def test_passes(self): pass
+    def test_documented(self):
+        "It has a docstring."
+    def test_chatty(self): print("chatter")
+    def test_fails(self):
+        for n in range(3):
+            with self.subTest(n=n): self.fail()
+    def test_error(self): 1 / 0
+    def test_skips(self): self.skipTest("no gpu")
+    @unittest.expectedFailure
+    def test_xfail(self): self.fail()
+class Broken(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls): 1 / 0
+    def test_never(self): pass
+"""
+
+
+def output_of(repo, *command):
+    done = subprocess.run(
+        [sys.executable, "-u", "-m", *command],
+        cwd=repo.root,
+        env=repo.env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "-q", "-v", "-v -s", "-rA", "-v -rA --color=yes", "-v -p xdist -n 2", "-q -rN"]
+)
+def test_pytest_output_gives_the_same_counts_in_every_style(repo, flags):
+    repo.write("my tests/test_a.py", PYTEST)
+    repo.write("test_broken.py", "import absent_module")
+    text = output_of(repo, "pytest", "--continue-on-collection-errors", *flags.split())
+    for content in (text.encode(), actions_log(*text.splitlines()), text.encode("utf-16")):
+        parsed = parse(repo.write("log", content))
+        assert parsed.counts == Counts(passed=3, failed=1, error=2, skipped=2), text
+    named = {case.id: case.status for case in parsed.cases}
+    if "-rN" not in flags:
+        assert named["my tests/test_a.py::test_fails[c - d]"] == "failed"
+        assert named["test_broken.py"] == "error"
+    if "-v" in flags or "-rA" in flags:
+        assert named["my tests/test_a.py::test_passes[[x] - PASSED]"] == "passed"
+
+
+def test_what_a_failing_test_printed_is_not_counted(repo):
+    inner = "=== test session starts ===\\nb.py::test_x FAILED\\n=== 1 failed in 0.1s ==="
+    repo.write("test_a.py", f"def test_a():\n    print('{inner}')\n    assert 0")
+    assert parse(repo.write("log", output_of(repo, "pytest", "-v"))).counts == Counts(failed=1)
+
+
+def test_a_session_that_was_cut_short_is_an_error(repo):
+    repo.write("test_a.py", "import os\ndef test_a(): pass\ndef test_b(): os._exit(0)")
+    parsed = parse(repo.write("log", output_of(repo, "pytest", "-v")))
+    assert [(case.id, case.status) for case in parsed.cases] == [
+        ("test_a.py::test_a", "passed"),
+        ("test_a.py::test_b", "error"),
+    ]
+
+
+@pytest.mark.parametrize("flags", [[], ["-v"]])
+def test_unittest_output_gives_the_same_counts_in_every_style(repo, flags):
+    repo.write("test_a.py", UNITTEST)
+    parsed = parse(repo.write("log", output_of(repo, "unittest", *flags) * 2))
+    assert parsed.counts == Counts(passed=6, failed=2, error=4, skipped=4)
+    assert ("test_a.T.test_fails", "failed") in [(case.id, case.status) for case in parsed.cases]
+
+
+def test_timing_lines_are_found_in_a_raw_actions_log(repo):
+    log = actions_log("\x1b[32mfilename='/w/é.py', elapsed=120, estimated_time=100\x1b[0m")
+    log += (
+        b"\xff\xfe"
+        + b"x" * 3_000_000
+        + b" filename='/w/it\\'s.py', elapsed=3, suite='s', status='failed'\r"
+    )
+    log += b'unit (1)\tRun\t2026-01-02T03:04:06.0Z filename="/w/o\'k.py", elapsed=4,'
+    repo.write("job.txt", log)
+    first, second, third = repo.json("parse", "job.txt")["timings"]
+    assert (first["file"], first["elapsed"], first["estimated_time"]) == ("/w/é.py", 120, 100)
+    assert (second["file"], second["suite"], second["status"]) == ("/w/it's.py", "s", "failed")
+    assert (third["file"], third["job"], third["at"]) == ("/w/o'k.py", "unit (1)", 1767323046)
