@@ -13,6 +13,7 @@ NAMES = [
     "scaling",
     "fetching",
     "parsing",
+    "pipelining",
 ]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

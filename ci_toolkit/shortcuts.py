@@ -1,6 +1,5 @@
 """The names that nox and invoke offer, and the command line that each stands for."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import click
 
 from ci_toolkit import commands
 from ci_toolkit.config import load_config
+from ci_toolkit.model.config import task_name
 from ci_toolkit.model.errors import ToolkitError
 from ci_toolkit.registry import scan
 
@@ -34,6 +34,9 @@ def shortcuts(folder: Path) -> list[Shortcut]:
         config = load_config(folder)
         suites = set(config.settings.suites)
         found += [_named("run", "suite", suite) for suite in sorted(suites)]
+        lanes = (name for name, lane in config.settings.lanes.items() if not lane.template)
+        found += [_named("lane", "lane", name) for name in lanes]
+        found += [_named("pipeline", "pipeline", name) for name in config.settings.pipelines]
         registered = {r.suite for r in scan(config.root, config.settings.registry).registrations}
         found += [_named("run", "suite", suite) for suite in sorted(registered - suites - {""})]
     except ToolkitError as error:
@@ -42,4 +45,4 @@ def shortcuts(folder: Path) -> list[Shortcut]:
 
 
 def _named(command: str, kind: str, subject: str) -> Shortcut:
-    return Shortcut(re.sub(r"[\W_]", "-", subject), command, f"Run the {kind} {subject}.", subject)
+    return Shortcut(task_name(subject), command, f"Run the {kind} {subject}.", subject)

@@ -9,8 +9,12 @@ SUMMARIES = {
     "run": "Run registered test files: whole suites, one part of them, or single files.",
     "list": "List the registrations.",
     "plan": "Show how a suite splits into parts.",
+    "lane": "Run one pytest invocation, on the host or in a container.",
+    "pipeline": "Build, run and verify examples.",
     "update-est-times": "Rewrite est_time in the test files from measured times.",
     "parse": "Read test reports and logs.",
+    "workflow": "Write the GitHub workflow from the config.",
+    "clean": "Remove our containers whose run is dead.",
 }
 
 

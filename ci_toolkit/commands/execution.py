@@ -21,6 +21,7 @@ from ci_toolkit.reports.results import ResultFiles
 from ci_toolkit.reports.screen import Screen
 from ci_toolkit.runner import execute
 from ci_toolkit.runner.execute import new_run_id
+from ci_toolkit.runner.mask import Mask
 
 _CONSOLE_PATIENCE = 5.5
 
@@ -55,10 +56,16 @@ def not_green_last_time(keys: dict[str, Key], history: History) -> set[str]:
     return {id for id, record in last.items() if not record.status.green}
 
 
-def carry_out(work: Work, root: Path, out: Path | None, dry_run: bool) -> int:
+def carry_out(
+    work: Work,
+    root: Path,
+    out: Path | None,
+    dry_run: bool,
+    then: Callable[[Run], None] = lambda run: None,
+) -> int:
     """Returns the exit status."""
     screen = stdout_screen()
-    show_plan(work, screen, commands=dry_run)
+    show_plan(work, screen, dry_run, Mask.of(work, os.environ).text)
     if dry_run:
         return 0
     run_id = new_run_id()
@@ -76,7 +83,9 @@ def carry_out(work: Work, root: Path, out: Path | None, dry_run: bool) -> int:
                 console(event)
 
         with _console_deadline() as start_countdown:
-            return execute(work, folder, emit, run_id=run_id, on_signal=start_countdown).exit_status
+            execution = execute(work, folder, emit, run_id=run_id, on_signal=start_countdown)
+    then(execution.run)
+    return execution.exit_status
 
 
 def _remember(run: Run, root: Path) -> None:

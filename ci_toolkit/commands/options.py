@@ -31,6 +31,14 @@ def override(settings: T, flags: Mapping[str, Any]) -> T:
         raise InputError(f"wrong value for {key.rstrip('`')}: {problem}. See --help.") from error
 
 
+def repeated(given: Mapping[str, object], allow_cpu: bool | None) -> list[str]:
+    """The flags that were given, as words for a rerun command."""
+    words = [
+        word for flag, value in given.items() if value is not None for word in (flag, str(value))
+    ]
+    return [*words, "--allow-cpu"] if allow_cpu else words
+
+
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
@@ -67,6 +75,28 @@ def failed(function: F) -> F:
 def out(function: F) -> F:
     text = "Folder for results and logs.  [default: a new one under .ci-toolkit/runs]"
     return click.option("--out", type=Path, metavar="DIR", help=text)(function)
+
+
+def changed_since(function: F) -> F:
+    text = "Skip it if nothing under its `paths` has changed since the merge base with REF."
+    return click.option("--changed-since", metavar="REF", help=text)(function)
+
+
+def allow_cpu(function: F) -> F:
+    text = "With no accelerator, run on the CPU."
+    flag: Callable[[F], F] = setting("--allow-cpu/--no-allow-cpu", help=text)
+    return flag(function)
+
+
+def lease_timeout(function: F) -> F:
+    text = "Seconds to wait for other runs.  [default: 3600]"
+    flag: Callable[[F], F] = setting("--lease-timeout", type=float, help=text)
+    return flag(function)
+
+
+def container(function: F) -> F:
+    text = "Run in this container; an empty name means on the host."
+    return click.option("--container", metavar="NAME", help=text)(function)
 
 
 def device_ids(function: F) -> F:

@@ -6,13 +6,14 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import carry_out, history_of, not_green_last_time
+from ci_toolkit.commands.execution import carry_out, history_of, not_green_last_time, warn
 from ci_toolkit.commands.options import setting
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.allot import Allotment
 from ci_toolkit.history import Key
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.partition import Part
+from ci_toolkit.repo.changes import Changes
 from ci_toolkit.runner.order import longest_first
 from ci_toolkit.suites.choose import Wanted, choose
 from ci_toolkit.suites.jobs import Host, suite_work
@@ -38,12 +39,14 @@ from ci_toolkit.suites.jobs import Host, suite_work
     help="Run files side by side, each with this many.",
 )
 @setting("--jobs", type=int, help="The most files at once.")
-@setting("--allow-cpu/--no-allow-cpu", help="With no accelerator, run on CPU slots.")
+@options.allow_cpu
+@options.container
+@options.changed_since
 @setting("--python", help="The interpreter that runs the files.")
 @setting("--preload", multiple=True, metavar="MODULE", help="Import once, and fork each file.")
 @setting("--fast-exit/--no-fast-exit", help="Forked files skip module teardown.")
 @setting("--timeout-per-file", "timeout", type=float, help="[default: 1800, or twice the estimate]")
-@setting("--lease-timeout", type=float, help="Seconds to wait for other runs.  [default: 3600]")
+@options.lease_timeout
 @setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
 @setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
 @setting("--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors.")
@@ -69,6 +72,7 @@ def command(
     device_ids: str | None,
     out: Path | None,
     dry_run: bool,
+    changed_since: str | None,
     auto_partition_id: int | None,
     auto_partition_size: int | None,
     **flags: Any,
@@ -101,7 +105,12 @@ def command(
         for name in {registration.suite for registration in chosen.by_id.values()}
     }
     allotment = Allotment(device_ids, os.environ, dry_run)
-    host = Host(config.root, allotment, runner_label, _rerun_flags(device_ids, flags))
+    changes = Changes(config.root, changed_since, warn)
+    untouched = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
+    rerun_flags = _rerun_flags(device_ids, flags)
+    host = Host(
+        config.root, allotment, runner_label, rerun_flags, config.settings.containers, untouched
+    )
     work = suite_work(chosen, ids, settings, host)
     jobs = longest_first(history.with_measured_times(work.jobs), work.pools, work.limit)
     work = replace(
@@ -117,7 +126,7 @@ def command(
 
 def _part(part: str | None, index: int | None, count: int | None) -> Part:
     if index is None and count is None:
-        return Part() if part is None else Part.parse(part)
+        return Part.parse(part)
     if index is None or count is None or part is not None:
         raise InputError(
             "give both --auto-partition-id and --auto-partition-size, or --part alone."
@@ -145,9 +154,7 @@ def _rerun_flags(device_ids: str | None, flags: dict[str, Any]) -> list[str]:
         "--devices": device_ids,
         "--devices-per-file": flags["devices_per_file"],
         "--python": flags["python"],
+        "--container": flags["container"],
         "--timeout-per-file": flags["timeout"],
     }
-    words = [
-        word for flag, value in given.items() if value is not None for word in (flag, str(value))
-    ]
-    return [*words, "--allow-cpu"] if flags["allow_cpu"] else words
+    return options.repeated(given, flags["allow_cpu"])

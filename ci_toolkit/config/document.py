@@ -3,6 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -55,6 +56,8 @@ class Document:
         self.fail(keys, f"{problem[0].lower()}{problem[1:]}{hint}. See docs/config.md.")
 
     def _members(self, value: Any, kind: Any, keys: Keys) -> list[tuple[Any, Any]]:
+        if isinstance(kind, UnionType) and NoneType in kind.__args__:
+            kind = kind.__args__[0]
         info = inspect.type_info(kind)
         if isinstance(value, dict) and isinstance(info, inspect.StructType):
             kinds = {field.encode_name: field.type for field in msgspec.structs.fields(kind)}

@@ -3,9 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ci_toolkit.config.document import Document
+from ci_toolkit.config.presets import PRESETS
 from ci_toolkit.model.config import Config, Settings
+from ci_toolkit.model.errors import nearest
 from ci_toolkit.repo.files import read_text
+
+_NO_CONFIG = msgspec.convert({"containers": PRESETS}, Settings)
 
 
 def load_config(start: Path | None = None) -> Config:
@@ -15,8 +21,8 @@ def load_config(start: Path | None = None) -> Config:
         if document := _document_in(folder):
             return Config(folder, _settings(document), document.path)
         if (folder / ".git").exists():
-            return Config(folder)
-    return Config(start)
+            return Config(folder, _NO_CONFIG)
+    return Config(start, _NO_CONFIG)
 
 
 def _document_in(folder: Path) -> Document | None:
@@ -35,7 +41,33 @@ def _settings(document: Document) -> Settings:
     table = dict(document.table)
     defaults = table.get("defaults", {})
     table["suites"] = {name: _over(defaults, own) for name, own in table.get("suites", {}).items()}
-    return document.convert(table, Settings)
+    table["lanes"] = {name: _extended(document, [name]) for name in table.get("lanes", {})}
+    containers = {name: {} for name in PRESETS} | table.get("containers", {})
+    table["containers"] = {
+        name: _over(PRESETS.get(own.get("preset", name), {}), own)
+        for name, own in containers.items()
+    }
+    settings = document.convert(table, Settings)
+    for kind in ("suites", "lanes"):
+        for name, own in table[kind].items():
+            if own.get("container") and own["container"] not in containers:
+                advice = nearest(own["container"], containers)
+                document.fail((kind, name, "container"), f"there is no such container. {advice}")
+    return settings
+
+
+def _extended(document: Document, chain: list[str]) -> dict[str, Any]:
+    """The last lane of `chain`, on top of the lanes that it extends."""
+    lanes = document.table["lanes"]
+    own: dict[str, Any] = lanes[chain[-1]]
+    if (parent := own.get("extends")) is None:
+        return own
+    place = ("lanes", chain[-1], "extends")
+    if parent not in lanes:
+        document.fail(place, f"there is no lane {parent!r}. {nearest(parent, lanes)}")
+    if parent in chain:
+        document.fail(place, f"{' extends '.join([*chain, parent])}. Break the cycle.")
+    return _over(_extended(document, [*chain, parent]) | {"template": False}, own)
 
 
 def _over(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from ci_toolkit.devices.vendors import find_pool, vendor_of
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Pool
@@ -34,7 +36,7 @@ class Allotment:
         if not pool.devices:
             self._refuse(
                 f"{subject} needs a {backend} device, but {self._why_empty(backend)}. Name the "
-                "devices with --devices 0,1, or set allow_cpu = true to run without one."
+                "devices with --devices 0,1, or run without one: --allow-cpu (allow_cpu = true)."
             )
             return None
         if width:
@@ -47,6 +49,13 @@ class Allotment:
                 )
                 return None
         return pool
+
+    def limit(self, backend: str, count: int) -> None:
+        """Use the backend's first `count` devices; where none is known, ids from 0."""
+        pool = self._pool(backend)
+        if not pool.devices and self._given is None:
+            pool = find_pool(backend, ",".join(map(str, range(count))), self._env)
+        self._found[backend] = replace(pool, devices=pool.devices[:count])
 
     def hidden(self, backend: str) -> dict[str, str]:
         """The variables that hide all of a backend's devices from a step that holds none."""

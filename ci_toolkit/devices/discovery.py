@@ -64,7 +64,7 @@ def ascend(root: Path = Path("/")) -> list[Device]:
 
 def tpu(root: Path = Path("/")) -> list[Device]:
     return _by_position("accel", _numbered(root / "dev", "accel")) or _by_position(
-        "vfio", _numbered(root / "dev/vfio", "")
+        "vfio/", _numbered(root / "dev/vfio", "")
     )
 
 

@@ -52,14 +52,18 @@ def _tpu(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, s
         return {}
     narrowed = {variable: ",".join(ids)}
     if bounds := _TPU_BOUNDS.get(len(ids)):
-        narrowed |= {
-            "TPU_HOST_BOUNDS": "1,1,1",
-            "TPU_PROCESS_BOUNDS": "1,1,1",
-            "TPU_CHIPS_PER_HOST_BOUNDS": bounds,
-            "TPU_CHIPS_PER_PROCESS_BOUNDS": bounds,
-            "ALLOW_MULTIPLE_LIBTPU_LOAD": "true",
-        }
+        narrowed |= _tpu_bounds(bounds)
     return narrowed
+
+
+def _tpu_bounds(chips: str) -> dict[str, str]:
+    return {
+        "TPU_HOST_BOUNDS": "1,1,1",
+        "TPU_PROCESS_BOUNDS": "1,1,1",
+        "TPU_CHIPS_PER_HOST_BOUNDS": chips,
+        "TPU_CHIPS_PER_PROCESS_BOUNDS": chips,
+        "ALLOW_MULTIPLE_LIBTPU_LOAD": "true",
+    }
 
 
 class Vendor(Struct, frozen=True):
@@ -76,6 +80,10 @@ class Vendor(Struct, frozen=True):
     block_sizes: tuple[int, ...] = ()
     #: A variable that has already masked and renumbered the devices.
     outer_mask: str = ""
+    #: The device node behind a lease key, as a pattern and its replacement.
+    node: tuple[str, str] | None = None
+    #: Variables that mean the same inside a container, which sees all of the host's nodes.
+    carried: tuple[str, ...] = ()
 
     def variable(self, env: Env) -> str:
         return next((v for v in self.variables if v in env), "".join(self.variables[:1]))
@@ -83,6 +91,10 @@ class Vendor(Struct, frozen=True):
     def job_environment(self, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
         """The variables that show a job `ids` and nothing else, given what it inherits."""
         return self.narrow(self.variable(env), ids, pool, env)
+
+    def node_of(self, device: Device) -> str | None:
+        found = re.fullmatch(self.node[0], device.key) if self.node else None
+        return found.expand(self.node[1]) if found and self.node else None
 
     def check_width(self, width: int, pool: Pool, subject: str) -> None:
         if self.block_sizes and width not in self.block_sizes:
@@ -103,6 +115,7 @@ _AMD = Vendor(
     discovery.amd_memory,
     id_form=r"[0-9]+|GPU-\w+",
     outer_mask="ROCR_VISIBLE_DEVICES",
+    node=(r"renderD\d+", r"/dev/dri/\g<0>"),
 )
 VENDORS = {
     "cuda": Vendor(
@@ -115,9 +128,23 @@ VENDORS = {
     ),
     "amd": _AMD,
     "rocm": _AMD,
-    "npu": Vendor("npu", ("ASCEND_RT_VISIBLE_DEVICES",), discovery.ascend, _ascend),
+    "npu": Vendor(
+        "npu",
+        ("ASCEND_RT_VISIBLE_DEVICES",),
+        discovery.ascend,
+        _ascend,
+        node=(r"(?:davinci|npu-)(\d+)", r"/dev/davinci\1"),
+    ),
     "xpu": Vendor("xpu", ("ZE_AFFINITY_MASK",), discovery.intel, _intel, id_form=r"[0-9.]+"),
-    "tpu": Vendor("tpu", ("TPU_VISIBLE_CHIPS",), discovery.tpu, _tpu, block_sizes=(1, 2, 4, 8)),
+    "tpu": Vendor(
+        "tpu",
+        ("TPU_VISIBLE_CHIPS",),
+        discovery.tpu,
+        _tpu,
+        block_sizes=(1, 2, 4, 8),
+        node=(r"accel\d+|vfio/\d+", r"/dev/\g<0>"),
+        carried=("TPU_VISIBLE_CHIPS", *_tpu_bounds("")),
+    ),
     "mlx": Vendor("mlx", (), discovery.apple),
 }
 

@@ -53,7 +53,10 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
                 break
         for descriptor in descriptors:
             os.close(descriptor)
-        _tell(channel, report)
+        if not _tell(channel, report):
+            for path in request["unmasked"]:
+                with suppress(OSError):
+                    os.unlink(path)
         _remove(request["scratch"])
     os._exit(0)
 
@@ -107,9 +110,12 @@ def _outwait(step: tree.Tree, bell: Bell) -> None:
         bell.wait(1)
 
 
-def _tell(channel: socket.socket, report: dict[str, Any]) -> None:
-    with suppress(OSError):
+def _tell(channel: socket.socket, report: dict[str, Any]) -> bool:
+    try:
         wire.send(channel, report)
+    except OSError:
+        return False
+    return True
 
 
 def _remove(folder: str | None) -> None:

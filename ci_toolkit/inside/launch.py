@@ -24,7 +24,6 @@ def main(arguments: list[str]) -> None:
     status = run_file(*request["argv"][2:])
     if request["fast_exit"]:
         warm.exit_without_teardown(status)
-    warm.allow_teardown()
     raise SystemExit(status)
 
 
@@ -52,7 +51,6 @@ def run_file(mode: str, file: str, *arguments: str) -> int:
 def _run_script(file: str) -> int:
     with open(file, "rb") as source:
         code = compile(source.read(), file, "exec", dont_inherit=True)
-    # The same module object, since multiprocessing may already hold it.
     namespace = vars(sys.modules["__main__"])
     for name in [name for name in namespace if not name.startswith("__")]:
         del namespace[name]
@@ -67,7 +65,7 @@ def _run_pytest() -> int:
     except ModuleNotFoundError as error:
         if error.name != "pytest":
             raise
-        record.write("unfit", f"it needs pytest, which {sys.executable} lacks; install it there")
+        record.write("verdict", "error", f"it needs pytest; install that for {sys.executable}")
         return 1
     # A spawned process would otherwise run start.py again as its main module.
     del sys.modules["__main__"].__file__

@@ -5,7 +5,7 @@
 ("case", ID, STATUS, SECONDS, KINDS, MESSAGE, FILE, LINE)
 ("end", EXIT STATUS)         the session came to its end
 ("returned", EXIT STATUS)    what pytest.main() gave back
-("uncaught", KINDS, MESSAGE), ("module-skipped", REASON), ("unfit", REASON)
+("uncaught", KINDS, MESSAGE), ("module-skipped", REASON), ("verdict", STATUS, REASON)
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ _preloaded_streams: list[Any] = []
 
 def preload(modules: list[str]) -> str | None:
     """Import the modules. Returns why files cannot be forked from this process, if they cannot."""
+    atexit.register(_flush_streams)  # First, so that it runs last.
     for name in modules:
         try:
             importlib.import_module(name)
@@ -77,6 +78,10 @@ def become_step(request: dict[str, Any], descriptors: list[int], inherited: dict
     # What the parent began with is left alone, since a preloaded module may have added to it.
     os.environ.update({k: v for k, v in request["env"].items() if inherited.get(k) != v})
     loaded = sys.modules
+    # A new main module, as the parent's is frozen and would never be finalised.
+    main = type(sys)("__main__")
+    vars(main).update({k: v for k, v in vars(loaded["__main__"]).items() if k.startswith("__")})
+    loaded.update({name: main for name in ("__main__", "__mp_main__") if name in loaded})
     if hasattr(sys, "orig_argv"):
         sys.orig_argv = request["argv"]
     if "tempfile" in loaded:
@@ -90,16 +95,17 @@ def become_step(request: dict[str, Any], descriptors: list[int], inherited: dict
         loaded["multiprocessing.process"].current_process().authkey = os.urandom(32)
 
 
-def allow_teardown() -> None:
-    """What stayed frozen would never be finalised, nor would the file's objects that it holds."""
-    gc.unfreeze()
-
-
 def exit_without_teardown(status: int) -> NoReturn:
     """Do all that the interpreter does at exit, up to the teardown of modules."""
     if threading := sys.modules.get("threading"):
         threading._shutdown()
     atexit._run_exitfuncs()
+    libc.flush_c_streams()
+    os._exit(status & 0xFF)
+
+
+def _flush_streams() -> None:
+    """Teardown would not reach a stream that a frozen object holds."""
     streams = _open_streams() + _preloaded_streams
     streams.sort(key=_distance_from_disk, reverse=True)
     streams += [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
@@ -108,8 +114,6 @@ def exit_without_teardown(status: int) -> NoReturn:
             stream.flush()
             if type(stream).__module__ in _COMPRESSORS:
                 stream.close()
-    libc.flush_c_streams()
-    os._exit(status & 0xFF)
 
 
 def _distance_from_disk(stream: object) -> int:

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 A_YEAR = 365 * 24 * 3600
 
@@ -37,17 +37,30 @@ class HostRules(Table, frozen=True):
     secrets: Texts = ()
 
 
-class Suite(HostRules, frozen=True):
+class Runnable(HostRules, frozen=True):
+    """The keys that suites, lanes and pipelines share."""
+
+    env: Environment = {}
+    allow_cpu: bool = False
+    private_tmp: bool = True
+    paths: Texts = ()
+    runs_on: Texts = ("ubuntu-latest",)
+    timeout_minutes: Count | None = None
+
+
+class Suite(Runnable, frozen=True):
     backend: str | None = None
+    container: str | None = None
+    parts: Count | None = None
+    target_time: Text | None = None
+    devices_per_host: Count = 1
     nightly: bool = False
     devices: Count | None = None
     jobs_per_device: Count = 1
     jobs: Count | None = None
-    allow_cpu: bool = False
     python: Text = "python3"
     cwd: Text = "."
     args: Texts = ()
-    env: Environment = {}
     timeout: Limit | None = None
     continue_on_error: bool = False
     kill_on_failure: bool = False
@@ -60,7 +73,6 @@ class Suite(HostRules, frozen=True):
         r"^(SyntaxError|ImportError|ModuleNotFoundError|MemoryError):",
         r"(?i)out ?of ?memory",
     )
-    private_tmp: bool = True
     exclusive: Texts = ()
     locks: dict[str, Texts] = {}
     setup: Texts = ()
@@ -70,11 +82,153 @@ class Suite(HostRules, frozen=True):
     fast_exit: bool = False
 
     def __post_init__(self) -> None:
-        for pattern in (*self.retry_on, *self.retry_never):
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise ValueError(f"the retry pattern {pattern!r} is malformed: {error}") from error
+        _check_patterns((*self.retry_on, *self.retry_never))
+
+
+def _check_patterns(patterns: Texts) -> None:
+    for pattern in patterns:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"the pattern {pattern!r} is malformed: {error}") from error
+
+
+class Uv(Table, frozen=True):
+    package: Text | None = None
+    frozen: bool = False
+    groups: Texts = ()
+    extras: Texts = ()
+    pins: Texts = field(default=(), name="with")
+
+
+class Sync(Table, frozen=True):
+    groups: Texts = ()
+    extras: Texts = ()
+    no_install: Texts = ()
+
+
+class Locked(Table, frozen=True):
+    package: Text = "torch"
+    variant: Text = "+cpu"
+    lock_file: Text = "uv.lock"
+    index: Text | None = None
+    extra_indexes: Texts = ()
+    index_strategy: Text | None = None
+
+
+class Lane(Runnable, frozen=True):
+    extends: str | None = None
+    template: bool = False
+    cwd: Text = "."
+    tests: Texts = ()
+    markers: Text | None = None
+    ignore: Texts = ()
+    args: Texts = ()
+    timeout: Limit = 1800
+    python: Text | None = None
+    uv: Uv | None = None
+    sync: Sync | None = None
+    locked: Locked | None = None
+    host_setup: Texts = ()
+    setup: Texts = ()
+    setup_timeout: Limit = 3600
+    container: str | None = None
+    backend: str | None = None
+    devices: Count | Literal["all"] | None = None
+    parts: Count | None = None
+    durations: Text = ".test_durations"
+    python_files: Texts = ("test_*.py", "*_test.py")
+
+
+Size = Annotated[str, Meta(pattern=r"^[0-9]+[bkmgBKMG]?$")]
+
+
+class Container(Table, frozen=True):
+    preset: Literal["tpu", "gpu", "rocm", "npu", "none"] | None = None
+    backend: str | None = None
+    image: Text | None = None
+    pull: Literal["missing", "always", "never"] = "missing"
+    dockerfile: Text | None = None
+    build_args: Environment = {}
+    devices: Texts = ()
+    gpus: bool = False
+    shm_size: Size | None = None
+    memory: Size | None = None
+    memlock: Annotated[int, Meta(ge=-1)] = 0
+    cap_add: Texts = ()
+    group_add: Texts = ()
+    stop_timeout: Annotated[int, Meta(ge=0)] = 5
+    network: Text | None = None
+    user: Text | None = None
+    source: Text = "/workspace-src"
+    workspace: Text = "/workspace"
+    mounts: Texts = ()
+    caches: Texts = ()
+    env: Environment = {}
+    secrets: Texts = ()
+    setup: Texts = ()
+    device_wait: Seconds = 30
+    lock_file: Text = ""
+
+
+class PipelineStep(Table, frozen=True):
+    kind: Literal["cmake", "make", "build", "run", "package_run", "verify", "skip"]
+    command: Text = ""
+    env: Environment = {}
+    timeout: Limit | None = None
+    device: bool | None = None
+    modes: Texts | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind != "skip" and not self.command.strip():
+            raise ValueError(f"a {self.kind} step needs a command")
+
+
+class Example(Table, frozen=True):
+    """An example's own file."""
+
+    archs: Texts | None = None
+    modes: Texts | None = None
+    steps: tuple[PipelineStep, ...] | None = None
+    env: Environment = {}
+    after: Texts = ()
+    in_source: bool = False
+    keep_artifacts: bool = False
+    est_time: Seconds = 30
+
+
+class Pipeline(Runnable, frozen=True):
+    examples: Texts = ()
+    example_file: Text = "example.toml"
+    archs: Annotated[Texts, Meta(min_length=1)] = ("native",)
+    modes: Annotated[Texts, Meta(min_length=1)] = ("cpu",)
+    steps: tuple[PipelineStep, ...] = ()
+    shell: Annotated[Texts, Meta(min_length=1)] = ("sh", "-c")
+    device_commands: Texts = (r"^\./", r"^msprof ", r"mssanitizer")
+    jobs: Count | None = None
+    cpu_run_slots: Count | None = None
+    build_ahead: Count | None = None
+    timeout: Limit = 1800
+    cpu_run_timeout: Limit = 300
+    build_timeout: Limit = 1800
+    keep_artifacts: bool = False
+
+    def __post_init__(self) -> None:
+        _check_patterns(self.device_commands)
+
+
+class Workflow(Table, frozen=True):
+    name: Text = "PR Test"
+    file: Text = ".github/workflows/ci-toolkit.yml"
+    branches: Texts = ("main",)
+    pull_requests: bool = True
+    schedule: Texts = ()
+    suites: Texts | None = None
+    lanes: Texts | None = None
+    pipelines: Texts | None = None
+    runs_on: Texts = ("ubuntu-latest",)
+    before: tuple[dict[str, Any], ...] = ()
+    after: tuple[dict[str, Any], ...] = ()
 
 
 class EstTimes(Table, frozen=True):
@@ -99,7 +253,11 @@ class Settings(Table, frozen=True):
     registry: Registry = Registry()
     defaults: Suite = Suite()
     suites: dict[str, Suite] = {}
+    lanes: dict[str, Lane] = {}
+    containers: dict[str, Container] = {}
+    pipelines: dict[str, Pipeline] = {}
     est_times: EstTimes = EstTimes()
+    workflow: Workflow = Workflow()
 
     def suite(self, name: str) -> Suite:
         return self.suites.get(name, self.defaults)
@@ -109,3 +267,8 @@ class Config(Struct, frozen=True):
     root: Path
     settings: Settings = Settings()
     file: Path | None = None
+
+
+def task_name(name: str) -> str:
+    """What a suite, lane or the like is called under invoke. nox has _ for each -."""
+    return re.sub(r"[\W_]", "-", name)

@@ -1,7 +1,9 @@
 """Every error that a user can meet, with its exit status. A message says what to do next."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class ToolkitError(Exception):
@@ -47,6 +49,13 @@ class FindingsError(InputError):
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__("\nerror: ".join(map(str, findings)))
         self.findings = tuple(findings)
+
+
+def named(kind: str, name: str, known: Mapping[str, T]) -> T:
+    """The lane, pipeline or the like of that name."""
+    if name in known:
+        return known[name]
+    raise InputError(f"there is no {kind} {name!r} in the config. {nearest(name, known)}")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -47,6 +47,15 @@ class Evidence(Enum):
 
     NONE = auto()
     PROBE = auto()
+    #: A JUnit file, which the step writes where its arguments say REPORT.
+    JUNIT = auto()
+
+
+REPORT = "<report>"
+#: Tells a helper which devices its step holds.
+HELD_DEVICES_VARIABLE = "CI_TOOLKIT_HELD_DEVICES"
+#: Shell statements that set a step's folder and variables again, after a login profile has run.
+RESTORE_VARIABLE = "CI_TOOLKIT_RESTORE"
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -65,6 +74,14 @@ class Step(Struct, frozen=True, kw_only=True):
     evidence: Evidence = Evidence.NONE
     private_tmp: bool = False
     warm: WarmStart | None = None
+    #: A process of ours that stands in for work done elsewhere, and may give its own verdict.
+    helper: bool = False
+    #: It only prepares, so its failure is the environment's.
+    prepares: bool = False
+    #: A pipeline's stage: build, run or verify.
+    stage: str = ""
+    #: The command as a person would type it, where that is not `argv`.
+    shown: str = ""
 
 
 class Retry(Struct, frozen=True):
@@ -80,6 +97,19 @@ class OnFailure(Enum):
     CONTINUE = auto()
     STOP = auto()
     KILL = auto()
+
+
+class Cell(Struct, frozen=True):
+    example: str
+    arch: str
+    mode: str
+    #: Made before its first step, and removed after a pass unless it is to be kept.
+    build_folder: str | None = None
+    keep: bool = False
+    #: The cells whose builds it waits for.
+    after: tuple[str, ...] = ()
+    #: The most cells of its mode that may be building, or built and waiting to run.
+    ahead: int = 0
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -98,6 +128,12 @@ class Job(Struct, frozen=True, kw_only=True):
     on_failure: OnFailure = OnFailure.CONTINUE
     #: The command that runs this job alone.
     rerun: str = ""
+    cell: Cell | None = None
+
+    @property
+    def build_steps(self) -> int:
+        """How many steps must pass before it counts as built."""
+        return max((n + 1 for n, step in enumerate(self.steps) if step.stage == "build"), default=0)
 
 
 class Work(Struct, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 RESULTS_FORMAT = 1
+LONGEST_MESSAGE = 2000
 
 Outcome = Literal["passed", "failed", "error", "skipped"]
 
@@ -95,6 +96,7 @@ class StepResult(Struct, frozen=True, kw_only=True):
     slots: tuple[str, ...]
     seats: int = 1
     log: str
+    stage: str = ""
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -116,6 +118,13 @@ class Result(Struct, frozen=True, kw_only=True):
     counts: Counts = Counts()
     steps: tuple[StepResult, ...] = ()
     cases: tuple[Case, ...] = ()
+    failing_step: str | None = None
+    example: str | None = None
+    arch: str | None = None
+    mode: str | None = None
+    stage_logs: dict[str, str] = {}
+    #: Set where the folder is still there.
+    build_folder: str | None = None
 
     def reported_cases(self) -> list[Case]:
         """Its tests, and the job itself where they do not tell its status."""

@@ -94,7 +94,7 @@ def _unpacked(
                     inner = whole._replace(name=f"{whole.name}:{name}", found=True)
                     yield from _unpacked(inner, member, allowance, depth + 1)
     else:
-        with gzip.GzipFile(fileobj=stream) as content:
+        with gzip.GzipFile(fileobj=stream, mode="rb") as content:
             yield from _unpacked(whole, content, allowance, depth + 1)  # type: ignore[arg-type]
 
 

@@ -11,8 +11,8 @@ from xml.parsers import expat
 from msgspec import Struct
 
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.result import Case, Counts, Outcome
-from ci_toolkit.parsers.records import LONGEST_MESSAGE, ForeignFile, Record, Timing, epoch, worst
+from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Counts, Outcome
+from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch, worst
 
 _VERDICTS: dict[str, Outcome] = {"failure": "failed", "error": "error", "skipped": "skipped"}
 #: The `status` and `result` attributes of GoogleTest, CTest and others.

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from ci_toolkit.model.result import Case, Counts, Outcome
-from ci_toolkit.parsers.records import LONGEST_MESSAGE, Record, worst
+from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Counts, Outcome
+from ci_toolkit.parsers.records import Record, worst
 
 _WORDS: dict[str, Outcome] = {
     "PASSED": "passed",

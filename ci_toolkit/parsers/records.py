@@ -7,7 +7,6 @@ from msgspec import Struct
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Case, Counts, Outcome
 
-LONGEST_MESSAGE = 2000
 _BEST_TO_WORST: tuple[Outcome, ...] = ("passed", "skipped", "failed", "error")
 
 

@@ -26,7 +26,9 @@ class Part(Struct, frozen=True):
             )
 
     @classmethod
-    def parse(cls, text: str) -> "Part":
+    def parse(cls, text: str | None) -> "Part":
+        if text is None:
+            return cls()
         if not (numbers := re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)):
             raise InputError(f"--part takes I/N, such as 1/2, not {text!r}.")
         return cls(int(numbers[1]), int(numbers[2]))

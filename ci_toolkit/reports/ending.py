@@ -58,5 +58,7 @@ def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None
             screen.raw(printable(tail(out / result.log, _TAIL_LINES)).encode())
     if result.log:
         screen.line(f"log:   {shown(out / result.log, root)}")
+    if result.build_folder:
+        screen.line(f"build: {shown(Path(result.build_folder), root)}")
     if result.rerun:
         screen.line(f"rerun: {result.rerun}")

@@ -1,13 +1,14 @@
 """Says what a run is about to do."""
 
 import shlex
+from collections.abc import Callable
 
-from ci_toolkit.model.job import Work
+from ci_toolkit.model.job import Step, Work
 from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.text import columns, duration
 
 
-def show_plan(work: Work, screen: Screen, commands: bool = False) -> None:
+def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], str]) -> None:
     running = [job for job in work.jobs if job.skip is None]
     skipped = [job for job in work.jobs if job.skip is not None]
     total = duration(sum(job.est_time for job in running))
@@ -22,11 +23,13 @@ def show_plan(work: Work, screen: Screen, commands: bool = False) -> None:
     for job, row in zip(running, columns(rows, "<><"), strict=True):
         screen.line(row)
         for step in job.steps if commands else ():
-            screen.line(f"          {shlex.join(step.argv)}")
+            _show_command(step, screen, hide)
     for job in skipped:
         screen.line(f"  skip  {job.id}: {job.skip}")
     for job in work.setup:
-        screen.line(f"  first {job.id}")
+        screen.line(f"  first {hide(job.id)}")
+        if commands and job.steps[0].shown:
+            _show_command(job.steps[0], screen, hide)
     used = {step.pool for job in running for step in job.steps}
     for pool in (pool for pool in work.pools if pool.name in used):
         ids = ",".join(device.id for device in pool.devices)
@@ -39,3 +42,9 @@ def show_plan(work: Work, screen: Screen, commands: bool = False) -> None:
         screen.line(note)
     for warning in work.warnings:
         screen.line(f"warning: {warning}", "yellow")
+
+
+def _show_command(step: Step, screen: Screen, hide: Callable[[str], str]) -> None:
+    # Later lines are not indented, so that the whole can be pasted.
+    for line in f"          {hide(step.shown or shlex.join(step.argv))}".split("\n"):
+        screen.line(line)

@@ -3,30 +3,37 @@
 import getpass
 import os
 import re
+import shlex
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, Output
-from ci_toolkit.model.job import Evidence, Pool
+from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, REPORT, RESTORE_VARIABLE, Evidence, Pool
 from ci_toolkit.model.result import Status, StepResult
-from ci_toolkit.repo.files import slug, writing
+from ci_toolkit.repo.files import slug
 from ci_toolkit.runner.admission import Grant
-from ci_toolkit.runner.evidence import Testimony, read_probe
+from ci_toolkit.runner.evidence import Testimony, add_report, read_probe
 from ci_toolkit.runner.judge import Verdict, judge
+from ci_toolkit.runner.log import Log, stage_log
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.scheduler import Start
-from ci_toolkit.runner.supervisor import Ending, Request
+from ci_toolkit.runner.supervisor import GRACE, Ending, Request
 
 #: A Unix socket's whole path must fit in about 100 bytes.
 _LONGEST_TMP = 30
+#: A helper gives its own work the usual grace, and must then still remove it.
+HELPER_GRACE = GRACE + 1.7
+_TIMED_OUT = 124
+_NOT_STARTED = 127
 
 
 class Surroundings(Struct, dict=True):
@@ -68,77 +75,99 @@ class Attempt:
         self._pool = pool
         self._ready_at, self._started_at = times
         self._run = run
-        self._probe = run.out / f"{self.log}.probe"
-        self._held_back = b""
-        self._fault: HostError | None = None
-        with writing(run.out / self.log):
-            self._probe.unlink(missing_ok=True)
-            self._file = (run.out / self.log).open("ab" if start.ready.position else "wb")
+        self._side_file = f"{run.out}/{self.log}.probe"
+        self._report = f"{run.out}/{self.log}.xml"
+        self._remove_evidence()
+        earlier = self.job.steps[: start.ready.position]
+        # Each log, and whether an earlier step has begun it.
+        logs = {self.log: bool(earlier)}
+        if stage := self.step.stage:
+            logs[stage_log(self.log, stage)] = any(step.stage == stage for step in earlier)
+        paths = {run.out / name: begun for name, begun in logs.items()}
+        self._log = Log(
+            paths, run.mask, lambda data: run.emit(Output(self.job, data)), run.on_fault
+        )
+        self.output = self._log.write
 
     def request(self, grant: Grant) -> Request:
         step, inherited = self.step, self._run.env
+        if step.stage:
+            self._log.line(f"$ {step.shown}")
         env = {"PYTHONUNBUFFERED": inherited.get("PYTHONUNBUFFERED", "1"), **grant.env}
         scratch = None
         if step.private_tmp:
             env["TMPDIR"] = scratch = tempfile.mkdtemp(prefix="ci-", dir=self._run.scratch_parent)
             if "TORCHINDUCTOR_CACHE_DIR" not in inherited:
                 env["TORCHINDUCTOR_CACHE_DIR"] = self._run.inductor_cache
-        env |= step.env
-        if self._pool.backend:
-            env |= vendor_of(self._pool.backend).job_environment(self.slots, self._pool, inherited)
-        probed = step.evidence is Evidence.PROBE
-        if probed:
-            env[PROBE_VARIABLE] = str(self._probe)
+        own = step.env | self._device_environment()
+        if step.stage:
+            exports = (
+                f"export {shlex.quote(f'{k}={v}')}" for k, v in own.items() if k.isidentifier()
+            )
+            env[RESTORE_VARIABLE] = "; ".join([*exports, f"cd {shlex.quote(step.cwd)}"])
+        if step.evidence is Evidence.PROBE or step.helper:
+            env[PROBE_VARIABLE] = self._side_file
+        argv = step.argv
+        if step.evidence is Evidence.JUNIT:
+            argv = tuple(self._report if word == REPORT else word for word in argv)
         return Request(
-            argv=step.argv,
+            argv=argv,
             cwd=step.cwd,
-            env=env,
+            env=env | own,
             timeout=step.timeout,
-            stacks=probed,
+            grace=HELPER_GRACE if step.helper else GRACE,
+            stacks=step.evidence is Evidence.PROBE,
             scratch=scratch,
+            unmasked=(self._side_file, self._report),
         )
-
-    def output(self, data: bytes) -> None:
-        shown, self._held_back = self._run.mask.split(self._held_back + data)
-        self._write(shown)
 
     def finish(self, ending: Ending, now: float, stopped: str | None) -> StepResult:
         """`stopped` is why the run ended this step, if it did."""
-        self._write(self._run.mask.whole(self._held_back))
-        with suppress(OSError):  # A failed write has been reported.
-            self._file.close()
-        if self.step.evidence is Evidence.PROBE:
-            self.testimony = read_probe(self._probe, self._run.mask)
-            with suppress(OSError):
-                self._probe.unlink()
-        verdict = judge(ending, self.testimony, self.step.timeout)
-        if self._fault:
-            verdict = Verdict(Status.ERROR, str(self._fault))
-        elif stopped:
-            verdict = Verdict(Status.CANCELLED, stopped)
+        step, mask = self.step, self._run.mask
+        if step.evidence is not Evidence.NONE or step.helper:
+            self.testimony = read_probe(Path(self._side_file), mask)
+            if step.evidence is Evidence.JUNIT:
+                add_report(self.testimony, Path(self._report), mask)
+            self._remove_evidence()
+        verdict = (
+            Verdict(Status.CANCELLED, stopped) if stopped else judge(step, ending, self.testimony)
+        )
+        code = _TIMED_OUT if verdict.status is Status.TIMEOUT else ending.exit_code
+        code = _NOT_STARTED if ending.end == "unstarted" else code
+        duration, wait = now - self._started_at, self._started_at - self._ready_at
+        if step.stage:
+            held = ",".join(self.slots) if self._pool.backend else "-"
+            self._log.line(
+                f"[STEP] rc={code} duration_s={duration:.3f} wait_s={wait:.3f} npu_slot={held}"
+            )
+        self._log.close()
+        if self._log.fault:
+            verdict = Verdict(Status.ERROR, str(self._log.fault))
         return StepResult(
-            name=self.step.name,
+            name=step.name,
             attempt=self.number,
             status=verdict.status,
-            reason=self._run.mask.text(verdict.reason),
-            exit_code=ending.exit_code,
+            reason=mask.text(verdict.reason),
+            exit_code=code,
             start_s=round(self._started_at, 3),
-            duration_s=round(now - self._started_at, 3),
-            wait_s=round(self._started_at - self._ready_at, 3),
+            duration_s=round(duration, 3),
+            wait_s=round(wait, 3),
             pool=self._pool.name,
             slots=self.slots,
-            seats=self.step.seats,
+            seats=step.seats,
             log=self.log,
+            stage=step.stage,
         )
 
-    def _write(self, data: bytes) -> None:
-        if not data or self._fault:
-            return
-        try:
-            with writing(self._run.out / self.log):
-                self._file.write(data)
-                self._file.flush()
-        except HostError as fault:
-            self._fault = fault
-            self._run.on_fault(fault)
-        self._run.emit(Output(self.job, data))
+    def _device_environment(self) -> dict[str, str]:
+        if not (backend := self._pool.backend):
+            return {}
+        env = vendor_of(backend).job_environment(self.slots, self._pool, self._run.env)
+        if self.step.helper:
+            env[HELD_DEVICES_VARIABLE] = msgspec.json.encode(self.start.devices).decode()
+        return env
+
+    def _remove_evidence(self) -> None:
+        for path in (self._side_file, self._report):
+            with suppress(OSError):
+                os.unlink(path)

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
-from ci_toolkit.model.job import Job, OnFailure, Work
+from ci_toolkit.model.job import Evidence, Job, OnFailure, Work
 from ci_toolkit.model.result import Result, Status, StepResult
 from ci_toolkit.repo.files import tail
 from ci_toolkit.runner.admission import Admission, Grant
 from ci_toolkit.runner.attempt import Attempt, Surroundings
+from ci_toolkit.runner.folders import BuildFolders
 from ci_toolkit.runner.judge import worth_retrying
 from ci_toolkit.runner.leases import release
 from ci_toolkit.runner.mask import Mask
@@ -39,9 +40,8 @@ class Engine:
         self._scheduler = Scheduler(work.pools, work.limit)
         self._admission = Admission(self._pools, work.rules, env, emit)
         self._supervisor = Supervisor(env)
-        tables = [env, *(step.env for job in (*work.setup, *work.jobs) for step in job.steps)]
-        mask = Mask({table.get(name, "") for name in work.rules.secrets for table in tables})
-        self._surroundings = Surroundings(out, env, mask, emit, self.fail)
+        self._surroundings = Surroundings(out, env, Mask.of(work, env), emit, self.fail)
+        self._folders = BuildFolders()
         self._open: dict[str, Progress] = {}
         self._running: dict[str, tuple[Attempt, Grant]] = {}
         self._retries: list[tuple[float, int, str]] = []
@@ -97,6 +97,7 @@ class Engine:
             release(grant.descriptors)
         self._admission.close()
         self._supervisor.close(patience=60 if self.signal is None else 1)
+        self._folders.close(wait=self.signal is None)
 
     def _warm_up(self, jobs: Sequence[Job]) -> None:
         for warm in dict.fromkeys(step.warm for job in jobs for step in job.steps):
@@ -155,6 +156,8 @@ class Engine:
         progress = self._open[job.id]
         times = (progress.ready_at, self.now())
         try:
+            if job.cell and not progress.steps:
+                self._folders.make(job.cell)
             attempt = Attempt(
                 start, self._pools[step.pool], progress.attempt, times, self._surroundings
             )
@@ -187,7 +190,7 @@ class Engine:
         result = attempt.finish(ending, self.now(), stopped)
         progress = self._open[job.id]
         progress.steps.append(result)
-        if attempt.testimony:
+        if attempt.testimony and attempt.step.evidence is not Evidence.NONE:
             progress.cases = attempt.testimony.cases
         self._announce_stop()
         self._emit(StepEnded(job, result))
@@ -205,7 +208,7 @@ class Engine:
         log_tail = tail(self._surroundings.out / result.log, 200)
         if not worth_retrying(retry, result.status, result.exit_code, failures, log_tail):
             return False
-        self._unlock(job)
+        self._release(job, passed=False)
         heapq.heappush(self._retries, (self.now() + retry.wait, progress.rank, job.id))
         again = f"attempt {progress.attempt + 1} of {retry.max_attempts} in {retry.wait:g} s"
         self._emit(Notice(f"{job.id} failed ({result.reason}); {again}"))
@@ -219,7 +222,9 @@ class Engine:
     def _end(self, progress: Progress, status: Status, reason: str, may_halt: bool = True) -> None:
         job = progress.job
         del self._open[job.id]
-        self._unlock(job)
+        self._release(job, passed=status.succeeded)
+        if job.cell and progress.steps and status.succeeded:
+            self._folders.discard(job.cell)
         result = progress.result(status, reason, self._device_pools)
         self._results.append(result)
         self._emit(JobEnded(result))
@@ -227,9 +232,18 @@ class Engine:
             self.halted = self.halted or f"stopped after {job.id} ended as {status}"
             if job.on_failure is OnFailure.KILL:
                 self._supervisor.stop_steps()
+        if job.cell and not self.halted and not self._scheduler.is_built(job):
+            self._cancel_dependents(job)
 
-    def _unlock(self, job: Job) -> None:
-        self._scheduler.unlock(job)
+    def _cancel_dependents(self, job: Job) -> None:
+        for ready in list(self._scheduler.waiting()):
+            if ready.job.cell and job.id in ready.job.cell.after and ready.job.id in self._open:
+                self._scheduler.withdraw(ready)
+                reason = f"not run: {job.id}, which it needs, was not built"
+                self._end(self._open[ready.job.id], Status.CANCELLED, reason)
+
+    def _release(self, job: Job, passed: bool) -> None:
+        self._scheduler.finished(job, passed)
         self._admission.unlock(job)
 
     def _announce_stop(self) -> None:

@@ -1,13 +1,15 @@
-"""Reads what a step left to be judged by: the probe's side file (see `inside.record`)."""
+"""Reads what a step left to be judged by: the side file (see `inside.record`), or a JUnit file."""
 
 import ast
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ci_toolkit.model.result import Case
-from ci_toolkit.parsers.records import LONGEST_MESSAGE
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Status
 from ci_toolkit.runner.mask import Mask
 
 
@@ -23,7 +25,8 @@ class Testimony(Struct):
     running: str = ""
     uncaught: str = ""
     module_skipped: str | None = None
-    unfit: str = ""
+    #: From one of our own processes, which knows better than the exit status.
+    verdict: tuple[Status, str] | None = None
 
 
 def read_probe(path: Path, mask: Mask) -> Testimony:
@@ -35,6 +38,20 @@ def read_probe(path: Path, mask: Mask) -> Testimony:
     except (OSError, SyntaxError, ValueError):
         pass  # No file, or a line cut short by a kill. An unfinished session then tells.
     return testimony
+
+
+def add_report(testimony: Testimony, path: Path, mask: Mask) -> None:
+    """A report that is missing or cut short leaves the session unfinished."""
+    from ci_toolkit.parsers import parse
+
+    testimony.sessions += 1
+    with suppress(InputError):
+        for case in parse(path).cases:
+            # pytest counts this line from 0.
+            line = case.line + 1 if case.file else 0
+            clean = replace(case, id=mask.text(case.id), message=mask.text(case.message), line=line)
+            testimony.cases.append(clean)
+        testimony.finished_sessions += 1
 
 
 def _note(testimony: Testimony, record: tuple[Any, ...], mask: Mask) -> None:
@@ -60,8 +77,8 @@ def _note(testimony: Testimony, record: tuple[Any, ...], mask: Mask) -> None:
             testimony.uncaught = testimony.failures[-1][0]
         case ("module-skipped", reason):
             testimony.module_skipped = mask.text(reason)
-        case ("unfit", reason):
-            testimony.unfit = mask.text(reason)
+        case ("verdict", status, reason):
+            testimony.verdict = (Status(status), mask.text(reason))
 
 
 def _failure_texts(kinds: list[str], message: str, mask: Mask) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ci_toolkit.model.job import Retry
+from ci_toolkit.model.job import Evidence, Retry, Step
 from ci_toolkit.model.result import Counts, Status
 from ci_toolkit.runner.evidence import Testimony
 from ci_toolkit.runner.supervisor import Ending
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def judge(ending: Ending, testimony: Testimony | None, timeout: float) -> Verdict:
+def judge(step: Step, ending: Ending, testimony: Testimony | None) -> Verdict:
     during = f", during {testimony.running}" if testimony and testimony.running else ""
     if ending.survivors:
         pids = ", ".join(map(str, ending.survivors))
@@ -31,24 +31,26 @@ def judge(ending: Ending, testimony: Testimony | None, timeout: float) -> Verdic
     if ending.end == "unstarted":
         return Verdict(Status.ERROR, f"could not start: {ending.error}")
     if ending.end == "timeout":
-        return Verdict(Status.TIMEOUT, f"timed out after {timeout:g} s{during}")
+        return Verdict(Status.TIMEOUT, f"timed out after {step.timeout:g} s{during}")
     if ending.end == "stopped":
         return Verdict(Status.CANCELLED, "stopped")
     if ending.exit_code is None:
         return Verdict(Status.ERROR, "the process that watched it was killed")
+    if testimony and testimony.verdict:
+        return Verdict(*testimony.verdict)
+    failure = Status.ERROR if step.prepares else Status.FAILED
     if ending.exit_code < 0:
-        return Verdict(Status.FAILED, f"killed by {signal_name(-ending.exit_code)}{during}")
-    if testimony is None:
-        status = Status.FAILED if ending.exit_code else Status.PASSED
-        return Verdict(status, f"exit status {ending.exit_code}" if ending.exit_code else "")
-    return _judge_tests(ending.exit_code, testimony, during)
+        return Verdict(failure, f"killed by {signal_name(-ending.exit_code)}{during}")
+    if testimony and step.evidence is not Evidence.NONE:
+        return _judge_tests(ending.exit_code, testimony, during)
+    if ending.exit_code:
+        return Verdict(failure, f"exit status {ending.exit_code}")
+    return Verdict(Status.PASSED, "")
 
 
 def _judge_tests(code: int, testimony: Testimony, during: str) -> Verdict:
     counts = Counts.of(testimony.cases)
     exited = f"exit status {code}"
-    if testimony.unfit:
-        return Verdict(Status.ERROR, testimony.unfit)
     if counts.failed or counts.error:
         dropped = "" if code else ", yet the file dropped that result"
         return Verdict(Status.FAILED, f"{exited}: {counts}{dropped}")

@@ -8,6 +8,7 @@ it, and whoever locks `NAME.next` is first in line for it. Each running step als
 import fcntl
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -89,6 +90,12 @@ class Leases:
                 return Slot(number, base, descriptor)
         raise HostError("no port range is free. Narrow reserved_ports, or run fewer jobs at once.")
 
+    def hold(self, name: str) -> int:
+        """Lock a file of a name that nobody else takes, though others may be looking at it."""
+        while (descriptor := self._lock(name, fcntl.LOCK_EX)) is None:
+            time.sleep(0.001)
+        return descriptor
+
     def for_nested_run(self, claims: Iterable[Claim]) -> dict[str, str]:
         names = sorted(self.inherited | {claim.name for claim in claims})
         return {HELD_VARIABLE: "\n".join([str(self.folder), *names])}
@@ -111,12 +118,12 @@ class Leases:
 
     def holders(self) -> Iterator[Holder]:
         for path in sorted(self.folder.glob("slot-*.lease")):
-            if self._is_locked(path.name):
+            if self.is_locked(path.name):
                 with suppress(OSError, msgspec.DecodeError), path.open("rb") as stream:
                     yield msgspec.json.decode(stream.readline(65536), type=Holder)
 
     def _someone_is_ahead(self, claim: Claim) -> bool:
-        return claim.name not in self._first_for and self._is_locked(f"{slug(claim.name)}.next")
+        return claim.name not in self._first_for and self.is_locked(f"{slug(claim.name)}.next")
 
     def _take(self, claim: Claim) -> list[int] | None:
         name = slug(claim.name)
@@ -131,7 +138,7 @@ class Leases:
         os.close(lease)
         return None
 
-    def _is_locked(self, name: str) -> bool:
+    def is_locked(self, name: str) -> bool:
         descriptor = self._lock(name, fcntl.LOCK_SH)
         if descriptor is not None:
             os.close(descriptor)

@@ -1,7 +1,9 @@
 """Hides secrets in text and in a stream, even where a chunk ends in the middle of one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from ci_toolkit.model.job import Work
 
 STARS = b"***"
 #: Of a secret with several lines, lines shorter than this (a lone brace) are not hidden alone.
@@ -17,6 +19,11 @@ class Mask:
         encoded = (form.encode(errors="surrogateescape") for form in forms)
         self._forms = sorted(encoded, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._forms))) if forms else None
+
+    @classmethod
+    def of(cls, work: Work, env: Mapping[str, str]) -> "Mask":
+        tables = [env, *(step.env for job in (*work.setup, *work.jobs) for step in job.steps)]
+        return cls({table.get(name, "") for name in work.rules.secrets for table in tables})
 
     def text(self, text: str) -> str:
         """Also makes the text valid Unicode, which JSON needs."""

@@ -34,6 +34,41 @@ def longest_first(
     return min(map(ordered, (0, 0.5, 1, 2, 8)), key=lambda order: simulate(order, pools, limit))
 
 
+def feed_first(jobs: Sequence[Job], pools: Sequence[Pool], limit: int | None = None) -> list[Job]:
+    """For pipelines: build first what keeps the later pools fed."""
+    sizes = {pool.name: len(pool.devices) for pool in pools}
+
+    def load(job: Job, stage: str) -> float:
+        return sum(step.est_time / sizes[step.pool] for step in job.steps if step.stage == stage)
+
+    build = {job.id: load(job, "build") for job in jobs}
+    run = {job.id: load(job, "run") for job in jobs}
+    keys: list[Callable[[Job], tuple[float, ...]]] = [
+        # Johnson's rule: quick builds with long runs first, quick runs last.
+        lambda job: (0, build[job.id]) if build[job.id] < run[job.id] else (1, -run[job.id]),
+        lambda job: (-run[job.id] / (build[job.id] + 1e-6),),
+        lambda job: (-sum(step.est_time for step in job.steps),),
+    ]
+    orders = [_needed_first(sorted(jobs, key=key)) for key in keys]
+    if len(jobs) > _MOST_TO_SIMULATE:
+        return orders[0]
+    return min(orders, key=lambda order: simulate(order, pools, limit))
+
+
+def _needed_first(jobs: Sequence[Job]) -> list[Job]:
+    """The same order, but with each cell behind those that it waits for."""
+    by_id = {job.id: job for job in jobs}
+    placed: dict[str, Job] = {}
+    stack = list(reversed(jobs))
+    while stack:
+        job = stack[-1]
+        if needed := [by_id[id] for id in (job.cell.after if job.cell else ()) if id not in placed]:
+            stack += needed
+        else:
+            placed[job.id] = stack.pop()
+    return list(placed.values())
+
+
 def simulate(
     jobs: Sequence[Job],
     pools: Sequence[Pool],
@@ -60,4 +95,4 @@ def simulate(
         if ready.position + 1 < len(ready.job.steps):
             scheduler.submit(ready._replace(position=ready.position + 1))
         else:
-            scheduler.unlock(ready.job)
+            scheduler.finished(ready.job, passed=True)

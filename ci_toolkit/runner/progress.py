@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ci_toolkit.model.job import Job
 from ci_toolkit.model.result import Case, Counts, Result, Status, StepResult
+from ci_toolkit.runner.log import stage_log
 
 
 class Progress(Struct):
@@ -18,12 +19,14 @@ class Progress(Struct):
     cases: list[Case] = []
 
     def result(self, status: Status, reason: str, device_pools: Collection[str] = ()) -> Result:
-        job = self.job
+        job, cell = self.job, self.job.cell
         last = [step for step in self.steps if step.attempt == self.steps[-1].attempt]
         held = (slot for step in last if step.pool in device_pools for slot in step.slots)
         if status is Status.PASSED and self.attempt > 1:
             earlier = self.steps[-len(last) - 1].reason
             status, reason = Status.FLAKY, f"passed on attempt {self.attempt}, after: {earlier}"
+        if status.at_fault and last and len(job.steps) > 1 and last[-1].status is status:
+            reason = f"{last[-1].name}: {reason}"
         return Result(
             id=job.id,
             file=job.file,
@@ -43,4 +46,12 @@ class Progress(Struct):
             counts=Counts.of(self.cases),
             steps=tuple(self.steps),
             cases=tuple(self.cases),
+            failing_step=last[-1].name if last and last[-1].status.at_fault else None,
+            example=cell.example if cell else None,
+            arch=cell.arch if cell else None,
+            mode=cell.mode if cell else None,
+            stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
+            build_folder=cell.build_folder
+            if cell and last and (cell.keep or not status.succeeded)
+            else None,
         )

@@ -73,8 +73,13 @@ class Scheduler:
         self._holds: dict[str, list[_Hold]] = {HOST: []}
         self._locked: dict[str, str] = {}
         self._postponed = 0
+        self._built: set[str] = set()
+        #: For each mode, the cells that have begun and have yet to run.
+        self._ahead: dict[str, set[str]] = {}
 
     def submit(self, ready: Ready) -> None:
+        if ready.position >= ready.job.build_steps:
+            self._built.add(ready.job.id)
         insort(self._ready[ready.step.pool], ready, key=lambda other: other.rank)
 
     def waiting(self) -> Iterator[Ready]:
@@ -117,12 +122,24 @@ class Scheduler:
             hold = _Hold(job.id, claim.seats, now + start.ready.step.est_time)
             self._holds.setdefault(claim.name, []).append(hold)
         self._locked.update(dict.fromkeys(job.locks, job.id))
+        if job.cell and start.ready.position == 0:
+            self._ahead.setdefault(job.cell.mode, set()).add(job.id)
+        if job.cell and start.ready.position >= job.build_steps:
+            self._ahead[job.cell.mode].discard(job.id)
 
     def ended(self, start: Start) -> None:
         for name in (HOST, *(device.key for device in start.devices)):
             self._holds[name] = [h for h in self._holds[name] if h.job_id != start.ready.job.id]
 
-    def unlock(self, job: Job) -> None:
+    def is_built(self, job: Job) -> bool:
+        return job.id in self._built
+
+    def finished(self, job: Job, passed: bool) -> None:
+        """The job, or this attempt at it, is over."""
+        if passed:
+            self._built.add(job.id)
+        if job.cell:
+            self._ahead.get(job.cell.mode, set()).discard(job.id)
         for name in job.locks:
             if self._locked.get(name) == job.id:
                 del self._locked[name]
@@ -139,7 +156,7 @@ class Scheduler:
                 if not free_for[step.seats] and not self._any_seat_free(pool, refused):
                     return None
             end = now + step.est_time
-            if end > horizon or not self._may_begin(ready.job, refused):
+            if end > horizon or not self._may_start(ready, refused):
                 continue
             free = free_for[step.seats]
             if reservation and end > reservation.at:
@@ -149,7 +166,13 @@ class Scheduler:
             reservation = reservation or self._reserve(pool, step, now, refused)
         return None
 
-    def _may_begin(self, job: Job, refused: Collection[Claim]) -> bool:
+    def _may_start(self, ready: Ready, refused: Collection[Claim]) -> bool:
+        job = ready.job
+        if (cell := job.cell) and ready.position == 0:
+            if cell.ahead and len(self._ahead.get(cell.mode, ())) >= cell.ahead:
+                return False
+            if not self._built.issuperset(cell.after):
+                return False
         if any(self._locked.get(name, job.id) != job.id for name in job.locks):
             return False
         if refused and any(claim in refused for claim in lock_claims(job)):

@@ -39,6 +39,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     stacks: bool = False
     #: A folder to remove afterwards.
     scratch: str | None = None
+    #: Files that may hold secrets, to remove if the toolkit is no longer there to do so.
+    unmasked: Sequence[str] = ()
     fork: bool = False
     fast_exit: bool = False
     #: Give the step its first extra descriptor, under this number.

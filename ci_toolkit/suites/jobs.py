@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices.allot import Allotment, cpu_count
-from ci_toolkit.model.config import HostRules, Suite
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.config import Container, HostRules, Suite
+from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.job import Evidence, Job, OnFailure, Pool, Retry, Step, WarmStart, Work
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.entry import needs_pytest
@@ -33,11 +33,18 @@ class Host(Struct, frozen=True):
     runner_label: str | None = None
     #: Flags that a rerun of one file needs too.
     rerun_flags: Sequence[str] = ()
+    containers: Mapping[str, Container] = {}
+    #: Why a suite need not run at all, by its name.
+    untouched: Mapping[str, str | None] = {}
 
 
 def suite_work(chosen: Chosen, ids: Sequence[str], suites: Mapping[str, Suite], host: Host) -> Work:
     """The work of running `ids`, each under the settings that `suites` gives its suite."""
-    skips = {id: skip_reason(chosen.by_id[id], host.runner_label) for id in ids}
+    skips = {
+        id: skip_reason(chosen.by_id[id], host.runner_label)
+        or host.untouched.get(chosen.by_id[id].suite)
+        for id in ids
+    }
     live = [chosen.by_id[id] for id in ids if skips[id] is None]
     runners = {
         key: _SuiteRunner(*key, suites[key[0]], host)
@@ -101,6 +108,18 @@ class _SuiteRunner:
         if not os.path.isdir(self._cwd):
             raise InputError(f"suite {name}: cwd {suite.cwd!r} is not a folder in {host.root}.")
         self._python = interpreter(suite.python, host.root, suite.env)
+        self._box = None
+        if suite.container:
+            from ci_toolkit.containers.steps import Box
+
+            container = named("container", suite.container, host.containers)
+            on_cpu = not self.pool and (suite.allow_cpu or backend == "cpu")
+            self._box = Box(suite.container, container, host.root, self.pool, on_cpu)
+            self.suite = replace(suite, secrets=(*suite.secrets, *container.secrets))
+            if suite.preload:
+                host.allotment.warnings.append(
+                    f"suite {name} runs in containers, so files run cold."
+                )
         self._locks = {lock: file_matcher(globs) for lock, globs in suite.locks.items()}
         self._exclusive = file_matcher(suite.exclusive)
         self._cold = file_matcher(suite.preload_exclude)
@@ -117,7 +136,7 @@ class _SuiteRunner:
         stop = OnFailure.KILL if suite.kill_on_failure else OnFailure.STOP
         return replace(
             job,
-            steps=(self._step(job, cpu),),
+            steps=(self._contained(self._step(job, cpu)),),
             locks=tuple(lock for lock, matches in self._locks.items() if matches(job.file)),
             exclusive=self._exclusive(job.file),
             retry=retry if suite.enable_retry else None,
@@ -136,7 +155,20 @@ class _SuiteRunner:
             )
             return Job(id=f"setup: {command}", est_time=0, steps=(step,), locks=("setup",))
 
-        return [job(command) for command in self.suite.setup]
+        return [*map(job, self.suite.setup), *([self._box.image_job()] if self._box else [])]
+
+    def _contained(self, step: Step) -> Step:
+        if not self._box:
+            return step
+        _, _, mode, path, *arguments = step.argv
+        inner = (
+            self._box.program(self.suite.python),
+            self._box.start_script,
+            mode,
+            self._box.path(path),
+        )
+        step = replace(step, argv=(*inner, *arguments), env=self.suite.env, warm=None)
+        return self._box.around(step, self.suite.secrets, self.suite.setup_timeout)
 
     def _step(self, job: Job, cpu: Pool) -> Step:
         suite = self.suite

@@ -117,7 +117,7 @@ def test_devices_are_discovered_from_their_nodes(repo):
         ("0", "davinci3"),
         ("1", "davinci10"),
     ]
-    assert [d.key for d in discovery.tpu(repo.root)] == ["vfio0"]
+    assert [d.key for d in discovery.tpu(repo.root)] == ["vfio/0"]
     assert [(d.id, d.key) for d in discovery.amd(repo.root)] == [("0", "renderD129")]
     assert discovery.amd_memory(repo.root) == {"renderD129": 3}
     repo.tool(

@@ -32,7 +32,7 @@ def play(jobs, pool, actual, check=lambda now, running, waiting: None):
         running.sort(key=lambda entry: entry[0])
         now, start = running.pop(0)
         scheduler.ended(start)
-        scheduler.unlock(start.ready.job)
+        scheduler.finished(start.ready.job, passed=True)
 
 
 SPECS = st.lists(

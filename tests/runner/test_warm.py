@@ -109,6 +109,14 @@ def test_each_fork_draws_its_own_random_numbers(repo, module, draw):
     assert repo.log("a.py") != repo.log("b.py")
 
 
+def test_a_forked_files_own_objects_are_finalised(repo):
+    repo.register(
+        "a.py", "class Server:\n    def __del__(self): print('stopped')\nserver = Server()"
+    )
+    repo.run("s", "--preload", "unittest")
+    assert repo.log("a.py") == "stopped\n"
+
+
 def test_preload_exclude_runs_a_file_cold(repo):
     configure(repo, "preload = ['heavy']\npreload_exclude = ['cold.py']")
     for name in ("cold", "warm"):

@@ -1,0 +1,100 @@
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from ci_toolkit.commands import options
+from ci_toolkit.commands.execution import carry_out, history_of, not_green_last_time, warn
+from ci_toolkit.commands.options import setting
+from ci_toolkit.config import load_config
+from ci_toolkit.devices.allot import Allotment
+from ci_toolkit.history import Key
+from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.partition import Part
+from ci_toolkit.pipelines.cells import lay_out, split, with_needed
+from ci_toolkit.pipelines.examples import find_examples
+from ci_toolkit.pipelines.jobs import HOST_MODES, pipeline_work
+from ci_toolkit.registry.select import matches_keyword
+from ci_toolkit.repo.changes import Changes
+from ci_toolkit.repo.files import state_folder
+from ci_toolkit.runner.order import feed_first
+
+
+@click.command("pipeline")
+@click.argument("name")
+@click.option("--arch", "archs", multiple=True, help="Only this arch.")
+@click.option("--mode", "modes", multiple=True, help="Only this mode.")
+@click.option("--example", "folders", multiple=True, metavar="FOLDER", help="Only this example.")
+@options.keyword
+@options.part
+@options.failed
+@options.changed_since
+@options.device_ids
+@click.option("--npu-slots", type=click.IntRange(1, 4096), help="Use this many devices.")
+@options.allow_cpu
+@setting("--jobs", type=int, help="Builds and checks at once; 1 is strictly serial.")
+@setting("--cpu-run-slots", type=int, help="Runs at once that need no device.")
+@setting("--timeout", type=float, help="For device and simulator steps.  [default: 1800]")
+@setting("--cpu-run-timeout", type=float, help="[default: 300]")
+@setting("--build-timeout", type=float, help="For builds and checks.  [default: 1800]")
+@setting("--keep-artifacts/--no-keep-artifacts", help="Keep the build folders of passing cells.")
+@options.lease_timeout
+@options.out
+@options.dry_run
+def command(
+    name: str,
+    archs: tuple[str, ...],
+    modes: tuple[str, ...],
+    folders: tuple[str, ...],
+    keyword: str | None,
+    part: str | None,
+    failed: bool,
+    changed_since: str | None,
+    device_ids: str | None,
+    npu_slots: int | None,
+    out: Path | None,
+    dry_run: bool,
+    **flags: Any,
+) -> int:
+    """Build, run and verify examples, with the three stages overlapping.
+
+    \b
+    Example:
+      ci-toolkit pipeline presmoke --mode npu --jobs 16
+    """
+    config, own_part = load_config(), Part.parse(part)
+    pipeline = options.override(named("pipeline", name, config.settings.pipelines), flags)
+    cells = lay_out(pipeline, find_examples(name, pipeline, config.root), archs, modes)
+    wanted = [
+        id
+        for id, cell in cells.items()
+        if matches_keyword(id, keyword or "")
+        and (not folders or cell.folder in map(os.path.normpath, folders))
+    ]
+    if not wanted:
+        raise InputError(f"no cell of {name} matches -k or --example. --dry-run lists them all.")
+    cells = with_needed(cells, wanted)
+    plan, history = split(cells, own_part.count), history_of(config.root)
+    ids = set(plan.parts[str(own_part)])
+    if failed:
+        ids &= not_green_last_time({id: Key(id, name, c.mode) for id, c in cells.items()}, history)
+    cells = with_needed(cells, ids)
+    if untouched := Changes(config.root, changed_since, warn).why_skip(pipeline.paths):
+        cells = {id: cell._replace(skip=untouched) for id, cell in cells.items()}
+    allotment = Allotment(device_ids, os.environ, dry_run)
+    for mode in set(modes or pipeline.modes) - set(HOST_MODES):
+        if npu_slots:
+            allotment.limit(mode, npu_slots)
+    again = options.repeated(
+        {"--devices": device_ids, "--npu-slots": npu_slots}, flags["allow_cpu"]
+    )
+    work = pipeline_work(name, pipeline, cells, config.root, allotment, again)
+    jobs = feed_first(history.with_measured_times(work.jobs), work.pools, work.limit)
+    work = replace(
+        work, jobs=tuple(jobs), part=str(own_part), plan=plan.fingerprint, planned=plan.parts
+    )
+    if not dry_run:
+        state_folder(config.root)
+    return carry_out(work, config.root, out, dry_run)

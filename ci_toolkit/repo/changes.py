@@ -1,0 +1,46 @@
+"""Path filters: has anything that matters changed? When git cannot tell, it has."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from ci_toolkit.repo.git import git
+from ci_toolkit.repo.globs import matcher
+
+
+class Changes:
+    def __init__(self, root: Path, since: str | None, warn: Callable[[str], None]) -> None:
+        self._root = root
+        self._since = since
+        self._warn = warn
+
+    def why_skip(self, paths: Sequence[str]) -> str | None:
+        if self._since is None or not paths or self._files is None or touches(self._files, paths):
+            return None
+        return f"nothing in {', '.join(paths)} has changed since {self._since}"
+
+    @cached_property
+    def _files(self) -> list[str] | None:
+        """Committed or not, and a renamed file under both of its names."""
+        base = git(self._root, "merge-base", "--end-of-options", self._since or "", "HEAD")
+        options = ("--name-only", "--no-renames", "--relative", "-z")
+        tracked = git(self._root, "diff", *options, base.strip(), "--") if base else None
+        untracked = git(self._root, "ls-files", "-z", "-o", "--exclude-standard")
+        if tracked is None or untracked is None:
+            self._warn(
+                f"git cannot tell what has changed since {self._since!r}, so all of it runs."
+            )
+            return None
+        return (tracked + untracked).split("\0")[:-1]
+
+
+def touches(files: Sequence[str], patterns: Sequence[str]) -> bool:
+    """As dorny/paths-filter: each pattern counts by itself, so `!x` matches all that is not x."""
+    for pattern in patterns:
+        negated = pattern.startswith("!") and not pattern.startswith("!(")
+        plain = re.sub(r"^\*\*(?=\.\w+$)", "**/*", pattern[negated:].removeprefix("./"))
+        matches = matcher([plain, plain.removesuffix("/**")])
+        if any(matches(file) != negated for file in files):
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Writes GitHub workflows from the config."""

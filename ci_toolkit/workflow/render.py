@@ -1,0 +1,43 @@
+"""The pieces that our workflows share, and their YAML."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from ci_toolkit.model.config import Workflow
+
+Table = dict[str, Any]
+CHECKOUT = {"uses": "actions/checkout@v4"}
+HEADER = "# Written by `ci-toolkit workflow`. Change the config and run that again.\n"
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def as_yaml(content: Table) -> str:
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def text(words: str) -> str:
+    """So that GitHub takes no part of it for an expression."""
+    return words.replace("${{", "${{ '${{' }}")
+
+
+def labels(runs_on: Sequence[str]) -> str | list[str]:
+    return runs_on[0] if len(runs_on) == 1 else list(runs_on)
+
+
+def around(workflow: Workflow, *steps: Table) -> list[Table]:
+    own_checkout = any(
+        str(step.get("uses")).startswith("actions/checkout@") for step in workflow.before
+    )
+    return [*([] if own_checkout else [CHECKOUT]), *workflow.before, *steps]

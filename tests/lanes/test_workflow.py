@@ -1,0 +1,117 @@
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from tests.harness import PROJECT, need
+
+CONFIG = """
+[suites.runtime-1gpu]
+runs_on = ["self-hosted", "h100"]
+secrets = ["HF_TOKEN"]
+paths = ["python/**"]
+target_time = "20m"
+[suites.night]
+nightly = true
+[lanes.unit]
+parts = 2
+[lanes.plan]
+[pipelines.presmoke]
+[workflow]
+schedule = ["0 3 * * *"]
+before = [{ run = "pip install ./toolkit\\necho on: yes" }]
+after = [{ if = "failure()", run = "nvidia-smi" }]
+"""
+
+
+def linted(repo, name):
+    need(shutil.which("actionlint"), "actionlint")
+    repo.write(".github/actionlint.yaml", "self-hosted-runner:\n  labels: [h100, tpu-ci]")
+    done = subprocess.run(["actionlint"], cwd=repo.root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    return yaml.safe_load((repo / ".github/workflows" / name).read_text())
+
+
+def commands(job):
+    return [step["run"] for step in job["steps"] if "run" in step]
+
+
+def test_marins_workflow(repo):
+    shutil.copy(PROJECT / "examples/marin/ci.toml", repo.root)
+    repo.cli("workflow")
+    workflow = linted(repo, "levanter-tests.yaml")
+    changes, *hosted, tpu = workflow["jobs"].values()
+    assert workflow["on"]["push"] == {"branches": ["main"]} and "pull_request" in workflow["on"]
+    assert workflow["concurrency"]["cancel-in-progress"] and workflow["permissions"] == {
+        "contents": "read"
+    }
+    filters = yaml.safe_load(changes["steps"][1]["with"]["filters"])
+    assert filters["lane-tpu-tests"] == [
+        "lib/levanter/**",
+        "lib/haliax/**",
+        "uv.lock",
+        ".github/workflows/levanter-tests.yaml",
+    ]
+    assert [
+        (job["runs-on"], "fork" in job["if"] or "head.repo" in job["if"]) for job in hosted
+    ] == [("ubuntu-latest", False)] * 4
+    assert (tpu["runs-on"], tpu["timeout-minutes"], hosted[3]["timeout-minutes"]) == (
+        "tpu-ci",
+        15,
+        15,
+    )
+    assert "head.repo.full_name == github.repository" in tpu["if"]
+    run, upload = tpu["steps"][-2:]
+    assert (
+        run["run"] == "exec invoke tpu-tests --out ci-results"
+        and run["env"]["HF_TOKEN"] == "${{ secrets.HF_TOKEN }}"
+    )
+    assert (upload["if"], upload["with"]["path"]) == ("always()", "ci-results")
+
+
+@pytest.fixture
+def configured(repo):
+    repo.write("ci.toml", CONFIG)
+    repo.register("a.py", suite="runtime-1gpu")
+    repo.register("b.py", suite="night", more=", nightly=True")
+    repo.register("c.py", suite="odd ${{ secrets.X }}; rm")
+    return repo
+
+
+def test_parts_become_plan_matrix_and_merge(configured):
+    configured.cli("workflow")
+    jobs = linted(configured, "ci-toolkit.yml")["jobs"]
+    assert (
+        commands(jobs["plan-suite-runtime-1gpu"])[1]
+        == "ci-toolkit plan runtime-1gpu --target-time 20m --github-output"
+    )
+    assert commands(jobs["suite-runtime-1gpu"]) == [
+        "pip install ./toolkit\necho on: yes",
+        "exec nox -s runtime_1gpu -- --part ${{ matrix.part }} --out ci-results",
+        "nvidia-smi",
+    ]
+    assert (
+        "head.repo" in jobs["plan-suite-runtime-1gpu"]["if"]
+        and "always()" in jobs["merge-suite-runtime-1gpu"]["if"]
+    )
+    assert jobs["lane-unit"]["strategy"]["matrix"] == {"part": ["1/2", "2/2"]}
+    assert commands(jobs["lane-plan"])[1].startswith("exec ci-toolkit lane plan")
+    assert "suite-night" in jobs and "${{ secrets.X" not in yaml.dump(jobs, width=999)
+    assert list(configured.run("night")) == ["b.py"]
+
+
+def test_check_fails_on_drift_and_a_persons_file_is_never_replaced(configured):
+    configured.cli("workflow", "--check", status=1)
+    configured.cli("workflow")
+    configured.cli("workflow", "--check")
+    configured.write("ci.toml", CONFIG.replace("parts = 2", "parts = 3"))
+    assert "does not match" in configured.cli("workflow", "--check", status=1)
+    configured.write(".github/workflows/ci-toolkit.yml", "name: mine")
+    configured.cli("workflow", status=2)
+
+
+def test_the_weekly_job_updates_estimates_and_opens_a_pull_request(configured):
+    configured.cli("workflow", "--est-times")
+    (job,) = linted(configured, "ci-toolkit-est-times.yml")["jobs"].values()
+    assert "update-est-times" in commands(job)[1] and "gh pr create" in commands(job)[2]
