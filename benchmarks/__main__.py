@@ -14,6 +14,8 @@ NAMES = [
     "fetching",
     "parsing",
     "pipelining",
+    "bundling",
+    "many_hosts",
 ]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):

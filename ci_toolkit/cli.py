@@ -34,7 +34,10 @@ def dispatch(arguments: Sequence[str]) -> int:
     """Run a command in this process, and return its exit status."""
     try:
         with on_stop_signal(_interrupt):
-            return int(program.main(list(arguments), "ci-toolkit", standalone_mode=False) or 0)
+            return int(
+                program.main(list(arguments), "ci-toolkit", standalone_mode=False, obj=arguments)
+                or 0
+            )
     except click.ClickException as error:
         error.show()
         return error.exit_code

@@ -37,6 +37,7 @@ def shortcuts(folder: Path) -> list[Shortcut]:
         lanes = (name for name, lane in config.settings.lanes.items() if not lane.template)
         found += [_named("lane", "lane", name) for name in lanes]
         found += [_named("pipeline", "pipeline", name) for name in config.settings.pipelines]
+        found += [_named("cloud", "cloud job", name) for name in config.settings.cloud]
         registered = {r.suite for r in scan(config.root, config.settings.registry).registrations}
         found += [_named("run", "suite", suite) for suite in sorted(registered - suites - {""})]
     except ToolkitError as error:

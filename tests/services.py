@@ -4,6 +4,8 @@ import contextlib
 import fcntl
 import os
 import shutil
+import socket
+import stat
 import subprocess
 import tempfile
 from pathlib import Path
@@ -80,3 +82,87 @@ def docker_engine():
         finally:
             daemon.terminate()
             daemon.wait(60)
+
+
+SLURM_CONF = """\
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmUser=root
+AuthType=auth/munge
+CredType=cred/munge
+AuthInfo=socket={folder}/munge.sock
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/ctld.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+MpiDefault=none
+ReturnToService=2
+SlurmdParameters=config_overrides
+GresTypes=gpu
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2 Gres=gpu:2
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 Gres=gpu:2
+PartitionName=p Nodes=n1,n2 Default=YES State=UP
+PartitionName=short Nodes=n1,n2 MaxTime=1 State=UP
+"""
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(count)
+        ]
+
+
+@contextlib.contextmanager
+def slurm_cluster():
+    """Yields the path of slurm.conf: two nodes on loopback, with two stand-in GPUs each."""
+    need(
+        os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "munged"))),
+        "Slurm, munge and root",
+    )
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))
+        folder.chmod(0o755)
+        (folder / "key").touch(0o600)
+        (folder / "key").write_bytes(os.urandom(128))
+        for number in range(2):
+            os.mknod(folder / f"gpu{number}", 0o666 | stat.S_IFCHR, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
+        host = socket.gethostname().partition(".")[0]
+        (folder / "slurm.conf").write_text(
+            SLURM_CONF.format(host=host, folder=folder, ports=free_ports(3))
+        )
+        env = {"PATH": os.environ["PATH"], "SLURM_CONF": str(folder / "slurm.conf")}
+        log = stack.enter_context((folder / "log").open("w"))
+
+        def start(*command):
+            daemon = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+            stack.callback(daemon.wait, 30)
+            stack.callback(daemon.terminate)
+
+        names = {
+            "key-file": "key",
+            "socket": "munge.sock",
+            "pid-file": "munge.pid",
+            "seed-file": "seed",
+        }
+        start("munged", "-F", "-f", *(f"--{flag}={folder}/{name}" for flag, name in names.items()))
+        wait_until((folder / "munge.sock").exists)
+        start("slurmctld", "-D")
+        start("slurmd", "-D", "-N", "n1")
+        start("slurmd", "-D", "-N", "n2")
+        states = ["sinfo", "-h", "-N", "-p", "p", "-o", "%t"]
+        wait_until(
+            lambda: (
+                subprocess.run(states, env=env, capture_output=True).stdout.split() == [b"idle"] * 2
+            )
+        )
+        yield env["SLURM_CONF"]

@@ -8,18 +8,20 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from ci_toolkit.history import History, Key
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.events import Event, RunEnded
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Run
-from ci_toolkit.repo.files import STATE_FOLDER, state_folder
+from ci_toolkit.repo.files import STATE_FOLDER, state_folder, write_whole
 from ci_toolkit.reports.console import HEARTBEAT, Console
+from ci_toolkit.reports.ending import show_ending
 from ci_toolkit.reports.plan import show_plan
-from ci_toolkit.reports.results import ResultFiles
+from ci_toolkit.reports.results import ResultFiles, write_results
 from ci_toolkit.reports.screen import Screen
-from ci_toolkit.runner import execute
+from ci_toolkit.runner import Execution, execute
 from ci_toolkit.runner.execute import new_run_id
 from ci_toolkit.runner.mask import Mask
 
@@ -63,32 +65,75 @@ def carry_out(
     dry_run: bool,
     then: Callable[[Run], None] = lambda run: None,
 ) -> int:
-    """Returns the exit status."""
-    screen = stdout_screen()
-    show_plan(work, screen, dry_run, Mask.of(work, os.environ).text)
+    """Run `work` on this host. Returns the exit status."""
+    show_plan(work, stdout_screen(), dry_run, Mask.of(work, os.environ).text)
     if dry_run:
         return 0
     run_id = new_run_id()
-    folder = out.absolute() if out else state_folder(root) / "runs" / run_id
+    folder = results_folder(root, out, run_id)
+
+    def conclude(run: Run) -> None:
+        remember(run, root)
+        summarise(run, folder)
+
+    execution = run_here(work, root, folder, run_id, conclude)
+    if out and execution.exit_status < 128:
+        write_page(execution.run, folder)
+    then(execution.run)
+    return execution.exit_status
+
+
+def run_here(
+    work: Work, root: Path, folder: Path, run_id: str, conclude: Callable[[Run], None]
+) -> Execution:
+    """`conclude` gets the run while stop signals are still held off."""
     heartbeat = click.FLOAT(os.environ.get("CI_TOOLKIT_HEARTBEAT") or HEARTBEAT)
     files = ResultFiles(folder)
-    with closing(Console(screen, work, root, folder, heartbeat)) as console:
+    with closing(Console(stdout_screen(), work, root, folder, heartbeat)) as console:
 
         def emit(event: Event) -> None:
             try:
                 files(event)
             finally:
-                if isinstance(event, RunEnded):
-                    _remember(event.run, root)
                 console(event)
+                if isinstance(event, RunEnded):
+                    conclude(event.run)
 
         with _console_deadline() as start_countdown:
-            execution = execute(work, folder, emit, run_id=run_id, on_signal=start_countdown)
-    then(execution.run)
-    return execution.exit_status
+            work = replace(work, root=str(root))
+            return execute(work, folder, emit, run_id=run_id, on_signal=start_countdown)
 
 
-def _remember(run: Run, root: Path) -> None:
+def results_folder(root: Path, out: Path | None, run_id: str) -> Path:
+    return out.absolute() if out else state_folder(root) / "runs" / run_id
+
+
+def publish(run: Run, root: Path, folder: Path, page: bool) -> None:
+    """Every report of a run that was put together from others."""
+    write_results(run, folder)
+    show_ending(run, stdout_screen(), root, folder)
+    summarise(run, folder)
+    if page:
+        write_page(run, folder)
+
+
+def summarise(run: Run, folder: Path) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        from ci_toolkit.reports.summary import append_summary
+
+        try:
+            append_summary(run, folder, Path(path))
+        except HostError as error:
+            warn(str(error))
+
+
+def write_page(run: Run, folder: Path, file: Path | None = None) -> None:
+    from ci_toolkit.reports.page import render_page
+
+    write_whole(file or folder / "report.html", render_page(run, folder).encode())
+
+
+def remember(run: Run, root: Path) -> None:
     with suppress(HostError):  # A read-only checkout; the history says so itself.
         state_folder(root)
     history_of(root).add(run)

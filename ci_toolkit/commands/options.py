@@ -117,5 +117,17 @@ def suite_selection(function: F) -> F:
     )(function)
 
 
+def complete_suite(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
+    from ci_toolkit.config import load_config
+    from ci_toolkit.registry import scan
+
+    try:
+        config = load_config()
+        found = scan(config.root, config.settings.registry).registrations
+    except InputError:
+        return []
+    return sorted({r.suite for r in found if r.suite and r.suite.startswith(begun)})
+
+
 def print_json(value: object) -> None:
     click.echo(msgspec.json.format(msgspec.json.encode(value, enc_hook=repr), indent=1))

@@ -5,8 +5,8 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import carry_out, history_of, not_green_last_time, warn
+from ci_toolkit.commands import cluster, options
+from ci_toolkit.commands.execution import history_of, not_green_last_time, warn
 from ci_toolkit.commands.options import setting
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.allot import Allotment
@@ -41,6 +41,7 @@ from ci_toolkit.runner.order import feed_first
 @setting("--build-timeout", type=float, help="For builds and checks.  [default: 1800]")
 @setting("--keep-artifacts/--no-keep-artifacts", help="Keep the build folders of passing cells.")
 @options.lease_timeout
+@cluster.flags
 @options.out
 @options.dry_run
 def command(
@@ -56,6 +57,7 @@ def command(
     npu_slots: int | None,
     out: Path | None,
     dry_run: bool,
+    where: cluster.Where,
     **flags: Any,
 ) -> int:
     """Build, run and verify examples, with the three stages overlapping.
@@ -78,12 +80,12 @@ def command(
     cells = with_needed(cells, wanted)
     plan, history = split(cells, own_part.count), history_of(config.root)
     ids = set(plan.parts[str(own_part)])
-    if failed:
+    if failed and not where.task:
         ids &= not_green_last_time({id: Key(id, name, c.mode) for id, c in cells.items()}, history)
     cells = with_needed(cells, ids)
     if untouched := Changes(config.root, changed_since, warn).why_skip(pipeline.paths):
         cells = {id: cell._replace(skip=untouched) for id, cell in cells.items()}
-    allotment = Allotment(device_ids, os.environ, dry_run)
+    allotment = Allotment(device_ids, os.environ, dry_run or where.submitting)
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):
         if npu_slots:
             allotment.limit(mode, npu_slots)
@@ -97,4 +99,4 @@ def command(
     )
     if not dry_run:
         state_folder(config.root)
-    return carry_out(work, config.root, out, dry_run)
+    return where.carry_out(work, config, out, dry_run, npu_slots or 1)

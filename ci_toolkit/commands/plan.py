@@ -1,20 +1,40 @@
+import json
+import os
+from pathlib import Path
+from typing import Any
+
 import click
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import stdout_screen
+from ci_toolkit.commands.execution import stdout_screen, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.partition import Plan
 from ci_toolkit.registry.select import skip_reason
+from ci_toolkit.repo.files import writing
 from ci_toolkit.reports.text import columns, duration
 from ci_toolkit.suites.choose import Wanted, choose
+from ci_toolkit.suites.sizing import MATRIX_LIMIT, fewest_parts, seconds_in
 
 
 @click.command("plan")
-@click.argument("suite")
-@click.option("--parts", type=int, default=1, help="The number of parts.")
+@click.argument("suite", shell_complete=options.complete_suite)
+@click.option("--parts", type=int, help="The number of parts.")
+@click.option(
+    "--target-time", metavar="20m", help="Or the fewest parts that each end in this time."
+)
+@click.option("--devices-per-host", type=int, help="For --target-time.  [default: 1]")
+@click.option("--github-output", is_flag=True, help="Write the matrix to $GITHUB_OUTPUT.")
 @options.suite_selection
 @options.as_json
 def command(
-    suite: str, parts: int, backend: str | None, nightly: bool, strict: bool, as_json: bool
+    suite: str,
+    backend: str | None,
+    nightly: bool,
+    strict: bool,
+    github_output: bool,
+    as_json: bool,
+    **flags: Any,
 ) -> int:
     """Show how a suite splits into parts. The split is the same on every host.
 
@@ -22,10 +42,19 @@ def command(
     Example:
       ci-toolkit plan runtime-1gpu --parts 4
     """
-    chosen = choose(
-        load_config(), Wanted(suites=[suite], backend=backend, nightly=nightly, strict=strict)
-    )
-    plan = chosen.plan(parts)
+    if flags["parts"] is not None and flags["target_time"]:
+        raise InputError("give --parts or --target-time, not both.")
+    config = load_config()
+    chosen = choose(config, Wanted(suites=[suite], backend=backend, nightly=nightly, strict=strict))
+    settings = options.override(config.settings.suite(chosen.name), flags)
+    if settings.target_time and flags["parts"] is None:
+        plan, warnings = fewest_parts(chosen, settings, seconds_in(settings.target_time))
+        for warning in warnings:
+            warn(warning)
+    else:
+        plan = chosen.plan(settings.parts or 1)
+    if github_output:
+        _write_matrix(plan)
     if as_json:
         listed = [
             {"part": name, "est_time": plan.est_times[name], "files": ids}
@@ -44,3 +73,13 @@ def command(
     for note in chosen.notes:
         screen.line(note)
     return 0
+
+
+def _write_matrix(plan: Plan) -> None:
+    if len(plan.parts) > MATRIX_LIMIT:
+        raise InputError(f"a GitHub matrix holds {MATRIX_LIMIT} jobs at most. Ask for fewer parts.")
+    if not (path := os.environ.get("GITHUB_OUTPUT")):
+        raise InputError("--github-output writes to the file in GITHUB_OUTPUT, which is not set.")
+    matrix = json.dumps({"part": list(plan.parts)})
+    with writing(Path(path)), open(path, "a") as output:
+        output.write(f"matrix={matrix}\nparts={len(plan.parts)}\nplan={plan.fingerprint}\n")

@@ -5,8 +5,8 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import carry_out, history_of, not_green_last_time, warn
+from ci_toolkit.commands import cluster, options
+from ci_toolkit.commands.execution import history_of, not_green_last_time, warn
 from ci_toolkit.commands.options import setting
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.allot import Allotment
@@ -20,7 +20,9 @@ from ci_toolkit.suites.jobs import Host, suite_work
 
 
 @click.command("run")
-@click.argument("targets", nargs=-1, metavar="(SUITE... | FILE...)")
+@click.argument(
+    "targets", nargs=-1, metavar="(SUITE... | FILE...)", shell_complete=options.complete_suite
+)
 @click.option(
     "--suite", "suites", multiple=True, help="A suite; with files, the one they run under."
 )
@@ -30,6 +32,7 @@ from ci_toolkit.suites.jobs import Host, suite_work
 @options.failed
 @click.option("--runner-label", envvar="CI_RUNNER_LABEL", help="Matched with disabled_on_runners.")
 @options.device_ids
+@cluster.flags
 @options.out
 @options.dry_run
 @setting(
@@ -72,6 +75,7 @@ def command(
     device_ids: str | None,
     out: Path | None,
     dry_run: bool,
+    where: cluster.Where,
     changed_since: str | None,
     auto_partition_id: int | None,
     auto_partition_size: int | None,
@@ -96,7 +100,7 @@ def command(
     plan = chosen.plan(own_part.count)
     history = history_of(config.root)
     ids, notes = plan.parts[str(own_part)], chosen.notes
-    if failed:
+    if failed and not where.task:
         keys = {id: Key(r.file, r.suite, r.backend) for id, r in chosen.by_id.items()}
         ids = tuple(filter(not_green_last_time(keys, history).__contains__, ids))
         notes += (f"--failed: {len(ids)} file(s) did not pass last time",)
@@ -104,7 +108,7 @@ def command(
         name: options.override(config.settings.suite(name), _as_keys(flags))
         for name in {registration.suite for registration in chosen.by_id.values()}
     }
-    allotment = Allotment(device_ids, os.environ, dry_run)
+    allotment = Allotment(device_ids, os.environ, dry_run or where.submitting)
     changes = Changes(config.root, changed_since, warn)
     untouched = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
     rerun_flags = _rerun_flags(device_ids, flags)
@@ -121,7 +125,8 @@ def command(
         planned=plan.parts,
         notes=notes,
     )
-    return carry_out(work, config.root, out, dry_run)
+    width = max(suite.devices or 1 for suite in settings.values())
+    return where.carry_out(work, config, out, dry_run, width)
 
 
 def _part(part: str | None, index: int | None, count: int | None) -> Part:

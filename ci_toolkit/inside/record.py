@@ -5,7 +5,8 @@
 ("case", ID, STATUS, SECONDS, KINDS, MESSAGE, FILE, LINE)
 ("end", EXIT STATUS)         the session came to its end
 ("returned", EXIT STATUS)    what pytest.main() gave back
-("uncaught", KINDS, MESSAGE), ("module-skipped", REASON), ("verdict", STATUS, REASON)
+("uncaught", KINDS, MESSAGE), ("module-skipped", REASON)
+    ("verdict", STATUS, REASON), ("remote", ID), ("attachment", PATH)     from our own helpers
 """
 
 from __future__ import annotations

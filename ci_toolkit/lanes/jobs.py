@@ -34,7 +34,7 @@ class LaneRun(Struct, frozen=True, kw_only=True):
 
 def lane_work(run: LaneRun, config: Config, allotment: Allotment) -> Work:
     lane, cpu = run.lane, Pool.of_slots("cpu", 1)
-    work = Work(name=run.name, jobs=(), pools=(cpu,), part=str(run.part))
+    work = Work(name=run.name, kind="lane", jobs=(), pools=(cpu,), part=str(run.part))
     job = Job(
         id=run.name, est_time=0, suite=run.name, backend="cpu", skip=run.skip, rerun=run.rerun
     )

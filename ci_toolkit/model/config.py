@@ -217,6 +217,68 @@ class Pipeline(Runnable, frozen=True):
         _check_patterns(self.device_commands)
 
 
+class BundleFile(Table, frozen=True):
+    source: Text | None = field(default=None, name="from")
+    to: Text | None = None
+    content: Text | None = None
+    exclude: Texts = ()
+    template: bool = False
+    follow_links: bool | None = None
+    variants: Texts = ()
+
+    def __post_init__(self) -> None:
+        if (self.source is None) == (self.content is None) or not (self.source or self.to):
+            raise ValueError("give either `from`, or `content` with `to`")
+
+
+class Bundle(Table, frozen=True):
+    files: tuple[BundleFile, ...] = ()
+    exclude: Texts = ()
+    follow_links: bool = False
+    variant: str = "all"
+    values: dict[str, Text] = {}
+
+
+class Cloud(Table, frozen=True):
+    bundle: str | None = None
+    provider: Literal["qdc", "local"] = "qdc"
+    devices: Texts = ()
+    title: Text = "{name} on {device}"
+    hide_tests: Texts = ()
+    hide_logs: Texts = ()
+    skip_logs: Texts = ("*.mp4",)
+    secrets: Texts = ()
+    job_name: Text = "ci-toolkit tests"
+    app_name: Text = "ci-toolkit"
+    framework: Literal["appium", "bash", "powershell"] = "appium"
+    entry_script: Text | None = None
+    parameters: Texts = ("WifiEnabled",)
+    python: Text = "python3"
+    max_active_jobs: Count = 5
+    capacity_wait: Seconds = 1800
+    capacity_poll: Limit = 60
+    job_timeout: Limit = 3600
+    poll: Limit = 30
+    log_wait: Seconds = 600
+    no_logs_wait: Seconds = 180
+    call_timeout: Limit = 120
+    transfer_timeout: Limit = 3600
+    retries: Count = 10
+    retry_wait: Seconds = 5
+
+
+class Slurm(Table, frozen=True):
+    partition: Text | None = None
+    account: Text | None = None
+    gres: Text | None = None
+    time: Text | None = None
+    array_limit: Count | None = None
+    args: Texts = ()
+    chunks: Count | None = None
+    resubmits: Annotated[int, Meta(ge=0)] = 2
+    poll: Limit = 15
+
+
 class Workflow(Table, frozen=True):
     name: Text = "PR Test"
     file: Text = ".github/workflows/ci-toolkit.yml"
@@ -256,6 +318,9 @@ class Settings(Table, frozen=True):
     lanes: dict[str, Lane] = {}
     containers: dict[str, Container] = {}
     pipelines: dict[str, Pipeline] = {}
+    bundles: dict[str, Bundle] = {}
+    cloud: dict[str, Cloud] = {}
+    slurm: Slurm = Slurm()
     est_times: EstTimes = EstTimes()
     workflow: Workflow = Workflow()
 

@@ -140,6 +140,10 @@ class Work(Struct, frozen=True, kw_only=True):
     """All that one run is to do."""
 
     name: str
+    kind: str = "suite"
+    title: str = ""
+    #: Tests' files are named from here in the results.
+    root: str = "."
     #: In the order in which they should start.
     jobs: tuple[Job, ...]
     pools: tuple[Pool, ...]

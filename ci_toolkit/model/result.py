@@ -8,6 +8,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 RESULTS_FORMAT = 1
+#: The `part` of a run that was merged from parts.
+MERGED = "merged"
 LONGEST_MESSAGE = 2000
 
 Outcome = Literal["passed", "failed", "error", "skipped"]
@@ -125,6 +127,12 @@ class Result(Struct, frozen=True, kw_only=True):
     stage_logs: dict[str, str] = {}
     #: Set where the folder is still there.
     build_folder: str | None = None
+    #: A cloud job's id at its provider, and the logs that it brought back.
+    remote_id: str | None = None
+    attachments: tuple[str, ...] = ()
+    #: In a merged run, where it ran.
+    part: str | None = None
+    host: str | None = None
 
     def reported_cases(self) -> list[Case]:
         """Its tests, and the job itself where they do not tell its status."""
@@ -144,6 +152,8 @@ class DeviceUse(Struct, frozen=True):
 class Run(Struct, frozen=True, kw_only=True):
     format: int = RESULTS_FORMAT
     name: str
+    kind: str = "suite"
+    title: str = ""
     part: str = "1/1"
     plan: str = ""
     run_id: str
@@ -155,6 +165,8 @@ class Run(Struct, frozen=True, kw_only=True):
     duration_s: float = 0.0
     #: Why the run was cut short, if it was.
     reason: str = ""
+    #: In a merged run, each way in which the parts do not add up.
+    problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
     lower_bound_s: float = 0.0
     device_use: tuple[DeviceUse, ...] = ()

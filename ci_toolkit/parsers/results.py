@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -18,15 +19,24 @@ class _Header(msgspec.Struct):
     results: msgspec.Raw = msgspec.Raw()
 
 
-def load_run(path: Path) -> Run:
+class RunOfPart(Run, frozen=True, kw_only=True):
+    """With the plan left undecoded, since every part of a large run repeats it."""
+
+    planned: msgspec.Raw = msgspec.Raw(b"{}")  # type: ignore[assignment]
+
+
+R = TypeVar("R", bound=Run)
+
+
+def load_run(path: Path, kind: type[R]) -> R:
     """The run in a results.json, or in the folder that holds one."""
     for source in inputs(path / "results.json" if path.is_dir() else path):
-        return _decode(source.name, as_utf8(source.chunks))
+        return _decode(source.name, as_utf8(source.chunks), kind)
     raise ForeignFile(f"{path} is an empty archive. Name a run's --out folder.")
 
 
 def read_results(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
-    run = _decode(name, chunks)
+    run = _decode(name, chunks, Run)
     for result in run.results:
         yield from result.reported_cases()
         if result.file and result.attempts:
@@ -35,7 +45,7 @@ def read_results(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
             yield Timing(result.file, result.duration_s, result.est_time, *facts, at=at)
 
 
-def _decode(name: str, chunks: Iterable[bytes]) -> Run:
+def _decode(name: str, chunks: Iterable[bytes], kind: type[R]) -> R:
     data = bytearray()
     for chunk in chunks:
         data += chunk
@@ -47,6 +57,6 @@ def _decode(name: str, chunks: Iterable[bytes]) -> Run:
             raise ForeignFile(f"{name} is JSON, but not a results.json of ours. Name a report.")
         if header.format > RESULTS_FORMAT:
             raise InputError(f"{name} has format {header.format}. Upgrade ci-toolkit to read it.")
-        return msgspec.json.decode(data, type=Run)
+        return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{name} is damaged: {error}. Fetch it again.") from error

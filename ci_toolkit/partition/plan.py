@@ -65,3 +65,25 @@ def partition(estimates: Mapping[str, float], count: int, weightless: Collection
             for name, part in zip(names, parts, strict=True)
         },
     )
+
+
+def partition_linked(
+    estimates: Mapping[str, float],
+    links: Mapping[str, Collection[str]],
+    count: int,
+    weightless: Collection[str] = (),
+) -> Plan:
+    """As `partition`, but each id stays in one part with those that it links to."""
+    groups = {id: [id] for id in estimates}
+    for id, others in links.items():
+        for other in others:
+            if groups[other] is not groups[id]:
+                joined = sorted(groups[id] + groups[other])
+                groups.update(dict.fromkeys(joined, joined))
+    members = {"\n".join(group): group for id, group in groups.items() if id == group[0]}
+    totals = {key: sum(estimates[id] for id in group) for key, group in members.items()}
+    plan = partition(totals, count, weightless)
+    parts = {
+        name: tuple(id for key in keys for id in members[key]) for name, keys in plan.parts.items()
+    }
+    return Plan(plan.fingerprint, parts, plan.est_times)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ci_toolkit.model.config import Example, Pipeline, PipelineStep
 from ci_toolkit.model.errors import InputError, nearest
-from ci_toolkit.partition import Plan, partition
+from ci_toolkit.partition import Plan, partition_linked
 
 
 class Planned(NamedTuple):
@@ -69,23 +69,11 @@ def with_needed(cells: Mapping[str, Planned], ids: Collection[str]) -> dict[str,
 
 def split(cells: Mapping[str, Planned], count: int) -> Plan:
     """Cells that wait for one another stay in one part."""
-    groups = {id: [id] for id in cells}
-    for id, cell in cells.items():
-        for needed in cell.after:
-            if groups[needed] is not groups[id]:
-                joined = sorted(groups[id] + groups[needed])
-                groups.update(dict.fromkeys(joined, joined))
-    members = {"\n".join(group): group for group in groups.values()}
-    estimates = {
-        key: sum(cells[id].example.est_time for id in group) for key, group in members.items()
-    }
-    plan = partition(
-        estimates, count, [key for key, group in members.items() if cells[group[0]].skip]
+    estimates = {id: cell.example.est_time for id, cell in cells.items()}
+    links = {id: cell.after for id, cell in cells.items()}
+    return partition_linked(
+        estimates, links, count, [id for id, cell in cells.items() if cell.skip]
     )
-    parts = {
-        name: tuple(id for key in keys for id in members[key]) for name, keys in plan.parts.items()
-    }
-    return Plan(plan.fingerprint, parts, plan.est_times)
 
 
 def _narrowed(what: str, wanted: Sequence[str], known: Sequence[str]) -> list[str]:

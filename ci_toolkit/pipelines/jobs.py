@@ -54,6 +54,7 @@ def pipeline_work(
         jobs.append(job if cell.skip else builder.runnable(job, cell))
     return Work(
         name=name,
+        kind="pipeline",
         jobs=tuple(jobs),
         pools=(*filter(None, devices.values()), builder.host_runs, builder.builds),
         rules=combined_rules([pipeline]),

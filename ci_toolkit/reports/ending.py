@@ -5,10 +5,13 @@ from pathlib import Path
 from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.repo.files import shown, tail
 from ci_toolkit.reports.screen import Screen
-from ci_toolkit.reports.text import columns, duration, printable, tally, title
+from ci_toolkit.reports.text import columns, duration, one_line, printable, tally, title
 
 _TAIL_LINES = 30
 _MOST_LISTED = 20
+_MOST_DEVICES = 64
+#: GitHub shows no more for one step.
+_MOST_ANNOTATIONS = 10
 
 
 def style_of(status: Status) -> str:
@@ -16,9 +19,11 @@ def style_of(status: Status) -> str:
 
 
 def show_ending(run: Run, screen: Screen, root: Path, out: Path) -> None:
-    for result in run.results:
-        if result.status.at_fault:
-            _show_failure(result, screen, root, out)
+    failures = [result for result in run.results if result.status.at_fault]
+    for result in failures:
+        _show_failure(result, screen, root, out)
+    for result in failures[:_MOST_ANNOTATIONS]:
+        _annotate(result, screen, _MOST_ANNOTATIONS // len(failures) or 1)
     screen.line()
     for status in (Status.FLAKY, Status.SKIPPED, Status.CANCELLED, Status.PENDING):
         listed = [result for result in run.results if result.status is status]
@@ -30,8 +35,8 @@ def show_ending(run: Run, screen: Screen, root: Path, out: Path) -> None:
         screen.line(line)
     for warning in run.warnings:
         screen.line(f"warning: {warning}", "yellow")
-    if run.reason:
-        screen.line(run.reason, "red")
+    for problem in filter(None, (run.reason, *run.problems)):
+        screen.line(problem, "red")
     screen.line(f"results: {shown(out, root)}")
     verdict, style = ("PASSED", "green") if run.passed else ("FAILED", "red")
     screen.line(
@@ -48,7 +53,7 @@ def use_lines(run: Run) -> list[str]:
     ]
     ratio = run.duration_s / run.lower_bound_s
     wall = f"wall time {duration(run.duration_s)}, lower bound {duration(run.lower_bound_s)}"
-    return [*columns(rows, "<<><>"), f"{wall} ({ratio:.2f}x)"]
+    return [*columns(rows[:_MOST_DEVICES], "<<><>"), f"{wall} ({ratio:.2f}x)"]
 
 
 def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
@@ -62,3 +67,13 @@ def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None
         screen.line(f"build: {shown(Path(result.build_folder), root)}")
     if result.rerun:
         screen.line(f"rerun: {result.rerun}")
+
+
+def _annotate(result: Result, screen: Screen, most: int) -> None:
+    for case in [case for case in result.reported_cases() if case.red][:most]:
+        inside = case.file and not case.file.startswith("/")
+        file, line = (case.file, case.line or 1) if inside else (result.file, 1)
+        place = {"file": file, "line": line} if file else {}
+        screen.command(
+            "error", printable(case.message) or result.reason, **place, title=one_line(case.id)
+        )

@@ -79,4 +79,4 @@ class Screen:
 def _escape(text: str, also: str = "") -> str:
     for character in f"%\r\n{also}":
         text = text.replace(character, f"%{ord(character):02X}")
-    return text
+    return text.replace("##[", "## [")

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.model.result import MERGED, Result, Run, Status
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -33,7 +33,8 @@ def tally(results: Iterable[Result]) -> str:
 
 
 def title(run: Run) -> str:
-    return run.name if run.part == "1/1" else f"{run.name}, part {run.part}"
+    name = run.title or run.name
+    return name if run.part in ("1/1", MERGED) else f"{name}, part {run.part}"
 
 
 def columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:

@@ -21,7 +21,7 @@ from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, REPORT, RESTORE_VARIABLE
 from ci_toolkit.model.result import Status, StepResult
 from ci_toolkit.repo.files import slug
 from ci_toolkit.runner.admission import Grant
-from ci_toolkit.runner.evidence import Testimony, add_report, read_probe
+from ci_toolkit.runner.evidence import Testimony, add_report, name_from_root, read_probe
 from ci_toolkit.runner.judge import Verdict, judge
 from ci_toolkit.runner.log import Log, stage_log
 from ci_toolkit.runner.mask import Mask
@@ -39,6 +39,7 @@ _NOT_STARTED = 127
 class Surroundings(Struct, dict=True):
     """What every attempt of a run shares."""
 
+    root: Path
     out: Path
     env: Mapping[str, str]
     mask: Mask
@@ -128,6 +129,7 @@ class Attempt:
             self.testimony = read_probe(Path(self._side_file), mask)
             if step.evidence is Evidence.JUNIT:
                 add_report(self.testimony, Path(self._report), mask)
+            name_from_root(self.testimony, step.cwd, self._run.root)
             self._remove_evidence()
         verdict = (
             Verdict(Status.CANCELLED, stopped) if stopped else judge(step, ending, self.testimony)

@@ -40,7 +40,9 @@ class Engine:
         self._scheduler = Scheduler(work.pools, work.limit)
         self._admission = Admission(self._pools, work.rules, env, emit)
         self._supervisor = Supervisor(env)
-        self._surroundings = Surroundings(out, env, Mask.of(work, env), emit, self.fail)
+        self._surroundings = Surroundings(
+            Path(work.root).absolute(), out, env, Mask.of(work, env), emit, self.fail
+        )
         self._folders = BuildFolders()
         self._open: dict[str, Progress] = {}
         self._running: dict[str, tuple[Attempt, Grant]] = {}
@@ -191,7 +193,7 @@ class Engine:
         progress = self._open[job.id]
         progress.steps.append(result)
         if attempt.testimony and attempt.step.evidence is not Evidence.NONE:
-            progress.cases = attempt.testimony.cases
+            progress.testimony = attempt.testimony
         self._announce_stop()
         self._emit(StepEnded(job, result))
         following = attempt.start.ready.position + 1

@@ -1,7 +1,9 @@
 """Reads what a step left to be judged by: the side file (see `inside.record`), or a JUnit file."""
 
 import ast
+import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Status
+from ci_toolkit.repo.files import shown
 from ci_toolkit.runner.mask import Mask
 
 
@@ -27,6 +30,8 @@ class Testimony(Struct):
     module_skipped: str | None = None
     #: From one of our own processes, which knows better than the exit status.
     verdict: tuple[Status, str] | None = None
+    remote_id: str | None = None
+    attachments: list[str] = []
 
 
 def read_probe(path: Path, mask: Mask) -> Testimony:
@@ -54,6 +59,19 @@ def add_report(testimony: Testimony, path: Path, mask: Mask) -> None:
         testimony.finished_sessions += 1
 
 
+def name_from_root(testimony: Testimony, cwd: str, root: Path) -> None:
+    """Test runners name files absolutely, or from a rootdir at or above their folder."""
+
+    @cache
+    def located(file: str) -> str:
+        if file.startswith("/"):
+            return shown(Path(file), root)
+        above = (f for f in (Path(cwd), *Path(cwd).parents) if f.is_relative_to(root))
+        return next((shown(f / file, root) for f in above if os.path.isfile(f / file)), file)
+
+    testimony.cases = [replace(c, file=located(c.file)) if c.file else c for c in testimony.cases]
+
+
 def _note(testimony: Testimony, record: tuple[Any, ...], mask: Mask) -> None:
     match record:
         case ("session", _):
@@ -77,6 +95,10 @@ def _note(testimony: Testimony, record: tuple[Any, ...], mask: Mask) -> None:
             testimony.uncaught = testimony.failures[-1][0]
         case ("module-skipped", reason):
             testimony.module_skipped = mask.text(reason)
+        case ("remote", id):
+            testimony.remote_id = id
+        case ("attachment", path):
+            testimony.attachments.append(path)
         case ("verdict", status, reason):
             testimony.verdict = (Status(status), mask.text(reason))
 

@@ -40,7 +40,7 @@ def execute(
     on_signal: Callable[[], None] = lambda: None,
 ) -> Execution:
     """Run `work` with its logs under `out`. A stop signal ends it early, with results."""
-    run = _unstarted(work, run_id or new_run_id())
+    run = unstarted(work, run_id or new_run_id())
     warnings = list(work.warnings)
     with writing(out / "logs"):
         (out / "logs").mkdir(parents=True, exist_ok=True)
@@ -89,14 +89,16 @@ def exit_status(run: Run) -> int:
     return HostError.exit_status if faults == {Status.ERROR} else ToolkitError.exit_status
 
 
-def _unstarted(work: Work, run_id: str) -> Run:
+def unstarted(work: Work, run_id: str) -> Run:
     jobs = sorted(work.jobs, key=lambda job: job.id)
     return Run(
         name=work.name,
+        kind=work.kind,
+        title=work.title,
         part=work.part,
         plan=work.plan,
         run_id=run_id,
-        host=socket.gethostname(),
+        host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
         planned=work.planned or {work.part: tuple(job.id for job in jobs)},
         started=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         warnings=work.warnings,

@@ -1,6 +1,8 @@
 """Ranks jobs for the scheduler, trying the candidates out on their estimates. Pure."""
 
 import heapq
+from collections import deque
+from typing import NamedTuple
 from collections.abc import Callable, Sequence
 
 from ci_toolkit.model.job import Job, Pool, Step
@@ -8,6 +10,7 @@ from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
 
 #: With more jobs than this the order hardly matters, and trying several would be felt.
 _MOST_TO_SIMULATE = 600
+_OPENINGS = (0.04, 0.02, 0.08)
 
 
 def longest_first(
@@ -37,22 +40,46 @@ def longest_first(
 def feed_first(jobs: Sequence[Job], pools: Sequence[Pool], limit: int | None = None) -> list[Job]:
     """For pipelines: build first what keeps the later pools fed."""
     sizes = {pool.name: len(pool.devices) for pool in pools}
-
-    def load(job: Job, stage: str) -> float:
-        return sum(step.est_time / sizes[step.pool] for step in job.steps if step.stage == stage)
-
-    build = {job.id: load(job, "build") for job in jobs}
-    run = {job.id: load(job, "run") for job in jobs}
-    keys: list[Callable[[Job], tuple[float, ...]]] = [
-        # Johnson's rule: quick builds with long runs first, quick runs last.
-        lambda job: (0, build[job.id]) if build[job.id] < run[job.id] else (1, -run[job.id]),
-        lambda job: (-run[job.id] / (build[job.id] + 1e-6),),
-        lambda job: (-sum(step.est_time for step in job.steps),),
-    ]
-    orders = [_needed_first(sorted(jobs, key=key)) for key in keys]
-    if len(jobs) > _MOST_TO_SIMULATE:
+    loads = []
+    for job in jobs:
+        shares = [(step.stage == "run", step.est_time / sizes[step.pool]) for step in job.steps]
+        build, run = (sum(share for runs, share in shares if runs is kind) for kind in (False, True))
+        loads.append(_Load(job, build, run, sum(step.est_time for step in job.steps)))
+    orders = [_needed_first(_interleaved(loads, opening)) for opening in _OPENINGS]
+    if len(jobs) > _MOST_TO_SIMULATE or len({load[1:] for load in loads}) < 2:
         return orders[0]
     return min(orders, key=lambda order: simulate(order, pools, limit))
+
+
+class _Load(NamedTuple):
+    job: Job
+    #: Its seconds in each kind of pool, over the pool's size. Checks count as builds.
+    build: float
+    run: float
+    length: float
+
+
+def _interleaved(loads: Sequence[_Load], opening: float) -> list[Job]:
+    """Quick builds first, until that share of all the running is queued. Then the longest cells,
+    taken in turn from those that fill the queue and those that drain it, so that it stays level.
+    """
+    all_builds = sum(load.build for load in loads) or 1
+    all_runs = sum(load.run for load in loads) or 1
+
+    def gain(load: _Load) -> float:
+        return load.run / all_runs - load.build / all_builds
+
+    filling = deque(sorted((one for one in loads if gain(one) > 0), key=lambda one: one.build))
+    draining = deque(sorted((one for one in loads if gain(one) <= 0), key=lambda one: -one.length))
+    order, queued = [], 0.0
+    while filling and queued < opening:
+        order.append(filling.popleft())
+        queued += gain(order[-1])
+    filling = deque(sorted(filling, key=lambda one: -one.length))
+    while filling or draining:
+        order.append((filling if filling and (queued < opening or not draining) else draining).popleft())
+        queued += gain(order[-1])
+    return [load.job for load in order]
 
 
 def _needed_first(jobs: Sequence[Job]) -> list[Job]:

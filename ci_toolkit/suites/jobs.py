@@ -172,7 +172,7 @@ class _SuiteRunner:
 
     def _step(self, job: Job, cpu: Pool) -> Step:
         suite = self.suite
-        timeout = suite.timeout or max(DEFAULT_TIMEOUT, 2 * job.est_time)
+        timeout = time_limit(suite, job.est_time)
         if self.pool:
             width = suite.devices or len(self.pool.devices)
         else:
@@ -198,6 +198,10 @@ class _SuiteRunner:
                 return (self._python, START_SCRIPT, "script", path, *self.suite.args)
         arguments = (_PYTEST_SPELLING.get(argument, argument) for argument in self.suite.args)
         return (self._python, START_SCRIPT, "pytest", path, *arguments)
+
+
+def time_limit(suite: Suite, est_time: float) -> float:
+    return suite.timeout or max(DEFAULT_TIMEOUT, 2 * est_time)
 
 
 def interpreter(name: str, root: Path, env: Mapping[str, str]) -> str:

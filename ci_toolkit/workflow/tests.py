@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ci_toolkit.model.config import Lane, Runnable, Settings, Suite, Workflow, task_name
 from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.suites.sizing import MATRIX_LIMIT
 from ci_toolkit.workflow.render import CHECKOUT, Table, around, as_yaml, labels, text
 
 OUT = "ci-results"
@@ -123,6 +124,10 @@ def _jobs(entry: _Entry, settings: Settings, command: str) -> Table:
         gate["if"] = f"${{{{ {' && '.join(['!cancelled()', *conditions])} }}}}"
     parts = own.parts if isinstance(own, Suite | Lane) else None
     target = own.target_time if isinstance(own, Suite) else None
+    if (parts or 1) > MATRIX_LIMIT:
+        raise InputError(
+            f"{entry.name}: a matrix holds {MATRIX_LIMIT} jobs at most. Lower `parts`."
+        )
     split = bool(target) or (parts or 1) > 1
     flags = " --part ${{ matrix.part }}" if split else ""
     artifact = f"{entry.id}.${{{{ strategy.job-index }}}}" if split else entry.id

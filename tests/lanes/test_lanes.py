@@ -53,7 +53,7 @@ def test_a_lane_runs_pytest_as_declared_with_results_for_each_test(repo):
     assert (good["status"], bad["status"], bad["file"], bad["line"]) == (
         "passed",
         "failed",
-        "tests/test_a.py",
+        "lib/tests/test_a.py",
         4,
     )
     assert "1 passed" in repo.cli("unit", "--", "-k", "good or none", program="invoke")

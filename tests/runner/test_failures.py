@@ -1,5 +1,7 @@
 import pytest
 
+from ci_toolkit.model.config import Suite
+from ci_toolkit.suites.jobs import time_limit
 from tests.harness import overlap
 
 RETRY = ["--enable-retry", "--retry-wait-seconds", "0"]
@@ -76,6 +78,5 @@ def test_a_retrys_wait_holds_no_device(repo):
     assert second["start_s"] >= first["start_s"] + 1 and not overlap(second, results["b.py"])
 
 
-def test_the_default_limit_grows_with_the_estimate(repo):
-    repo.register("a.py", est=18000)
-    assert "time limit" not in repo.cli("run", "s", "--dry-run")
+def test_the_default_limit_grows_with_the_estimate():
+    assert [time_limit(Suite(), seconds) for seconds in (10, 18000)] == [1800, 36000]

@@ -1,0 +1,1 @@
+"""Adoption and upkeep: what `init`, `check` and `doctor` find out."""

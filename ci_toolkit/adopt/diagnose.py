@@ -1,0 +1,137 @@
+"""What `doctor` finds on this host. It changes nothing but the lease folder's existence."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ci_toolkit.containers import engine
+from ci_toolkit.devices import find_pool, vendor_of
+from ci_toolkit.devices.holders import holders_of
+from ci_toolkit.github.address import PUBLIC, find_token
+from ci_toolkit.model.config import Config, Slurm
+from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.registration import Registration
+from ci_toolkit.runner.leases import FOLDER_VARIABLE, Leases
+from ci_toolkit.suites.jobs import interpreter
+
+_ASK_PYTHON = (
+    "import sys, importlib.util as u; print('%d.%d' % sys.version_info[:2], "
+    "sys.version_info >= (3, 9), bool(u.find_spec('pytest')))"
+)
+
+
+class Diagnosis(NamedTuple):
+    topic: str
+    finding: str
+    #: Empty where all is well.
+    remedy: str = ""
+    #: Whether this repository's config depends on it.
+    needed: bool = False
+
+
+def diagnose(
+    config: Config, registrations: Sequence[Registration], env: Mapping[str, str]
+) -> Iterator[Diagnosis]:
+    settings, leases = config.settings, Leases(env)
+    suites = [(r.backend, settings.suite(r.suite)) for r in registrations if r.disabled is None]
+    for backend in sorted({backend for backend, _ in suites} - {"cpu"} or {"cuda"}):
+        needed = any(not suite.allow_cpu for own, suite in suites if own == backend)
+        yield from _devices(backend, needed, leases, env)
+    yield _lease_folder(leases.folder)
+    on_host = [suite for _, suite in suites if not suite.container] or [settings.defaults]
+    for python in sorted({interpreter(suite.python, config.root, suite.env) for suite in on_host}):
+        yield _python(python)
+    contained = (*settings.lanes.values(), *settings.suites.values())
+    yield _docker(any(getattr(one, "container", None) for one in contained))
+    yield _slurm(settings.slurm != Slurm())
+    yield _token(env)
+
+
+def _devices(
+    backend: str, needed: bool, leases: Leases, env: Mapping[str, str]
+) -> Iterator[Diagnosis]:
+    vendor, pool = vendor_of(backend), find_pool(backend, None, env)
+    if not pool.devices:
+        remedy = f"Check the driver and {vendor.variable(env) or 'host'}, or use --allow-cpu."
+        yield Diagnosis(backend, "no device", remedy, needed)
+    memory = vendor.memory() if pool.devices else {}
+    holders = list(leases.holders()) if os.access(leases.folder, os.W_OK) else []
+    for device in pool.devices:
+        ours = [f"leased by {holder}" for holder in holders if device.key in holder.holds]
+        others = holders_of([node]) if not ours and (node := vendor.node_of(device)) else []
+        used = [f"{memory[device.key]:.0f} MB in use"] if device.key in memory else []
+        state = ", ".join([*(ours or others or ["not leased"]), *used])
+        yield Diagnosis(f"{backend} {device.id}", state, "End that process." if others else "")
+
+
+def _lease_folder(folder: Path) -> Diagnosis:
+    if not os.access(folder, os.W_OK | os.X_OK):
+        remedy = f"Make it with mode 1777, or set {FOLDER_VARIABLE} for every runner on this host."
+        return Diagnosis("leases", f"{folder} is not writable", remedy, True)
+    in_container = any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv")))
+    mounted = any(os.path.ismount(path) for path in (folder, *folder.parents[:-1]))
+    if in_container and not mounted:
+        remedy = f"To share devices with other runners, start it with -v {folder}:{folder}."
+        return Diagnosis("leases", f"{folder} is private to this container", remedy)
+    return Diagnosis("leases", f"{folder} (runners in containers must mount it)")
+
+
+def _python(python: str) -> Diagnosis:
+    try:
+        answer = subprocess.run(
+            [python, "-c", _ASK_PYTHON], capture_output=True, text=True, timeout=30
+        )
+        version, new_enough, has_pytest = answer.stdout.split()[-3:]
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return Diagnosis(
+            "python", f"{python} does not run", "Correct `python` in the config.", True
+        )
+    if new_enough != "True":
+        return Diagnosis(
+            "python", f"{python} is {version}", "Tests need 3.9 or later: set `python`.", True
+        )
+    if has_pytest != "True":
+        return Diagnosis(
+            "python", f"{python} ({version}) has no pytest", f"{python} -m pip install pytest"
+        )
+    return Diagnosis("python", f"{python} ({version}), with pytest")
+
+
+def _docker(needed: bool) -> Diagnosis:
+    try:
+        with engine.explained("tell its version"):
+            return Diagnosis("docker", f"engine {engine.connect(timeout=5).version()['Version']}")
+    except HostError as error:
+        finding, _, remedy = str(error).rpartition(". ")
+        return Diagnosis("docker", finding, f"{remedy}.", needed)
+
+
+def _slurm(needed: bool) -> Diagnosis:
+    if not shutil.which("sinfo"):
+        return Diagnosis(
+            "slurm", "not installed", "For --slurm, use a cluster's login node.", needed
+        )
+    try:
+        answer = subprocess.run(
+            ["sinfo", "-h", "-o", "%R"], capture_output=True, text=True, timeout=5
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        answer = None
+    if not answer or answer.returncode:
+        return Diagnosis(
+            "slurm", "the controller does not answer", "Check `scontrol ping`.", needed
+        )
+    return Diagnosis("slurm", f"partitions: {', '.join(answer.stdout.split())}")
+
+
+def _token(env: Mapping[str, str]) -> Diagnosis:
+    try:
+        find_token(env.get("GITHUB_API_URL") or f"https://{env.get('GH_HOST') or PUBLIC}", env)
+    except HostError:
+        return Diagnosis(
+            "token", "none for GitHub", "For update-est-times, set GH_TOKEN or run `gh auth login`."
+        )
+    return Diagnosis("token", "one for GitHub is at hand (not tried)")

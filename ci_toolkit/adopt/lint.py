@@ -1,0 +1,102 @@
+"""What `check` looks for, and its one repair."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+
+from ci_toolkit.adopt.reach import parsed, unreached
+from ci_toolkit.model.config import Config, task_name
+from ci_toolkit.model.errors import Finding, nearest
+from ci_toolkit.model.registration import Registration
+from ci_toolkit.registry import Scan
+from ci_toolkit.repo.files import read_bytes, read_text, shown
+from ci_toolkit.suites.jobs import time_limit
+
+
+def lint(config: Config, found: Scan) -> list[Finding]:
+    live = [r for r in found.registrations if r.disabled is None]
+    files = dict.fromkeys(r.file for r in live)
+    return sorted(
+        [
+            *found.findings,
+            *found.unregistered_findings(),
+            *(
+                finding
+                for file in files
+                for finding in unreached(file, read_bytes(config.root / file))
+            ),
+            *_over_the_limit(config, live),
+            *_in_no_workflow(config, live),
+            *(() if found.findings else _settings_for_nothing(config, found.registrations)),
+        ]
+    )
+
+
+def registered(data: bytes, backend: str, suite: str, est_time: int) -> bytes | None:
+    """The source with a marker below its leading imports; None where it cannot be parsed."""
+    if not (module := parsed(data)):
+        return None
+    lines = data.splitlines(keepends=True)
+    after = 0
+    for position, statement in enumerate(module.body):
+        docstring = position == 0 and ast.get_docstring(module) is not None
+        if not docstring and not isinstance(statement, ast.Import | ast.ImportFrom):
+            decorators = getattr(statement, "decorator_list", [])
+            after = after or min(node.lineno for node in (statement, *decorators)) - 1
+            break
+        after = statement.end_lineno or after
+    newline = b"\r\n" if b"\r\n" in data else b"\n"
+    head, rest = (
+        b"".join(lines[: after if module.body else None]),
+        b"".join(lines[after:] if module.body else ()),
+    )
+    if not head and data.startswith(b"\xef\xbb\xbf"):
+        head, rest = data[:3], data[3:]
+    elif head and not head.endswith((b"\n", b"\r")):
+        head += newline
+    marker = f"register_{backend}_ci"
+    added = [
+        "",
+        f"from ci_toolkit import {marker}",
+        "",
+        f"{marker}(est_time={est_time}, suite={suite!a})",
+        "",
+    ]
+    return head + newline.join(line.encode() for line in added[0 if after else 1 :]) + rest
+
+
+def _over_the_limit(config: Config, live: Sequence[Registration]) -> Iterator[Finding]:
+    for r in live:
+        if r.est_time > (limit := time_limit(config.settings.suite(r.suite), r.est_time)):
+            problem = (
+                f"its estimate, {r.est_time:g} s, is over {r.suite}'s time limit of {limit:g} s."
+            )
+            yield Finding(
+                r.file, r.line, problem, "Raise the suite's `timeout`, or split the file."
+            )
+
+
+def _in_no_workflow(config: Config, live: Sequence[Registration]) -> Iterator[Finding]:
+    workflows = [
+        p for p in sorted(config.root.glob(".github/workflows/*")) if p.suffix in (".yml", ".yaml")
+    ]
+    text = re.sub(r"(?m)(^|\s)#.*", "", "\n".join(map(read_text, workflows)))
+    firsts = {r.suite: r for r in reversed(live)}
+    for suite, r in firsts.items() if workflows else ():
+        spellings = "|".join(
+            map(re.escape, (suite, task_name(suite), task_name(suite).replace("-", "_")))
+        )
+        if not re.search(rf"(?<![\w-])(?:{spellings})(?![\w-])", text):
+            fix = "Add a job for it (`ci-toolkit workflow` writes one), or correct the name."
+            yield Finding(r.file, r.line, f"no workflow runs the suite {suite!r}.", fix)
+
+
+def _settings_for_nothing(
+    config: Config, registrations: Sequence[Registration]
+) -> Iterator[Finding]:
+    known = {r.suite for r in registrations if r.suite}
+    for name in config.settings.suites.keys() - known:
+        if config.file:
+            line = read_text(config.file).partition(name)[0].count("\n") + 1
+            problem = f"no file is registered in the suite {name!r}, so its settings do nothing."
+            yield Finding(shown(config.file, config.root), line, problem, nearest(name, known))

@@ -1,0 +1,99 @@
+"""Writes entries as a zip: streamed from their sources, with a manifest, whole or not at all."""
+
+import hashlib
+import io
+import os
+import stat
+import zipfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+import tomli_w
+
+from ci_toolkit.bundle.deflate import BLOCK, ParallelDeflate, compresses
+from ci_toolkit.bundle.entries import FILE, FOLDER, MANIFEST, Entry
+from ci_toolkit.devices.allot import cpu_count
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.repo.files import replacing
+
+MANIFEST_FORMAT = 1
+_MOST_THREADS = 12
+_SAMPLES = 16
+_UNIX = 3
+
+
+def write_zip(
+    entries: Sequence[Entry], out: Path, progress: Callable[[int], None] = lambda size: None
+) -> None:
+    """`progress` is told the size of each block as it is read."""
+    threads = min(cpu_count(), _MOST_THREADS)
+    with (
+        replacing(out) as file,
+        ThreadPoolExecutor(threads) as pool,
+        zipfile.ZipFile(file, "w") as zip,
+    ):
+        writer = _Writer(zip, pool, 2 * threads)
+        digests = {entry.path: writer.add(entry, progress) for entry in entries}
+        listed = {
+            e.path: {"sha256": digests[e.path], "size": e.size}
+            for e in entries
+            if stat.S_ISREG(e.mode)
+        }
+        manifest = tomli_w.dumps({"format": MANIFEST_FORMAT, "files": listed}).encode()
+        writer.add(Entry(MANIFEST, FILE, len(manifest), None, manifest), lambda size: None)
+
+
+class _Writer:
+    def __init__(self, zip: zipfile.ZipFile, pool: Executor, depth: int) -> None:
+        self._zip = zip
+        self._pool = pool
+        self._depth = depth
+
+    def add(self, entry: Entry, progress: Callable[[int], None]) -> str:
+        """Returns its SHA-256."""
+        # ZipInfo's own date, 1980, keeps clocks out of the bytes.
+        info = zipfile.ZipInfo(entry.path + "/" * (entry.mode == FOLDER))
+        info.create_system, info.external_attr, info.file_size = _UNIX, entry.mode << 16, entry.size
+        digest, size = hashlib.sha256(), 0
+        with _opened(entry) as source:
+            deflated = stat.S_ISREG(entry.mode) and _worth_deflating(source, entry.size)
+            info.compress_type = zipfile.ZIP_DEFLATED if deflated else zipfile.ZIP_STORED
+            with self._zip.open(info, "w") as target:
+                if deflated and entry.size > BLOCK:
+                    # zipfile has no public way to take a compressor. Were it to stop reading
+                    # this attribute, it would use its own: slower, and still right.
+                    target._compressor = ParallelDeflate(self._pool, self._depth)  # type: ignore[attr-defined]
+                while size <= entry.size and (block := source.read(BLOCK)):
+                    target.write(block)
+                    digest.update(block)
+                    size += len(block)
+                    progress(len(block))
+        if size != entry.size:
+            raise InputError(
+                f"{entry.source} changed while it was packed. Let the build end first."
+            )
+        return digest.hexdigest()
+
+
+def _opened(entry: Entry) -> BinaryIO:
+    try:
+        return (
+            entry.source.open("rb")
+            if entry.content is None and entry.source
+            else io.BytesIO(entry.content or b"")
+        )
+    except OSError as error:
+        raise InputError(
+            f"cannot read {entry.source}: {error.strerror}. Let the build end first."
+        ) from error
+
+
+def _worth_deflating(source: BinaryIO, size: int) -> bool:
+    sample = b""
+    for offset in range(0, size, max(size // _SAMPLES, 4096)):
+        source.seek(offset)
+        sample += source.read(4096)
+    source.seek(0, os.SEEK_SET)
+    return compresses(sample)

@@ -1,0 +1,1 @@
+"""Runs a bundle on rented devices, through a helper process that never leaves one running."""

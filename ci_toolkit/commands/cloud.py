@@ -1,0 +1,62 @@
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ci_toolkit.cloud.jobs import cloud_work
+from ci_toolkit.cloud.providers import PROVIDERS
+from ci_toolkit.commands import bundle, options
+from ci_toolkit.commands.execution import carry_out, stdout_screen
+from ci_toolkit.config import load_config
+from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.repo.files import state_folder
+
+
+@click.command("cloud")
+@click.argument("name")
+@click.option("--device", "devices", multiple=True, help="Such as SM8750. Several run at once.")
+@click.option("--provider", type=click.Choice(list(PROVIDERS)), help="local tries it on this host.")
+@click.option("--job-timeout", type=float, help="Seconds.  [default: 3600]")
+@click.option("--resume", metavar="JOB_ID", help="Reattach to a job, or fetch an ended one's logs.")
+@bundle.flags
+@options.out
+@options.dry_run
+def command(
+    name: str,
+    devices: tuple[str, ...],
+    provider: str | None,
+    job_timeout: float | None,
+    resume: str | None,
+    out: Path | None,
+    dry_run: bool,
+    **chosen: Any,
+) -> int:
+    """Bundle, upload, run on rented devices, fetch the logs and report.
+
+    \b
+    Example:
+      ci-toolkit cloud phone --device SM8750 --pkg-dir build --test backend-ops
+    """
+    config = load_config()
+    flags = {"devices": devices, "provider": provider, "job_timeout": job_timeout}
+    settings = options.override(named("cloud job", name, config.settings.cloud), flags)
+    if not dry_run:
+        PROVIDERS[settings.provider](settings)
+    local = settings.provider == "local"
+    if resume and (local or len(devices) > 1):
+        raise InputError(
+            "--resume reattaches to one job at a device farm. Drop --device or --provider."
+        )
+    wanted = ["local"] if local else [*devices, f"job {resume}"][:1] if resume else settings.devices
+    if not wanted:
+        raise InputError(f"name a device with --device, or set `devices` in [cloud.{name}].")
+    entries = [] if resume else bundle.entries_of(config, settings.bundle or name, None, **chosen)
+    for entry in entries if dry_run else ():
+        stdout_screen().line(f"{entry.size:>12}  {entry.path}")
+    with tempfile.TemporaryDirectory(dir=None if dry_run else state_folder(config.root)) as scratch:
+        archive = Path(scratch, "bundle.zip")
+        if entries and not dry_run:
+            bundle.pack(entries, archive)
+        work = cloud_work(name, settings, dict.fromkeys(wanted, resume), archive, config.root)
+        return carry_out(work, config.root, out, dry_run)

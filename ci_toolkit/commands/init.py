@@ -1,0 +1,109 @@
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import click
+import tomli_w
+
+from ci_toolkit.adopt.propose import propose, savings
+from ci_toolkit.commands import options
+from ci_toolkit.commands.execution import stdout_screen, warn
+from ci_toolkit.config import load_config
+from ci_toolkit.devices import find_pool
+from ci_toolkit.model.config import task_name
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.registration import Registration
+from ci_toolkit.registry import scan
+from ci_toolkit.repo.files import decode, read_bytes, write_whole
+from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.text import columns, duration
+
+_FRONT_ENDS = {
+    "noxfile.py": "from ci_toolkit.nox import add_sessions\n\nadd_sessions()\n",
+    "tasks.py": "from ci_toolkit.invoke import collection\n\nns = collection()\n",
+}
+_MOST_SUITES = 15
+#: What the saving is worked out for, on a host that has no device.
+_USUAL_HOST = 8
+
+
+@click.command("init")
+@click.option("--pyproject", is_flag=True, help="Add a table to pyproject.toml instead of ci.toml.")
+@options.dry_run
+def command(pyproject: bool, dry_run: bool) -> int:
+    """Write the config, noxfile.py and tasks.py for this repository. Nothing is overwritten.
+
+    \b
+    Example:
+      ci-toolkit init --pyproject
+    """
+    config, screen = load_config(), stdout_screen()
+    found = scan(config.root, config.settings.registry)
+    tables = propose(config.root, found.registrations)
+    files = {} if config.file else dict([_config_file(config.root, tables, pyproject)])
+    if config.file:
+        screen.line(f"kept {config.file.name}")
+    for name, text in _FRONT_ENDS.items():
+        if not os.path.lexists(config.root / name):
+            files[name] = text.encode()
+        elif b"ci_toolkit" not in read_bytes(config.root / name):
+            screen.line(f"kept {name}; add to it: {'; '.join(filter(None, text.splitlines()))}")
+    for name, content in files.items():
+        screen.line(f"{'would write' if dry_run else 'wrote'} {name}", "bold")
+        if dry_run:
+            click.echo(decode(content))
+        else:
+            write_whole(config.root / name, content)
+    if found.findings or found.unregistered:
+        warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
+    _show_savings(screen, tables, found.registrations)
+    return 0
+
+
+def _config_file(root: Path, tables: dict[str, Any], pyproject: bool) -> tuple[str, bytes]:
+    if not pyproject:
+        return "ci.toml", tomli_w.dumps(tables).encode()
+    path = root / "pyproject.toml"
+    old = read_bytes(path) if path.exists() else b""
+    newline = "\r\n" if b"\r\n" in old else "\n"
+    gap = "" if not old else "\n" if old.endswith(b"\n") else "\n\n"
+    new = (
+        old
+        + (gap + tomli_w.dumps({"tool": {"ci_toolkit": tables}})).replace("\n", newline).encode()
+    )
+    try:
+        tomllib.loads(new.decode("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(
+            f"{path} cannot take our table at its end ({error}). Drop --pyproject."
+        ) from error
+    return path.name, new
+
+
+def _show_savings(
+    screen: Screen, tables: dict[str, Any], registrations: list[Registration]
+) -> None:
+    backends = {r.backend for r in registrations}
+    here = {b: 1 if b == "cpu" else len(find_pool(b, None, os.environ).devices) for b in backends}
+    devices = {backend: count or _USUAL_HOST for backend, count in here.items()}
+    ranked = sorted(savings(tables, registrations, devices), key=lambda s: s.after - s.before)
+    if not ranked:
+        screen.line("No file is registered yet: `ci-toolkit check --fix --suite NAME` does that.")
+        return
+    screen.line(f"try: nox -s {task_name(ranked[0].suite).replace('-', '_')}")
+    screen.line(
+        "By the estimates, one file at a time against side by side (warm start not counted):",
+        "bold",
+    )
+    rows = [
+        (
+            *(s.suite, duration(s.before), "to", duration(s.after), f"{s.slots} at a time"),
+            "on this host"
+            if here[s.backend]
+            else f"given {_USUAL_HOST} {s.backend} devices; this host has none",
+        )
+        for s in ranked[:_MOST_SUITES]
+    ]
+    for line in columns(rows, "<>>><<"):
+        screen.line(f"  {line}")

@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import click
+
+from ci_toolkit.commands import options
+from ci_toolkit.commands.execution import publish, results_folder, stdout_screen
+from ci_toolkit.config import load_config
+from ci_toolkit.merge import combine, gather
+from ci_toolkit.model.errors import InputError, ToolkitError
+from ci_toolkit.reports.ending import show_ending
+from ci_toolkit.runner.execute import new_run_id
+
+
+@click.command("merge")
+@click.argument("dirs", nargs=-1, required=True, type=Path)
+@options.out
+@options.dry_run
+def command(dirs: tuple[Path, ...], out: Path | None, dry_run: bool) -> int:
+    """Give one verdict from a run's parts, and prove that each planned job ran exactly once.
+
+    \b
+    Example:
+      ci-toolkit merge parts/ --out merged
+    """
+    root, run_id = load_config().root, new_run_id()
+    folder = root if dry_run else results_folder(root, out, run_id)
+    if out and any(
+        out.resolve() == part.resolve() and (part / "results.json").exists() for part in dirs
+    ):
+        raise InputError(
+            f"--out {out} would overwrite a part's own results. Choose another folder."
+        )
+    runs, unreadable = gather(dirs, folder, copy_logs=not dry_run)
+    if not runs:
+        where = ", ".join(map(str, dirs))
+        raise ToolkitError(
+            " ".join([f"every part is missing: no results.json was read in {where}.", *unreadable])
+        )
+    merged = combine(runs, run_id, unreadable)
+    if dry_run:
+        show_ending(merged, stdout_screen(), root, folder)
+    else:
+        publish(merged, root, folder, page=bool(out))
+    return 0 if merged.passed else ToolkitError.exit_status

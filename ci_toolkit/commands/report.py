@@ -1,0 +1,28 @@
+from pathlib import Path
+
+import click
+
+from ci_toolkit.commands import options
+from ci_toolkit.commands.execution import stdout_screen, write_page
+from ci_toolkit.model.result import Run
+from ci_toolkit.parsers.results import load_run
+
+
+@click.command("report")
+@click.argument("folder", type=Path, metavar="DIR")
+@click.option("--out", type=Path, metavar="FILE", help="[default: DIR/report.html]")
+@options.dry_run
+def command(folder: Path, out: Path | None, dry_run: bool) -> int:
+    """Write a run's report: one HTML file that works offline.
+
+    \b
+    Example:
+      ci-toolkit report ci-results
+    """
+    run = load_run(folder, Run)
+    folder = folder if folder.is_dir() else folder.parent
+    file = out or folder / "report.html"
+    if not dry_run:
+        write_page(run, folder, file)
+    stdout_screen().line(f"{'would write' if dry_run else 'wrote'} {file}")
+    return 0

@@ -1,0 +1,18 @@
+import click
+import msgspec
+
+from ci_toolkit.commands import options
+from ci_toolkit.model.config import Settings
+
+
+@click.command("schema")
+def command() -> int:
+    """Print the JSON Schema of ci.toml, for an editor.
+
+    \b
+    Example:
+      ci-toolkit schema > ci.schema.json
+    """
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    options.print_json(dialect | msgspec.json.schema(Settings))
+    return 0

@@ -1,0 +1,68 @@
+"""What the history says over time. Pure."""
+
+from collections.abc import Mapping
+from statistics import median
+from typing import NamedTuple
+
+from ci_toolkit.history.store import Key, Record
+from ci_toolkit.model.result import Status
+
+_RECENT = 3
+_SLOWING = 1.2
+
+
+class Trend(NamedTuple):
+    job: str
+    suite: str
+    runs: int
+    #: Medians of its newest passes, and of those before them.
+    recent_s: float | None
+    earlier_s: float | None
+    #: Passes on a retry, and failures between two passes.
+    flakes: int
+
+    @property
+    def slowing(self) -> float:
+        """The seconds that it has gained, if that is more than noise."""
+        if (
+            self.recent_s is None
+            or self.earlier_s is None
+            or self.recent_s < _SLOWING * self.earlier_s
+        ):
+            return 0
+        return self.recent_s - self.earlier_s if self.recent_s - self.earlier_s >= 1 else 0
+
+
+class Cost(NamedTuple):
+    suite: str
+    runs: int
+    device_hours: float
+
+
+def trends(records: Mapping[Key, list[Record]]) -> list[Trend]:
+    found = []
+    for key, newest_first in records.items():
+        ran = [r.status for r in newest_first if r.status.succeeded or r.status.at_fault]
+        times = [record.duration_s for record in newest_first if record.status.succeeded]
+        lapses = sum(
+            a.succeeded and b.at_fault and c.succeeded
+            for a, b, c in zip(ran, ran[1:], ran[2:], strict=False)
+        )
+        recent, earlier = (
+            median(part) if part else None for part in (times[:_RECENT], times[_RECENT:])
+        )
+        found.append(
+            Trend(key.job, key.suite, len(ran), recent, earlier, ran.count(Status.FLAKY) + lapses)
+        )
+    return found
+
+
+def costs(records: Mapping[Key, list[Record]]) -> list[Cost]:
+    by_suite: dict[str, list[Record]] = {}
+    for key, listed in records.items():
+        by_suite.setdefault(key.suite, []).extend(listed)
+    found = (
+        Cost(suite, len({r.run_id for r in listed}), sum(r.device_s for r in listed) / 3600)
+        for suite, listed in by_suite.items()
+    )
+    return sorted(found, key=lambda cost: (-cost.device_hours, cost.suite))

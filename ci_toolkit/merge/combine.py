@@ -1,0 +1,103 @@
+"""Adds parts up, and names each way in which they fail to. Pure."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from ci_toolkit.model.result import MERGED, Result, Run, Status
+
+_ON_RUNNER = "disabled on runner"
+
+
+def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) -> Run:
+    """`runs` must not be empty. Where plans differ, that of the most parts counts."""
+    problems, warnings = list(unreadable), []
+    latest: dict[tuple[str, str], Run] = {}
+    for run in sorted(runs, key=lambda run: run.run_id):
+        earlier = latest.get((run.name, run.part))
+        if earlier and earlier.run_id != run.run_id:
+            warnings.append(
+                f"part {run.part}: run {run.run_id} replaces the earlier {earlier.run_id}"
+            )
+        latest[run.name, run.part] = run
+    votes = Counter((run.name, run.plan) for run in latest.values())
+    model = max(latest.values(), key=lambda run: (votes[run.name, run.plan], run.run_id))
+    parts = {}
+    for run in latest.values():
+        same_plan = run.planned is model.planned or run.planned == model.planned
+        if (run.name, run.plan) == (model.name, model.plan) and same_plan:
+            parts[run.part] = run
+        else:
+            problems.append(
+                f"part {run.part} of {run.name} has plan {run.plan}, not {model.plan} of "
+                f"{model.name}: it ran other files, estimates or a different part count"
+            )
+    problems += _of_parts(model, parts)
+    results = _each_once(model, parts, problems)
+    warnings += dict.fromkeys(warning for run in parts.values() for warning in run.warnings)
+    warnings += (
+        f"{result.id} ran on no runner: {result.reason}"
+        for result in results
+        if result.status is Status.SKIPPED and result.reason.startswith(_ON_RUNNER)
+    )
+    return replace(
+        model,
+        part=MERGED,
+        run_id=run_id,
+        host="",
+        finished=True,
+        passed=not problems and all(result.status.green for result in results),
+        started=min(run.started for run in parts.values()),
+        duration_s=max(run.duration_s for run in parts.values()),
+        reason="",
+        problems=tuple(problems),
+        warnings=tuple(warnings),
+        lower_bound_s=max(run.lower_bound_s for run in parts.values()),
+        device_use=tuple(
+            replace(use, pool=f"{name} {use.pool}")
+            for name in model.planned
+            for use in (parts[name].device_use if name in parts else ())
+        ),
+        results=results,
+    )
+
+
+def _of_parts(model: Run, parts: dict[str, Run]) -> Iterator[str]:
+    for name in model.planned:
+        if name not in parts:
+            yield f"part {name} is missing"
+        elif not parts[name].finished:
+            yield f"part {name} did not finish"
+        elif not parts[name].passed and not any(r.status.at_fault for r in parts[name].results):
+            yield f"part {name} did not pass: {parts[name].reason or 'no reason given'}"
+
+
+def _each_once(model: Run, parts: dict[str, Run], problems: list[str]) -> tuple[Result, ...]:
+    entries: dict[str, list[Result]] = {}
+    for name, run in parts.items():
+        for result in run.results:
+            entries.setdefault(result.id, []).append(
+                replace(result, part=name, host=result.host or run.host)
+            )
+    planned = {id: name for name, ids in model.planned.items() for id in ids}
+    results = []
+    for id in sorted(planned.keys() | entries.keys()):
+        found = entries.get(id, [])
+        if len(found) > 1:
+            problems.append(
+                f"{id} ran {len(found)} times, in parts {' and '.join(str(r.part) for r in found)}"
+            )
+        elif id not in planned:
+            problems.append(f"{id} ran in part {found[0].part}, but is in no part of the plan")
+        elif not found:
+            reason = f"it ran nowhere; it was planned for part {planned[id]}"
+            found = [
+                Result(
+                    id=id, suite=model.name, status=Status.PENDING, reason=reason, part=planned[id]
+                )
+            ]
+            if planned[id] in parts:
+                problems.append(f"{id}: {reason}")
+        results.append(min(found, key=lambda result: result.status.green))
+    return tuple(results)

@@ -1,0 +1,58 @@
+"""The HTML report: one file that loads nothing. The template escapes all that a run gives."""
+
+import base64
+import hashlib
+from pathlib import Path
+
+import jinja2
+
+from ci_toolkit.model.result import Counts, Result, Run, Status
+from ci_toolkit.repo.files import tail
+from ci_toolkit.reports import charts
+from ci_toolkit.reports.text import duration, printable, tally, title
+
+_ASSETS = Path(__file__).with_name("assets")
+_MOST_TAILS = 200
+_MOST_MISSES = 8
+
+
+def render_page(run: Run, out: Path) -> str:
+    def log_tail(log: str | None) -> str:
+        return tail(out / log, 60, most_bytes=12_000) if log else ""
+
+    def worst_first(entry: tuple[int, Result]) -> tuple[bool, bool, float]:
+        return entry[1].status.green, not entry[1].status.at_fault, -entry[1].duration_s
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.filters["duration"] = duration
+    script = (_ASSETS / "report.js").read_text("utf-8")
+    points, axis = charts.scatter(run.results)
+    numbered = sorted(enumerate(run.results), key=worst_first)
+    return environment.get_template("report.html").render(
+        run=run,
+        title=title(run),
+        tally=tally(run.results),
+        tests=str(sum((result.counts for result in run.results), Counts())),
+        numbered=numbered,
+        failures=[(n, r) for n, r in numbered if r.status.at_fault],
+        flaky=[(n, r) for n, r in numbered if r.status is Status.FLAKY],
+        most_tails=_MOST_TAILS,
+        log_tail=log_tail,
+        timeline=charts.timeline(run),
+        points=points,
+        axis=axis,
+        misses=sorted((p.result for p in points), key=lambda r: -abs(r.duration_s - r.est_time))[
+            :_MOST_MISSES
+        ],
+        statuses=[status for status in Status if any(r.status is status for r in run.results)],
+        style=(_ASSETS / "report.css").read_text("utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )

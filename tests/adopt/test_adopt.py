@@ -1,0 +1,217 @@
+import json
+import re
+import tomllib
+
+import msgspec
+import pytest
+import yaml
+
+from ci_toolkit.adopt.lint import registered
+from ci_toolkit.adopt.reach import unreached
+from ci_toolkit.commands import SUMMARIES
+from ci_toolkit.history import History
+from ci_toolkit.model.result import Status
+from ci_toolkit.registry.markers import read_markers
+from tests.devices.test_vendors import NVIDIA_SMI
+from tests.harness import PROJECT
+from tests.reports.runs import result, run_of
+
+MAIN = "\nif __name__ == '__main__':\n    "
+
+
+@pytest.fixture
+def tree(repo):
+    bodies = [
+        "URL = 'http://127.0.0.1:8000'",
+        "serve('--port', '8000')",
+        "support = 8000 # port=8001",
+        "import scipy",
+    ]
+    for n, body in enumerate(bodies):
+        repo.register(
+            f"test/test_{n}.py",
+            f"import torch.nn\n{body}",
+            suite="runtime-1gpu",
+            backend="cuda",
+            est=600,
+        )
+    repo.register(
+        "test/test_wide.py", suite="base-test-4-gpu-h100", backend="cuda", more=", nightly=True"
+    )
+    repo.env["CUDA_VISIBLE_DEVICES"] = "0,1,2,3"
+    return repo
+
+
+def test_init_proposes_a_config_and_shows_the_saving(tree):
+    assert (
+        "would write ci.toml" in tree.cli("init", "--dry-run") and not (tree / "ci.toml").exists()
+    )
+    output = tree.cli("init", cwd="test")
+    assert tomllib.loads((tree / "ci.toml").read_text()) == {
+        "defaults": {"locks": {"port-8000": ["test/test_0.py", "test/test_1.py"]}},
+        "suites": {
+            "base-test-4-gpu-h100": {"devices": 4, "nightly": True},
+            "runtime-1gpu": {"devices": 1, "preload": ["torch"]},
+        },
+        "est_times": {"min_change_seconds": 10, "min_change": 15},
+    }
+    assert re.search(r"runtime-1gpu +40m00s +to +20m00s +4 at a time +on this host", output)
+    assert "runtime_1gpu" in tree.cli("-l", program="nox") and "runtime-1gpu" in tree.cli(
+        "-l", program="invoke"
+    )
+
+
+def test_init_never_overwrites_and_keeps_pyproject_byte_for_byte(tree):
+    before = b"\xef\xbb\xbf[project]\r\nname  = 'x' # \xc3\xa9"
+    tree.write("pyproject.toml", before)
+    tree.write("noxfile.py", "# mine")
+    assert "kept noxfile.py; add to it" in tree.cli("init", "--pyproject")
+    after = (tree / "pyproject.toml").read_bytes()
+    assert (
+        after.startswith(before + b"\r\n\r\n[tool.ci_toolkit")
+        and (tree / "noxfile.py").read_text() == "# mine"
+    )
+    assert "kept pyproject.toml" in tree.cli("init")
+    assert (tree / "pyproject.toml").read_bytes() == after and not (tree / "ci.toml").exists()
+
+
+def test_check_finds_each_fault_with_file_line_and_fix(repo):
+    repo.register("good.py")
+    assert "0 finding(s)" in repo.cli("check")
+    repo.register("long.py", est=99)
+    repo.register("orphan.py", suite="s-2")
+    repo.write("test_new.py", "def test_a(): pass")
+    repo.write("lost.py", "register_cpu_ci(1, 's')\ndef test_a(): pass" + MAIN + "unittest.main()")
+    repo.write(".github/workflows/a.yml", "run: nox -s s  # and one day s-2")
+    repo.write("ci.toml", "[defaults]\ntimeout = 50\n[suites.s-3]")
+    findings = re.findall(r"(?m)^(\S+:\d+): .*\n    \S", repo.cli("check", status=1))
+    assert findings == ["ci.toml:3", "long.py:2", "lost.py:2", "orphan.py:2", "test_new.py:1"]
+    assert "registered test_new.py" in repo.cli(
+        "check", "--fix", "--suite", "s", "--est-time", "5", status=1
+    )
+    assert repo.run("test_new.py")["test_new.py"]["backend"] == "cpu"
+    repo.register("computed.py", est="N")
+    assert "computed.py:2" in repo.cli("check", status=1)
+    repo.write("ci.toml", "nonsense = 1")
+    assert "ci.toml:1" in repo.cli("check", status=1)
+
+
+@pytest.mark.parametrize(
+    ("source", "lines"),
+    [
+        ("def test_a(): ...\ndef test_b(): ..." + MAIN + "test_a()", [2]),
+        ("def test_a(): ...\ndef main(): test_a()" + MAIN + "main()", []),
+        ("def test_a(): ..." + MAIN + "sys.exit(pytest.main([__file__]))", []),
+        ("def test_a(): ..." + MAIN + "run_tests()", []),
+        ("class TestA:\n  def test_a(s): ..." + MAIN + "unittest.main()", [1]),
+        (
+            "class TestMixin:\n  def test_a(s): ...\nclass T(TestMixin, Case): ..."
+            + MAIN
+            + "unittest.main()",
+            [],
+        ),
+        (MAIN + "unittest.main()\nclass T(Case):\n  def test_a(s): ...", [4]),
+        ("def test_a(): ...", []),
+    ],
+)
+def test_tests_that_the_main_block_never_reaches(source, lines):
+    assert [finding.line for finding in unreached("t.py", source.encode())] == lines
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        b"",
+        b"\xef\xbb\xbf@mark\r\ndef test_a(): ...",
+        b"#!/bin/python\n# coding: latin-1\n@mark\ndef test_\xe9(): ...\n",
+        b'"""Doc."""\nfrom __future__ import annotations\nimport (\n)'.replace(
+            b"import (\n)", b"from a import (\n  b)"
+        ),
+    ],
+)
+def test_fix_adds_a_marker_and_changes_nothing_else(source):
+    fixed = registered(source, "cuda", "it's", 60)
+    compile(fixed, "t.py", "exec")
+    assert [r.suite for r in read_markers("t.py", fixed)[0]] == ["it's"]
+    assert re.sub(rb"from ci_toolkit.*|register_cuda.*|\s", b"", fixed) == re.sub(
+        rb"\s", b"", source
+    )
+
+
+def test_doctor_names_holders_and_gives_remedies(repo):
+    repo.tool("nvidia-smi", NVIDIA_SMI)
+    repo.tool("sinfo", "#!/bin/sh\nexit 1")
+    repo.tool("gh", "#!/bin/sh\nexit 1")
+    repo.env["DOCKER_HOST"] = f"unix://{repo.root.parent}/absent.sock"
+    repo.register("a.py", "mark('up'); until('go')", backend="cuda")
+    toolkit = repo.start("run", "s", "--devices", "1")
+    repo.wait_for("up")
+    output = repo.cli("doctor")
+    assert re.search(rf"cuda 0 +not leased\nok +cuda 1 +leased by a.py \(pid {toolkit.pid}", output)
+    assert all(
+        words in output
+        for words in ("with pytest", "Start Docker", "scontrol ping", "gh auth login", "leases")
+    )
+    repo.write("ci.toml", "[lanes.t]\ncontainer = 'tpu'")
+    output = repo.cli("doctor", status=3, env={"GH_TOKEN": "s3cret"})
+    assert "FAULT docker" in output and "s3cret" not in output
+
+
+def test_history_shows_slow_flaky_and_slowing_files_and_device_hours(repo):
+    assert "No run" in repo.cli("history")
+    history = History(repo / ".ci-toolkit/history.sqlite")
+    for n in range(6):
+        jobs = [
+            result("slow.py", seconds=1000),
+            result("slowing.py", seconds=100 if n < 3 else 200),
+            result("shaky.py", Status.FAILED if n == 2 else Status.PASSED, seconds=50),
+        ]
+        history.add(
+            msgspec.structs.replace(
+                run_of(*(msgspec.structs.replace(job, suite="s", backend="cuda") for job in jobs)),
+                run_id=f"r{n}",
+            )
+        )
+    shown = repo.json("history")
+    assert [[row["job"] for row in shown[key]] for key in ("slowest", "flakiest", "slowing")] == [
+        ["slow.py", "slowing.py", "shaky.py"],
+        ["shaky.py"],
+        ["slowing.py"],
+    ]
+    assert shown["suites"] == [{"suite": "s", "runs": 6, "device_hours": 2.0}]
+    assert "1m40s to 3m20s" in repo.cli("history", "s")
+
+
+def test_every_command_has_an_example_in_its_help(repo):
+    for name in SUMMARIES:
+        assert f"Example:\n    ci-toolkit {name}" in repo.cli(name, "--help")
+    assert re.search(r"--dry-run", repo.cli("--help", "cloud", program="invoke", cwd=PROJECT))
+
+
+def test_the_shell_completes_commands_flags_and_suites(tree):
+    def completed(words):
+        env = {
+            "_CI_TOOLKIT_COMPLETE": "bash_complete",
+            "COMP_WORDS": f"ci-toolkit {words}",
+            "COMP_CWORD": str(len(words.split())),
+        }
+        return [line.partition(",")[2] for line in tree.cli(env=env).split()]
+
+    assert (completed("upd"), completed("run run"), completed("run --nig")) == (
+        ["update-est-times"],
+        ["runtime-1gpu"],
+        ["--nightly"],
+    )
+
+
+def test_the_schema_comes_from_the_configs_types(repo):
+    suite = json.loads(repo.cli("schema"))["$defs"]["Suite"]
+    assert (
+        suite["additionalProperties"] is False
+        and suite["properties"]["max_attempts"]["default"] == 2
+    )
+
+
+def test_the_pre_commit_hook_passes_on_this_project(repo):
+    (hook,) = yaml.safe_load((PROJECT / ".pre-commit-hooks.yaml").read_text())
+    assert "0 finding(s)" in repo.cli(*hook["entry"].split()[1:], cwd=PROJECT)
