@@ -19,4 +19,4 @@ def lint(session):
 @nox.session(python=False)
 def tests(session):
     """Run the toolkit's own tests."""
-    session.run(sys.executable, "-m", "pytest", "-n", "3", "--dist", "loadgroup", *session.posargs)
+    session.run(sys.executable, "-m", "pytest", "-n", "4", "--dist", "loadgroup", *session.posargs)

@@ -11,6 +11,7 @@ from benchmarks.harness import Rows, real_suites, run, timed
 from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.model.result import Result, Run, Status, StepResult
 from ci_toolkit.partition import partition
+from ci_toolkit.partition.plan import shrinking_chunks
 from ci_toolkit.runner.order import longest_first, simulate
 from ci_toolkit.slurm.state import CHUNKS_PER_SLOT
 
@@ -58,10 +59,9 @@ def compare(
         return START_UP + simulate(jobs, pools, duration=lambda job, step: true[job.id])
 
     parts = partition(guess, devices // DEVICES_PER_HOST).parts.values()
-    chunks = partition(guess, min(CHUNKS_PER_SLOT * devices, 1000))
     free_at = [0.0] * devices
-    for name in sorted(chunks.parts, key=lambda name: -chunks.est_times[name]):
-        heapq.heapreplace(free_at, free_at[0] + wall(chunks.parts[name], 1))
+    for chunk in shrinking_chunks(guess, {}, devices, CHUNKS_PER_SLOT):
+        heapq.heapreplace(free_at, free_at[0] + wall(chunk, 1))
     bound = max(sum(true.values()) / devices, *true.values())
     return max(wall(ids, DEVICES_PER_HOST) for ids in parts) / bound, max(free_at) / bound
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 from ci_toolkit import __version__, commands
-from ci_toolkit.model.errors import Interrupted, ToolkitError
+from ci_toolkit.model.errors import HostError, Interrupted, ToolkitError
 from ci_toolkit.stop import on_stop_signal
 
 
@@ -44,6 +44,9 @@ def dispatch(arguments: Sequence[str]) -> int:
     except ToolkitError as error:
         click.echo(f"error: {error}", err=True)
         return error.exit_status
+    except OSError as error:
+        click.echo(f"error: {error}. Check the path, its permissions and the free space.", err=True)
+        return HostError.exit_status
     except Interrupted as stop:
         return 128 + stop.number
 

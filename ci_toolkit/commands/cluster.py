@@ -49,7 +49,7 @@ class Where(NamedTuple):
         self, work: Work, config: Config, out: Path | None, dry_run: bool, width: int
     ) -> int:
         from ci_toolkit.slurm import client
-        from ci_toolkit.slurm.state import FILE, new_state
+        from ci_toolkit.slurm.state import FILE, LONGEST_ARRAY, new_state
 
         settings, run_id = config.settings.slurm, new_run_id()
         if settings.gres is None and any(job.backend in _GPU_BACKENDS for job in work.jobs):
@@ -63,7 +63,9 @@ class Where(NamedTuple):
         slots = min(slots, settings.array_limit or slots)
         state = new_state(work, settings, slots, click.get_current_context().obj, run_id)
         if dry_run:
-            click.echo(f"# {shlex.join(['sbatch', *state.sbatch_options(len(state.tries))])}")
+            click.echo(
+                "# " + shlex.join(["sbatch", *state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))])
+            )
             click.echo(state.script(out.absolute() if out else Path("OUT")), nl=False)
             return 0
         folder = execution.results_folder(config.root, out, run_id)

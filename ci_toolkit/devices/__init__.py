@@ -1,5 +1,5 @@
 """Finds a backend's devices, and hides from each job all but its own."""
 
-from ci_toolkit.devices.vendors import Vendor, find_pool, vendor_of
+from ci_toolkit.devices.vendors import find_pool, vendor_of
 
-__all__ = ["Vendor", "find_pool", "vendor_of"]
+__all__ = ["find_pool", "vendor_of"]

@@ -132,7 +132,7 @@ def _row(run: Run, result: Result) -> tuple[object, ...]:
     steps = msgspec.json.encode(last).decode()
     return (
         *key_of(result),
-        run.run_id,
+        result.run_id or run.run_id,
         run.started,
         result.status.value,
         result.duration_s,

@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> None:
 
 def run_file(mode: str, file: str, *arguments: str) -> int:
     record.begin()
+    own_pid = os.getpid()
     probe.install()
     # A copy, because pytest points descriptor 2 at its own capture.
     faulthandler.register(STACK_SIGNAL, os.dup(2))
@@ -45,6 +46,8 @@ def run_file(mode: str, file: str, *arguments: str) -> int:
         print(stop.code, file=sys.stderr)
         return 1
     except BaseException as error:
+        if os.getpid() != own_pid:
+            raise  # A fork's fate is for the file to judge.
         return _uncaught(error)
 
 

@@ -78,7 +78,12 @@ def _each_once(model: Run, parts: dict[str, Run], problems: list[str]) -> tuple[
     for name, run in parts.items():
         for result in run.results:
             entries.setdefault(result.id, []).append(
-                replace(result, part=name, host=result.host or run.host)
+                replace(
+                    result,
+                    part=name,
+                    host=result.host or run.host,
+                    run_id=result.run_id or run.run_id,
+                )
             )
     planned = {id: name for name, ids in model.planned.items() for id in ids}
     results = []

@@ -133,6 +133,7 @@ class Result(Struct, frozen=True, kw_only=True):
     #: In a merged run, where it ran.
     part: str | None = None
     host: str | None = None
+    run_id: str | None = None
 
     def reported_cases(self) -> list[Case]:
         """Its tests, and the job itself where they do not tell its status."""

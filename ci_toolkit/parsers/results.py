@@ -40,7 +40,7 @@ def read_results(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
     for result in run.results:
         yield from result.reported_cases()
         if result.file and result.attempts:
-            facts = (result.suite, result.backend, result.status.value, run.run_id)
+            facts = (result.suite, result.backend, result.status.value, result.run_id or run.run_id)
             at = epoch(run.started)
             yield Timing(result.file, result.duration_s, result.est_time, *facts, at=at)
 

@@ -10,6 +10,7 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.partition.balance import balance
 
 MAX_PARTS = 10_000
+_LEFT_BY_A_WAVE = 0.35
 
 
 class Part(Struct, frozen=True):
@@ -74,6 +75,44 @@ def partition_linked(
     weightless: Collection[str] = (),
 ) -> Plan:
     """As `partition`, but each id stays in one part with those that it links to."""
+    members, totals = _grouped(estimates, links)
+    plan = partition(totals, count, weightless)
+    parts = {
+        name: tuple(id for key in keys for id in members[key]) for name, keys in plan.parts.items()
+    }
+    return Plan(plan.fingerprint, parts, plan.est_times)
+
+
+def shrinking_chunks(
+    estimates: Mapping[str, float], links: Mapping[str, Collection[str]], slots: int, waves: int
+) -> list[tuple[str, ...]]:
+    """Chunks for a queue that runs `slots` at once, longest first, with linked ids together.
+
+    Each wave of `slots` chunks takes the longest of what is left, and is shorter than the last. So
+    the small chunks at the end even out whatever the estimates got wrong.
+    """
+    members, totals = _grouped(estimates, links)
+    whole = sum(totals.values()) or 1
+    by_wave: list[dict[str, float]] = [{} for _ in range(waves)]
+    left, wave = 1.0, 0
+    for key in sorted(totals, key=lambda key: (-totals[key], key)):
+        if (
+            wave < waves - 1
+            and left <= _LEFT_BY_A_WAVE ** (wave + 1)
+            and len(by_wave[wave]) >= slots
+        ):
+            wave += 1
+        by_wave[wave][key] = totals[key]
+        left -= totals[key] / whole
+    chunks = [keys for share in by_wave for keys in partition(share, slots).parts.values() if keys]
+    chunks.sort(key=lambda keys: -sum(totals[key] for key in keys))
+    return [tuple(id for key in keys for id in members[key]) for keys in chunks]
+
+
+def _grouped(
+    estimates: Mapping[str, float], links: Mapping[str, Collection[str]]
+) -> tuple[dict[str, list[str]], dict[str, float]]:
+    """The ids of each linked group, and its summed estimate. A lone id is its own group's key."""
     groups = {id: [id] for id in estimates}
     for id, others in links.items():
         for other in others:
@@ -81,9 +120,4 @@ def partition_linked(
                 joined = sorted(groups[id] + groups[other])
                 groups.update(dict.fromkeys(joined, joined))
     members = {"\n".join(group): group for id, group in groups.items() if id == group[0]}
-    totals = {key: sum(estimates[id] for id in group) for key, group in members.items()}
-    plan = partition(totals, count, weightless)
-    parts = {
-        name: tuple(id for key in keys for id in members[key]) for name, keys in plan.parts.items()
-    }
-    return Plan(plan.fingerprint, parts, plan.est_times)
+    return members, {key: sum(estimates[id] for id in group) for key, group in members.items()}

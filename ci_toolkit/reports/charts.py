@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ci_toolkit.model.result import Result, Run, StepResult
+from ci_toolkit.model.result import Result, Run, Status, StepResult
 
+_MOST_BARS = 12_000
 _TICK_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400)
 
 
@@ -19,6 +20,8 @@ class Bar(NamedTuple):
     width: float
     #: Steps that share a device lie one under another.
     lane: int
+    #: How many later passes it also stands for.
+    more: int = 0
 
 
 class Row(NamedTuple):
@@ -72,10 +75,35 @@ def timeline(run: Run) -> Timeline:
     last = max(
         (bar for row in rows for bar in row.bars), key=lambda b: b.left + b.width, default=None
     )
+    if len(steps) > _MOST_BARS:
+        rows = [row._replace(bars=_joined(row.bars, last)) for row in rows]
     gap = next((step for step in _TICK_STEPS if wall / step <= 9), wall / 4)
     return Timeline(
         rows, [(100 * n * gap / wall, n * gap) for n in range(math.ceil(0.95 * wall / gap))], last
     )
+
+
+def _joined(bars: list[Bar], last: Bar | None) -> list[Bar]:
+    """With each unbroken row of plain passes as one bar."""
+
+    def plain(bar: Bar) -> bool:
+        return bar.step.status is Status.PASSED and bar.step.attempt == 1 and bar is not last
+
+    joined = bars[:1]
+    for bar in bars[1:]:
+        old = joined[-1]
+        if (
+            plain(old)
+            and plain(bar)
+            and old.lane == bar.lane
+            and bar.left - old.left - old.width < 0.1
+        ):
+            joined[-1] = old._replace(
+                width=round(bar.left + bar.width - old.left, 3), more=old.more + 1
+            )
+        else:
+            joined.append(bar)
+    return joined
 
 
 def scatter(results: Sequence[Result]) -> tuple[list[Point], list[tuple[float, float]]]:

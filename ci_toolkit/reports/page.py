@@ -40,7 +40,8 @@ def render_page(run: Run, out: Path) -> str:
         title=title(run),
         tally=tally(run.results),
         tests=str(sum((result.counts for result in run.results), Counts())),
-        numbered=numbered,
+        rows=[_row(n, r) for n, r in numbered],
+        distinct_points={(round(p.x * 2), round(p.y * 2)): p for p in points}.values(),
         failures=[(n, r) for n, r in numbered if r.status.at_fault],
         flaky=[(n, r) for n, r in numbered if r.status is Status.FLAKY],
         most_tails=_MOST_TAILS,
@@ -56,3 +57,17 @@ def render_page(run: Run, out: Path) -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
+
+
+def _row(number: int, result: Result) -> tuple[int, list[str], float, float]:
+    """For the table, which the page's script builds: its number, its cells, and its two times."""
+    where = (result.part, result.host, result.backend, ",".join(result.devices))
+    cells = [
+        printable(result.id),
+        result.status.value,
+        duration(result.duration_s) if result.attempts else "",
+        duration(result.est_time) if result.est_time else "",
+        " ".join(filter(None, where)),
+        printable(result.reason),
+    ]
+    return number, cells, result.duration_s, result.est_time

@@ -37,7 +37,7 @@ class ResultFiles:
                 self._results[result.id] = result
                 self._stale = True
                 entry = {"format": RESULTS_FORMAT, "run_id": self._run.run_id}
-                line = msgspec.json.encode(entry | msgspec.structs.asdict(result))
+                line = msgspec.json.encode(msgspec.structs.asdict(result) | entry)
                 with writing(self._journal), self._journal.open("ab") as journal:
                     journal.write(line + b"\n")
             case events.Tick() if self._run and self._stale:

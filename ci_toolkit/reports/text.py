@@ -13,6 +13,8 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@!\"]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)")
 
 def printable(text: str) -> str:
     """Without colour codes, and without the characters that XML forbids or a terminal obeys."""
+    if text.isprintable():
+        return text
     return _UNPRINTABLE.sub("\ufffd", _COLOUR.sub("", text.replace("\r\n", "\n")))
 
 

@@ -150,8 +150,9 @@ class Engine:
         while self._admission.set_aside:
             self._scheduler.retire(self._admission.set_aside.pop())
             for ready in [r for r in self._scheduler.waiting() if not self._scheduler.fits(r.step)]:
-                self._scheduler.withdraw(ready)
-                self._end_unfit(ready)
+                if ready.job.id in self._open:  # Else it needed one that has just ended.
+                    self._scheduler.withdraw(ready)
+                    self._end_unfit(ready)
 
     def _start(self, start: Start, grant: Grant) -> None:
         job, step = start.ready.job, start.ready.step
@@ -234,7 +235,7 @@ class Engine:
             self.halted = self.halted or f"stopped after {job.id} ended as {status}"
             if job.on_failure is OnFailure.KILL:
                 self._supervisor.stop_steps()
-        if job.cell and not self.halted and not self._scheduler.is_built(job):
+        if job.cell and not (status.green or self.halted or self._scheduler.is_built(job)):
             self._cancel_dependents(job)
 
     def _cancel_dependents(self, job: Job) -> None:

@@ -2,8 +2,8 @@
 
 import heapq
 from collections import deque
-from typing import NamedTuple
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
@@ -43,7 +43,9 @@ def feed_first(jobs: Sequence[Job], pools: Sequence[Pool], limit: int | None = N
     loads = []
     for job in jobs:
         shares = [(step.stage == "run", step.est_time / sizes[step.pool]) for step in job.steps]
-        build, run = (sum(share for runs, share in shares if runs is kind) for kind in (False, True))
+        build, run = (
+            sum(share for runs, share in shares if runs is kind) for kind in (False, True)
+        )
         loads.append(_Load(job, build, run, sum(step.est_time for step in job.steps)))
     orders = [_needed_first(_interleaved(loads, opening)) for opening in _OPENINGS]
     if len(jobs) > _MOST_TO_SIMULATE or len({load[1:] for load in loads}) < 2:
@@ -77,7 +79,9 @@ def _interleaved(loads: Sequence[_Load], opening: float) -> list[Job]:
         queued += gain(order[-1])
     filling = deque(sorted(filling, key=lambda one: -one.length))
     while filling or draining:
-        order.append((filling if filling and (queued < opening or not draining) else draining).popleft())
+        order.append(
+            (filling if filling and (queued < opening or not draining) else draining).popleft()
+        )
         queued += gain(order[-1])
     return [load.job for load in order]
 

@@ -50,7 +50,7 @@ def settled(folder: Path, tries: list[Try]) -> dict[str, Result]:
 
 def as_part(state: State, folder: Path, part: str, stopped: str) -> Run:
     """`stopped` is why the driver gave up, if it did."""
-    tries, pending = state.tries[part], {result.id: result for result in state.run.results}
+    tries = state.tries[part]
     done = settled(folder, tries)
     last = _report(folder, tries[-1]) if tries else None
     log = f"{tries[-1].folder}/slurm.log" if tries else None
@@ -63,7 +63,7 @@ def as_part(state: State, folder: Path, part: str, stopped: str) -> Run:
             f"its task was lost {len(tries)} time(s), last as {tries[-1].end}. {why}".strip(),
         )
     results = tuple(
-        done.get(id) or replace(pending[id], status=status, reason=reason, log=log)
+        done.get(id) or replace(state.pending[id], status=status, reason=reason, log=log)
         for id in state.run.planned[part]
     )
     return replace(

@@ -46,8 +46,7 @@ def tasks(name: str, limit: float = _LIMIT) -> dict[tuple[str, int], Task]:
 
 
 def cancel(ids: Collection[str]) -> None:
-    if ids:
-        _call("scancel", "--quiet", *ids, limit=4)
+    _call("scancel", "--quiet", *ids, limit=4)
 
 
 def capacity(partition: str | None, gres: str | None) -> int:

@@ -15,7 +15,7 @@ from ci_toolkit.model.result import Run
 from ci_toolkit.repo.files import write_whole, writing
 from ci_toolkit.slurm import client
 from ci_toolkit.slurm.chunks import as_part, settled, was_lost
-from ci_toolkit.slurm.state import State, Todo, Try, ended_jobs
+from ci_toolkit.slurm.state import LONGEST_ARRAY, State, Todo, Try, ended_jobs
 from ci_toolkit.stop import on_stop_signal, signal_name
 
 #: A controller may be restarting. After this long without an answer, the jobs are left running.
@@ -47,7 +47,11 @@ class Driver:
                     raise InputError(
                         f"another process is driving {self._folder}. Stop it first."
                     ) from None
-            self._submit([part for part, tries in self._state.tries.items() if not tries])
+            try:
+                self._submit([part for part, tries in self._state.tries.items() if not tries])
+            except HostError:
+                self._cancel()
+                raise
             if detach and not self.signal:
                 return None
             self._watch()
@@ -65,8 +69,10 @@ class Driver:
         self.signal = self.signal or number
 
     def _submit(self, parts: Sequence[str]) -> None:
-        if not parts:
-            return
+        for start in range(0, len(parts), LONGEST_ARRAY):
+            self._submit_array(parts[start : start + LONGEST_ARRAY])
+
+    def _submit_array(self, parts: Sequence[str]) -> None:
         state = self._state
         new = {part: Try(state.rounds, index, "") for index, part in enumerate(parts)}
         for part, attempt in new.items():
@@ -148,6 +154,8 @@ class Driver:
 
     def _cancel(self) -> None:
         ids = {attempt.job_id for attempt in self._open().values()}
+        if not ids:
+            return
         deadline = time.monotonic() + _CANCEL_PATIENCE
         try:
             client.cancel(ids)

@@ -5,6 +5,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,7 @@ from ci_toolkit.model.config import Slurm
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Result, Run
-from ci_toolkit.partition import partition_linked
+from ci_toolkit.partition.plan import MAX_PARTS, shrinking_chunks
 from ci_toolkit.repo.files import read_text, write_whole
 from ci_toolkit.runner.execute import unstarted
 from ci_toolkit.slurm import TASK_VARIABLE
@@ -23,7 +24,7 @@ FORMAT = 1
 FILE = "slurm.json"
 CHUNKS_PER_SLOT = 4
 #: Slurm's default MaxArraySize is 1001.
-_MOST_CHUNKS = 1000
+LONGEST_ARRAY = 1000
 _SPARE_SECONDS = 600
 
 
@@ -48,7 +49,7 @@ class Try(msgspec.Struct):
         return f"tasks/{self.round}-{self.index}"
 
 
-class State(msgspec.Struct, kw_only=True):
+class State(msgspec.Struct, kw_only=True, dict=True):
     format: int = FORMAT
     #: With one part for each chunk, longest first, and every job pending.
     run: Run
@@ -61,6 +62,10 @@ class State(msgspec.Struct, kw_only=True):
     @property
     def job_name(self) -> str:
         return f"ci-toolkit-{self.run.run_id}"
+
+    @cached_property
+    def pending(self) -> dict[str, Result]:
+        return {result.id: result for result in self.run.results}
 
     def save(self, folder: Path) -> None:
         write_whole(folder / FILE, msgspec.json.encode(self))
@@ -90,23 +95,18 @@ class State(msgspec.Struct, kw_only=True):
 def new_state(
     work: Work, settings: Slurm, slots: int, arguments: Sequence[str], run_id: str
 ) -> State:
-    estimates = {job.id: job.est_time for job in work.jobs}
+    estimates = {job.id: job.est_time for job in work.jobs if job.skip is None}
     links = {job.id: job.cell.after for job in work.jobs if job.cell}
-    skipped = [job.id for job in work.jobs if job.skip is not None]
-    count = min(
-        settings.chunks or CHUNKS_PER_SLOT * slots, len(estimates) - len(skipped), _MOST_CHUNKS
-    )
-    plan = partition_linked(estimates, links, count, skipped)
-    longest_first = sorted(
-        filter(plan.parts.__getitem__, plan.parts), key=lambda p: -plan.est_times[p]
-    )
-    chunks = {
-        f"{n + 1}/{len(longest_first)}": plan.parts[part] for n, part in enumerate(longest_first)
-    }
+    slots = min(slots, settings.chunks or slots, MAX_PARTS)
+    waves = settings.chunks // slots if settings.chunks else CHUNKS_PER_SLOT
+    listed = shrinking_chunks(estimates, links, slots, waves)
+    longest = sum(estimates[id] for id in listed[0])
+    listed[-1] += tuple(job.id for job in work.jobs if job.skip is not None)
+    chunks = {f"{number + 1}/{len(listed)}": ids for number, ids in enumerate(listed)}
     setup = sum(step.timeout for job in work.setup for step in job.steps)
-    minutes = math.ceil((2 * max(plan.est_times.values()) + setup + _SPARE_SECONDS) / 60)
+    minutes = math.ceil((2 * longest + setup + _SPARE_SECONDS) / 60)
     return State(
-        run=unstarted(replace(work, plan=plan.fingerprint, planned=chunks, warnings=()), run_id),
+        run=unstarted(replace(work, planned=chunks, warnings=()), run_id),
         settings=replace(settings, time=settings.time or str(minutes)),
         cwd=str(Path.cwd()),
         command=(sys.executable, "-P", "-m", "ci_toolkit", *arguments),

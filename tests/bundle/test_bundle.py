@@ -12,6 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ci_toolkit.bundle import Entry, write_zip
+from ci_toolkit.bundle.entries import FILE
 from ci_toolkit.bundle.templates import fill_template
 from ci_toolkit.bundle.unpack import unpack_bundle
 from ci_toolkit.model.errors import InputError
@@ -116,13 +118,14 @@ def test_globs_and_renames(repo):
     assert names(repo / "b.zip") == ["d", "doc/c.txt", "lib/a.so", "lib/sub/b.so", "MANIFEST.toml"]
 
 
-def test_a_file_over_4_gb(repo):
-    with repo.write("big", "").open("wb") as file:
-        file.seek(2**32 + 5)
-        file.write(b"end")
-    bundle(repo, "{from = 'big'}")
-    with zipfile.ZipFile(repo / "b.zip") as archive, archive.open("big") as big:
-        assert sum(map(len, iter(lambda: big.read(1 << 24), b""))) == 2**32 + 8
+def test_files_past_the_limit_of_plain_zip(repo, monkeypatch):
+    """With that limit lowered from 2 GiB, which saves a minute."""
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1 << 20)
+    content = b"weights " * (1 << 19)
+    write_zip([Entry("big", FILE, len(content), repo.write("big", content))], repo / "b.zip")
+    with zipfile.ZipFile(repo / "b.zip") as archive:
+        assert archive.getinfo("big").extract_version == zipfile.ZIP64_VERSION
+        assert archive.read("big") == content
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from tests.harness import NOXFILE, PROJECT, wait_until
 
 KEY = "qdc-s3cret"
-QUICK = "poll = 0.02\ncapacity_poll = 0.02\nretry_wait = 0.01\ncapacity_wait = 0.5\nlog_wait = 0.5\nno_logs_wait = 0.2\n"
+QUICK = "retries = 4\npoll = 0.02\ncapacity_poll = 0.02\nretry_wait = 0.01\ncapacity_wait = 0.5\nlog_wait = 0.5\nno_logs_wait = 0.2\n"
 
 
 def junit(**cases):

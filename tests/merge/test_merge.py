@@ -43,6 +43,9 @@ def test_parts_that_add_up_give_one_green_verdict(parts):
     ]
     assert parts.log("a.py") == "log of a\n" and "4 passed" in (parts / "summary.md").read_text()
     assert ElementTree.parse(parts / "out/junit.xml").getroot().get("tests") == "4"
+    assert {timing["run"] for timing in parts.json("parse", "out", "out/junit.xml")["timings"]} == {
+        parts.report(f"parts/{n}")["run_id"] for n in (1, 2)
+    }
     assert "2/2 cpu 0" in (parts / "out/report.html").read_text()
 
 

@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_toolkit.partition import partition
+from ci_toolkit.partition.plan import shrinking_chunks
 
 ESTIMATES = st.dictionaries(
     st.text("abZé/", min_size=1, max_size=4),
@@ -47,3 +48,11 @@ def test_swaps_beat_longest_first():
 def test_the_fingerprint_covers_files_estimates_and_count():
     plans = [({"a": 1}, 2), ({"b": 1}, 2), ({"a": 2}, 2), ({"a": 1}, 3)]
     assert len({partition(*plan).fingerprint for plan in plans}) == 4
+
+
+@given(ESTIMATES, st.integers(1, 5), st.integers(1, 4))
+def test_chunks_are_complete_bounded_in_number_and_longest_first(estimates, slots, waves):
+    chunks = shrinking_chunks(estimates, {}, slots, waves)
+    assert sorted(id for chunk in chunks for id in chunk) == sorted(estimates)
+    lengths = [sum(estimates[id] for id in chunk) for chunk in chunks]
+    assert lengths == sorted(lengths, reverse=True) and len(chunks) <= slots * waves

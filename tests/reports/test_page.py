@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from ci_toolkit.model.result import Status
+from ci_toolkit.reports import charts
 from tests.harness import need
 from tests.reports.runs import HOSTILE, failing_cases, result, run_of
 
@@ -119,3 +120,22 @@ def test_10000_jobs_sort_and_filter_by_keyboard(repo, opened):
     assert column(page) == ["t77.py"]
     page.locator(".rows .last").press("Enter")
     assert page.evaluate("document.activeElement.cells[0].textContent") == "t9998.py"
+
+
+def test_in_a_very_large_run_rows_of_passes_are_joined_but_gaps_and_failures_stay(monkeypatch):
+    monkeypatch.setattr(charts, "_MOST_BARS", 3)
+    starts = {"a": 0, "b": 1, "bad": 2, "c": 3, "after a gap": 6, "d": 7, "last": 8}
+    run = run_of(
+        *(
+            result(id, Status.FAILED if id == "bad" else Status.PASSED, at)
+            for id, at in starts.items()
+        )
+    )
+    (row,) = charts.timeline(run).rows
+    assert [(bar.result.id, bar.more) for bar in row.bars] == [
+        ("a", 1),
+        ("bad", 0),
+        ("c", 0),
+        ("after a gap", 1),
+        ("last", 0),
+    ]

@@ -48,6 +48,7 @@ FILES = {
     "script_skiptest": (PASSING + "raise unittest.SkipTest('no gpu')" + UNITTEST, "skipped", "no gpu", {}),
     "inner_run_is_its_own": (FAILING + f"class Outer(unittest.TestCase):\n    def test_a(self): assert not unittest.TextTestRunner().run({SUITE}).wasSuccessful()" + MAIN + "unittest.main(defaultTest='Outer')", "passed", "", {"passed": 1}),
     "output_is_not_believed": ("print('1 failed'); print('Ran 0 tests')", "passed", "neither pytest nor unittest", {}),
+    "a_fork_raises": ("if not os.fork(): raise OSError\nos.wait()", "passed", "neither", {}),
     "plain_script_failing": ("sys.exit(3)", "failed", "exit status 3", {}),
     "uncaught": ("raise ValueError('é')", "failed", "ValueError: é", {}),
     "crash": ("import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.kill(os.getpid(), 11)", "failed", "SIGSEGV", {}),

@@ -3,15 +3,26 @@ const PAGE = 300;
 const [table, filter, state, more, count] = ["jobs", "filter", "status", "more", "count"].map(
   (id) => document.getElementById(id),
 );
-// Only the rows in view stay in the document, which keeps 10,000 jobs quick.
-const rows = Array.from(table.tBodies[0].rows, (element) => ({
-  element,
-  text: Array.from(element.cells, (cell) => cell.textContent).join(" ").toLowerCase(),
-  keys: Array.from(element.cells, (cell) =>
-    "value" in cell.dataset ? Number(cell.dataset.value) : cell.textContent.trim(),
-  ),
+const rows = JSON.parse(document.getElementById("rows").textContent).map(([number, cells, ...times]) => ({
+  id: `job-${number}`,
+  cells,
+  text: cells.join(" ").toLowerCase(),
+  keys: [...cells.slice(0, 2), ...times, ...cells.slice(4)],
 }));
 let shown = PAGE;
+
+// Only the rows in view are built, which keeps 10,000 jobs quick.
+function build(row) {
+  const element = Object.assign(document.createElement("tr"), { id: row.id, tabIndex: -1 });
+  row.cells.forEach((text, column) => {
+    const cell = element.insertCell();
+    cell.className = table.tHead.rows[0].cells[column].className;
+    const span = Object.assign(document.createElement("span"), { textContent: text });
+    if (column === 1) span.className = `badge ${text}`;
+    cell.append(span);
+  });
+  return element;
+}
 
 function draw(limit) {
   const words = filter.value.toLowerCase().split(/\s+/);
@@ -19,7 +30,7 @@ function draw(limit) {
     (row) => (!state.value || row.keys[1] === state.value) && words.every((word) => row.text.includes(word)),
   );
   shown = Math.min(limit, matching.length);
-  table.tBodies[0].replaceChildren(...matching.slice(0, shown).map((row) => row.element));
+  table.tBodies[0].replaceChildren(...matching.slice(0, shown).map(build));
   count.textContent = `${shown} of ${matching.length} shown`;
   more.hidden = shown === matching.length;
 }
@@ -49,11 +60,11 @@ document.getElementById("timeline")?.addEventListener("click", (event) => {
     why.open = true;
     return why.firstElementChild.focus();
   }
-  const row = rows.find((candidate) => candidate.element.id === id);
+  const row = rows.find((candidate) => candidate.id === id);
   filter.value = row.keys[0];
   state.value = "";
   draw(rows.length);
-  row.element.focus();
+  document.getElementById(id).focus();
 });
 
 filter.addEventListener("input", () => draw(PAGE));

@@ -1,0 +1,103 @@
+"""The manual's commands, configs and programs are run, page by page, in a copy of the project."""
+
+import contextlib
+import inspect
+import re
+import shutil
+import sys
+
+import msgspec
+import pytest
+
+from ci_toolkit.commands import SUMMARIES
+from ci_toolkit.config import load_config
+from ci_toolkit.config.document import Document
+from ci_toolkit.model import config, result
+from tests.harness import PROJECT, need
+from tests.stand_ins.github import TOKEN, GitHub, actions_log
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+INSTALL = re.compile(r"python3 -m venv .* && pip install [^&]* && ")
+#: Other tests run these against a real engine, a real cluster and a stand-in SDK.
+ONLY_PLANNED = re.compile(r"[tg]pu-tests|--slurm|--device SM")
+#: These tests themselves, and the benchmarks.
+NOT_RUN = re.compile(r"nox -s lint tests|python -m benchmarks")
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda page: page.name
+)
+def test_commands_and_programs_run(repo, page):
+    shutil.copytree(PROJECT / "examples", repo / "examples")
+    for name in ("pyproject.toml", "noxfile.py", "tasks.py", ".gitignore"):
+        shutil.copy(PROJECT / name, repo.root)
+    repo.git("remote", "add", "origin", "https://github.com/o/r")
+    repo.commit()
+    repo.tool("sinfo", "#!/bin/sh\nexit 1")
+    with contextlib.closing(GitHub()) as github:
+        github.add_run(("runtime-1gpu", "success", actions_log("filename='/w/a.py', elapsed=1,")))
+        hidden = dict.fromkeys(["CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"], "")
+        repo.env |= {
+            "GITHUB_API_URL": github.url,
+            "GH_TOKEN": TOKEN,
+            "DOCKER_HOST": f"unix://{repo.root.parent}/none",
+            **hidden,
+        }
+        for block in blocks(page, "sh"):
+            if "presmoke" in block:
+                need(shutil.which("cmake") and shutil.which("cc"), "cmake and a C compiler")
+            lines = [
+                INSTALL.sub("", line.partition("  #")[0])
+                for line in block.splitlines()
+                if not NOT_RUN.search(line)
+            ]
+            planned = [
+                re.sub(r"( -- -k .*)?$", r" --dry-run\1", line, count=1)
+                if ONLY_PLANNED.search(line)
+                else line
+                for line in lines
+            ]
+            repo.cli("-ec", "\n".join(planned), program="bash")
+        for program in blocks(page, "python"):
+            repo.cli(repo.write("sample.py", program), program=sys.executable)
+
+
+def test_config_samples_load(tmp_path):
+    samples = [sample for page in PAGES for sample in blocks(page, "toml")]
+    assert len(samples) > 5
+    for sample in samples:
+        (tmp_path / "ci.toml").write_text(sample)
+        if "example.toml" in sample.partition("\n")[0]:
+            document = Document(tmp_path / "ci.toml")
+            document.convert(document.table, config.Example)
+        else:
+            load_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("module", "page"), [(config, "config.md"), (result, "results.md")], ids=["config", "results"]
+)
+def test_every_key_is_in_the_reference(module, page):
+    text = (PROJECT / "docs" / page).read_text()
+    tables = [
+        t
+        for t in vars(module).values()
+        if inspect.isclass(t) and issubclass(t, msgspec.Struct) and t is not config.Config
+    ]
+    keys = {key for table in tables for key in getattr(table, "__struct_encode_fields__", ())}
+    assert {key for key in keys if not re.search(rf"`\[?{key}\b", text)} == set()
+
+
+def test_links_lead_somewhere_and_every_page_and_command_is_listed():
+    readme = PAGES[0].read_text()
+    for page in PAGES:
+        assert all(
+            (page.parent / target).exists()
+            for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+        ), page
+        assert page == PAGES[0] or f"docs/{page.name}" in readme
+    assert all(f"`{name}" in (PROJECT / "docs/commands.md").read_text() for name in SUMMARIES)
