@@ -14,8 +14,8 @@ from ci_toolkit.github.address import PUBLIC, find_token
 from ci_toolkit.model.config import Config, Slurm
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.registration import Registration
+from ci_toolkit.repo.interpreter import interpreter
 from ci_toolkit.runner.leases import FOLDER_VARIABLE, Leases
-from ci_toolkit.suites.jobs import interpreter
 
 _ASK_PYTHON = (
     "import sys, importlib.util as u; print('%d.%d' % sys.version_info[:2], "

@@ -1,6 +1,5 @@
 """Builds the jobs that run one bundle on several devices, from one upload."""
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,8 +8,8 @@ from msgspec.structs import replace
 
 from ci_toolkit.cloud.qdc import KEY_VARIABLE
 from ci_toolkit.model.config import A_YEAR, Cloud, HostRules
-from ci_toolkit.model.job import Evidence, Job, Pool, Step, Work
-from ci_toolkit.suites.jobs import interpreter
+from ci_toolkit.model.job import Evidence, Job, Pool, Step, Work, helper_command
+from ci_toolkit.repo.interpreter import interpreter
 
 _LOCAL_POLL = 0.1
 
@@ -35,10 +34,9 @@ def cloud_work(
         )
 
     def step(action: str, order: Order, shown: str) -> Step:
-        module = ("-P", "-m", "ci_toolkit.cloud.helper")
         return Step(
             name=action,
-            argv=(sys.executable, *module, action, msgspec.json.encode(order).decode()),
+            argv=helper_command("ci_toolkit.cloud.helper", action, order),
             cwd=str(root),
             timeout=A_YEAR,  # The helper holds each of its waits to a deadline.
             pool="remote",

@@ -40,7 +40,7 @@ def fetch(flow: Flow, names: Iterable[str], folder: Path, settings: Cloud, mask:
                 zipped = file.peek(2).startswith((b"PK\x03\x04", b"PK\x05\x06"))
                 plain = iter(partial(file.read, 1 << 20), b"")
                 for inner, chunks in read_members(download) if zipped else [(name, plain)]:
-                    logs.files[save_new(folder, inner, _masked(chunks, mask))] = inner
+                    logs.files[save_new(folder, inner, mask.stream(chunks))] = inner
         except HostError as error:
             logs.faults.append(f"{name.rpartition('/')[2]}: {error}")
         download.unlink(missing_ok=True)
@@ -87,14 +87,6 @@ def _parsed(paths: Iterable[Path], logs: Logs) -> list[Case]:
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name.rpartition("/")[2], pattern) for pattern in patterns)
-
-
-def _masked(chunks: Iterable[bytes], mask: Mask) -> Iterator[bytes]:
-    held = b""
-    for chunk in chunks:
-        masked, held = mask.split(held + chunk)
-        yield masked
-    yield mask.whole(held)
 
 
 def _digest(path: Path) -> bytes:

@@ -64,7 +64,10 @@ class Where(NamedTuple):
         state = new_state(work, settings, slots, click.get_current_context().obj, run_id)
         if dry_run:
             click.echo(
-                "# " + shlex.join(["sbatch", *state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))])
+                "# "
+                + shlex.join(
+                    ["sbatch", *state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))]
+                )
             )
             click.echo(state.script(out.absolute() if out else Path("OUT")), nl=False)
             return 0

@@ -3,11 +3,9 @@
 import hashlib
 import math
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 import ci_toolkit
@@ -17,8 +15,9 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.job import REPORT, Device, Evidence, Job, Pool, Step
+from ci_toolkit.model.job import REPORT, Device, Evidence, Job, Pool, Step, helper_command
 
+_HELPER = "ci_toolkit.containers.helper"
 IMAGE_LIMIT = 3600.0
 _ON_CPU = {"JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
 
@@ -50,7 +49,7 @@ class Box:
         spec = Spec(container=self._container)
         step = Step(
             name="image",
-            argv=_helper("image", spec),
+            argv=helper_command(_HELPER, "image", spec),
             cwd=str(self._root),
             timeout=IMAGE_LIMIT,
             pool="cpu",
@@ -100,7 +99,10 @@ class Box:
         )
         return replace(
             step,
-            argv=(*_helper("run", spec), *([REPORT] if step.evidence is Evidence.JUNIT else [])),
+            argv=(
+                *helper_command(_HELPER, "run", spec),
+                *([REPORT] if step.evidence is Evidence.JUNIT else []),
+            ),
             cwd=str(self._root),
             env=hidden,
             # The entry script holds the tests to their own limit.
@@ -109,11 +111,6 @@ class Box:
             helper=True,
             shown="\n".join([*host_setup, spec.holding(example[: step.width]).run_line()]),
         )
-
-
-def _helper(action: str, spec: Spec) -> tuple[str, ...]:
-    module = ("-P", "-m", "ci_toolkit.containers.helper")
-    return (sys.executable, *module, action, msgspec.json.encode(spec).decode())
 
 
 def _without_accelerator(container: Container) -> Container:

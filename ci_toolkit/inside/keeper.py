@@ -30,7 +30,6 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
     bell = Bell()
     while message := wire.receive(channel):
         request, descriptors = message
-        began = time.monotonic()
         try:
             os.chdir(request["cwd"])
             pid = os.fork() if request["fork"] else _spawn(request, descriptors, inherited)
@@ -44,7 +43,6 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
                 return request
             step = tree.Tree(pid, bell, adopting)
             report = _watch(step, request, bell, channel)
-            report["duration"] = time.monotonic() - began
             report["survivors"] = step.end(request["grace"])
             report["exit_code"] = step.exit_code
             if report["survivors"]:

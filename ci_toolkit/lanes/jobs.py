@@ -11,11 +11,11 @@ from ci_toolkit.containers.steps import Box
 from ci_toolkit.devices.allot import Allotment
 from ci_toolkit.lanes.commands import pytest_command, setup_commands
 from ci_toolkit.lanes.split import split
-from ci_toolkit.model.config import A_YEAR, Config, Lane
+from ci_toolkit.model.config import A_YEAR, Config, Lane, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.job import REPORT, Evidence, Job, Pool, Step, Work
 from ci_toolkit.partition import Part
-from ci_toolkit.suites.jobs import combined_rules, interpreter
+from ci_toolkit.repo.interpreter import interpreter
 
 #: xunit1 is the dialect that names each test's file and line.
 _REPORTING = ("-o", "junit_family=xunit1", "--junitxml", REPORT)

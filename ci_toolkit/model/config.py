@@ -1,6 +1,7 @@
 """The keys of ci.toml, with their types and defaults. docs/config.md says what each does."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -35,6 +36,20 @@ class HostRules(Table, frozen=True):
     busy_wait: Seconds = 60
     reserved_ports: tuple[tuple[Port, Port], ...] = ((10000, 29999),)
     secrets: Texts = ()
+
+
+def combined_rules(rules: Sequence[HostRules]) -> HostRules:
+    """Rules that satisfy each of several suites in one run."""
+    if not rules:
+        return HostRules()
+    memory_limits = [rule.busy_memory_mb for rule in rules]
+    return HostRules(
+        lease_timeout=max(rule.lease_timeout for rule in rules),
+        busy_memory_mb=max(memory_limits) if all(memory_limits) else 0,
+        busy_wait=max(rule.busy_wait for rule in rules),
+        reserved_ports=tuple({ports for rule in rules for ports in rule.reserved_ports}),
+        secrets=tuple({name for rule in rules for name in rule.secrets}),
+    )
 
 
 class Runnable(HostRules, frozen=True):

@@ -1,8 +1,9 @@
 """What to run, apart from how it runs."""
 
+import sys
 from enum import Enum, auto
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from ci_toolkit.model.config import HostRules
 
@@ -82,6 +83,11 @@ class Step(Struct, frozen=True, kw_only=True):
     stage: str = ""
     #: The command as a person would type it, where that is not `argv`.
     shown: str = ""
+
+
+def helper_command(module: str, action: str, order: Struct) -> tuple[str, ...]:
+    """The `argv` of a helper step. -P, so that nothing in the user's folder shadows our imports."""
+    return (sys.executable, "-P", "-m", module, action, json.encode(order).decode())
 
 
 class Retry(Struct, frozen=True):

@@ -8,13 +8,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ci_toolkit.devices.allot import Allotment, cpu_count
-from ci_toolkit.model.config import Pipeline, PipelineStep
+from ci_toolkit.model.config import Pipeline, PipelineStep, combined_rules
 from ci_toolkit.model.job import RESTORE_VARIABLE, Cell, Job, Pool, Step, Work
 from ci_toolkit.pipelines.cells import Planned
 from ci_toolkit.pipelines.placeholders import fill_command, fill_text
 from ci_toolkit.repo.files import STATE_FOLDER, slug
 from ci_toolkit.runner.execute import new_run_id
-from ci_toolkit.suites.jobs import combined_rules
 
 #: Every other mode is the name of a backend.
 HOST_MODES = ("cpu", "sim")

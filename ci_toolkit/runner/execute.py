@@ -65,12 +65,13 @@ def execute(
             _set_up(engine, work.setup)
             results = tuple(sorted(engine.run(work.jobs), key=lambda result: result.id))
             wall = round(engine.now(), 3)
+        cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         run = replace(
             run,
             finished=True,
             passed=not engine.halted and all(result.status.green for result in results),
             duration_s=wall,
-            reason=str(engine.fault or engine.halted),
+            reason=str(engine.fault or (engine.halted if cut_short else "")),
             warnings=tuple(warnings),
             lower_bound_s=lower_bound(results, work.pools),
             device_use=device_use(results, work.pools, wall),

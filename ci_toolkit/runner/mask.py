@@ -1,7 +1,7 @@
 """Hides secrets in text and in a stream, even where a chunk ends in the middle of one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ci_toolkit.model.job import Work
 
@@ -31,6 +31,13 @@ class Mask:
 
     def whole(self, data: bytes) -> bytes:
         return self._pattern.sub(STARS, data) if self._pattern else data
+
+    def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        held = b""
+        for chunk in chunks:
+            masked, held = self.split(held + chunk)
+            yield masked
+        yield self.whole(held)
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:
         """What can be shown now, masked, and an end to hold back as it may begin a secret."""

@@ -50,7 +50,6 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
 class Ending(msgspec.Struct, frozen=True):
     end: Literal["exited", "timeout", "stopped", "unstarted", "lost"]
     exit_code: int | None = None
-    duration: float = 0.0
     error: str = ""
     #: Processes that SIGKILL did not end.
     survivors: tuple[int, ...] = ()

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,13 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices.allot import Allotment, cpu_count
-from ci_toolkit.model.config import Container, HostRules, Suite
+from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.job import Evidence, Job, OnFailure, Pool, Retry, Step, WarmStart, Work
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.entry import needs_pytest
 from ci_toolkit.registry.select import skip_reason
 from ci_toolkit.repo.globs import file_matcher
+from ci_toolkit.repo.interpreter import interpreter
 from ci_toolkit.runner.supervisor import START_SCRIPT
 from ci_toolkit.suites.choose import Chosen
 
@@ -78,20 +78,6 @@ def suite_work(chosen: Chosen, ids: Sequence[str], suites: Mapping[str, Suite], 
         else None,
         notes=chosen.notes,
         warnings=(*host.allotment.warnings, *_tight_limits(jobs)),
-    )
-
-
-def combined_rules(rules: Sequence[HostRules]) -> HostRules:
-    """Rules that satisfy each of several suites in one run."""
-    if not rules:
-        return HostRules()
-    memory_limits = [rule.busy_memory_mb for rule in rules]
-    return HostRules(
-        lease_timeout=max(rule.lease_timeout for rule in rules),
-        busy_memory_mb=max(memory_limits) if all(memory_limits) else 0,
-        busy_wait=max(rule.busy_wait for rule in rules),
-        reserved_ports=tuple({ports for rule in rules for ports in rule.reserved_ports}),
-        secrets=tuple({name for rule in rules for name in rule.secrets}),
     )
 
 
@@ -202,14 +188,6 @@ class _SuiteRunner:
 
 def time_limit(suite: Suite, est_time: float) -> float:
     return suite.timeout or max(DEFAULT_TIMEOUT, 2 * est_time)
-
-
-def interpreter(name: str, root: Path, env: Mapping[str, str]) -> str:
-    """Links are not followed, since a virtual environment is known by its path."""
-    if "/" in name:
-        return os.path.abspath(root / os.path.expanduser(name))
-    found = shutil.which(name, path=env.get("PATH"))
-    return os.path.abspath(found) if found else name
 
 
 def _rerun(file: Registration, ambiguous: bool, flags: Sequence[str]) -> str:

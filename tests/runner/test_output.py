@@ -165,10 +165,7 @@ def test_secrets_appear_in_no_log_or_report(repo):
     st.lists(st.text("abc", max_size=6)),
 )
 def test_masking_does_not_depend_on_where_chunks_end(secrets, chunks):
-    mask, shown, held = Mask(secrets), b"", b""
-    for chunk in chunks:
-        safe, held = mask.split(held + chunk.encode())
-        shown += safe
-    shown += mask.whole(held)
+    mask = Mask(secrets)
+    shown = b"".join(mask.stream(chunk.encode() for chunk in chunks))
     assert not any(secret.encode() in shown for secret in secrets)
     assert shown == mask.whole("".join(chunks).encode())
