@@ -39,7 +39,8 @@ def warn(text: str) -> None:
 
 
 def stdout_screen() -> Screen:
-    sys.stdout.flush()
+    with suppress(OSError):  # The reader has left, which Screen copes with.
+        sys.stdout.flush()
     return Screen(sys.stdout.buffer, os.environ)
 
 

@@ -3,8 +3,10 @@
 import fcntl
 import os
 import signal
+import struct
 import subprocess
 import sys
+import termios
 
 import psutil
 import pytest
@@ -191,7 +193,8 @@ def test_a_console_that_nobody_reads_does_not_hold_up_a_stop(repo):
     repo.register("a.py", "mark('up', os.getpid())\nwhile True: print('x' * 9999)")
     toolkit = repo.start("run", "s", "--out", "out")
     pid = int(repo.wait_for("up"))
-    wait_until(lambda: sum(log.stat().st_size for log in repo.root.glob("out/logs/*.log")) > 60_000)
+    unread = lambda: struct.unpack("i", fcntl.ioctl(toolkit.stdout, termios.FIONREAD, b"    "))[0]  # noqa: E731
+    wait_until(lambda: unread() > 30_000)
     toolkit.terminate()
     assert toolkit.wait(30) == 143
     assert not alive(pid) and repo.report()["finished"]
