@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import signal
 import zipfile
@@ -109,6 +110,8 @@ def test_the_submit_is_llama_cpps_and_every_state_and_passing_fault_is_got_throu
         files=[None, [], "all"],
         download=["error page", "file"],
     )
+    patient = re.sub(r"_wait = 0\.[25]", "_wait = 60", (phone / "ci.toml").read_text())
+    phone.write("ci.toml", patient)
     result = run(phone, "--job-timeout", "150")
     assert (result["id"], result["status"], result["remote_id"]) == ("SM8750", "passed", "42")
     submit = calls(phone, "submit")[-1]

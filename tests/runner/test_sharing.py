@@ -157,14 +157,19 @@ def test_a_nested_run_uses_its_jobs_leases(repo):
 
 
 def test_locks_and_exclusive_files_keep_files_apart(repo):
+    meeting = {
+        "alone": "",
+        "port": "mark('port'); until('free')",
+        "free": "mark('free'); until('port')",
+    }
     for name in ("alone", "port_a", "port_b", "free"):
-        repo.register(f"test/{name}.py", "time.sleep(0.2)")
+        repo.register(f"test/{name}.py", f"{meeting[name.partition('_')[0]]}\ntime.sleep(0.2)")
     repo.write(
         "ci.toml", "[defaults]\njobs = 4\nexclusive = ['test/alone.py']\nlocks = {p = ['port_*']}"
     )
     alone, free, port_a, port_b = repo.run("s").values()
     assert not any(overlap(alone, other) for other in (free, port_a, port_b))
-    assert not overlap(port_a, port_b) and overlap(free, port_a)
+    assert not overlap(port_a, port_b) and (overlap(free, port_a) or overlap(free, port_b))
 
 
 def test_setup_runs_once_first_and_with_no_device(repo):
@@ -188,7 +193,7 @@ def order_of(results):
 
 def test_history_orders_dispatch_but_never_moves_a_file_between_parts(repo):
     repo.register("quick.py", est=100)
-    repo.register("slow.py", "time.sleep(1)", est=1)
+    repo.register("slow.py", "time.sleep(2)", est=1)
     plan = repo.json("plan", "s", "--parts", "2")
     assert order_of(repo.run("s")) == ["quick.py", "slow.py"]
     assert order_of(repo.run("s")) == ["slow.py", "quick.py"]
