@@ -44,11 +44,7 @@ FILES = {
         atexit.register(print, "at exit")
         threading.Thread(target=lambda: (time.sleep(0.2), print("thread"))).start()
     """,
-    "unflushed": """
-        import gzip
-        plain, packed = open("plain.txt", "w"), gzip.open("packed.gz", "wt")
-        plain.write("kept"), packed.write("kept")
-    """,
+    "unflushed": "plain = open('plain.txt', 'w'); plain.write('kept')",
     "multiprocessing": """
         import multiprocessing
         def square(n): return n * n
@@ -79,7 +75,6 @@ def test_files_give_the_same_results_warm_and_cold(repo):
         results = repo.run("s", "--devices", "3", "--continue-on-error", *flags, status=1)
         seen.append({id: (r["status"], r["exit_code"], repo.log(id)) for id, r in results.items()})
         assert (repo / "plain.txt").read_text() == "kept"
-        assert gzip.decompress((repo / "packed.gz").read_bytes()) == b"kept"
         assert (len((repo / "imports").read_text()) < len(FILES)) is bool(flags)
     assert seen[0] == seen[1] == seen[2]
     assert [id for id, row in seen[0].items() if row[0] != "passed"] == [
@@ -115,6 +110,14 @@ def test_a_forked_files_own_objects_are_finalised(repo):
     )
     repo.run("s", "--preload", "unittest")
     assert repo.log("a.py") == "stopped\n"
+
+
+def test_fast_exit_completes_a_compressed_file_that_was_left_open(repo):
+    repo.register(
+        "a.py", "import gzip\npacked = gzip.open('packed.gz', 'wt'); packed.write('kept')"
+    )
+    repo.run("s", "--preload", "unittest", "--fast-exit")
+    assert gzip.decompress((repo / "packed.gz").read_bytes()) == b"kept"
 
 
 def test_preload_exclude_runs_a_file_cold(repo):
