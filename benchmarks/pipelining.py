@@ -65,10 +65,10 @@ def write(folder: Path, cells: Times) -> Path:
     repository(folder, "[pipelines.p]\nexamples = ['e*']\nmodes = ['npu']\n")
     tests = []
     for number, cell in enumerate(cells):
-        (folder / f"e{number}").mkdir()
+        (folder / f"e{number:03}").mkdir()  # So that every contender meets them in one order.
         kinds = list(zip(("make", "run", "verify"), cell, strict=True))
         steps = ", ".join(f"{{kind = '{kind}', command = 'sleep {time}'}}" for kind, time in kinds)
-        (folder / f"e{number}/example.toml").write_text(f"steps = [{steps}]")
+        (folder / f"e{number:03}/example.toml").write_text(f"steps = [{steps}]")
         for stage, (kind, time) in enumerate(kinds):
             name = f"{kind}{number}"
             needs = f"FIXTURES_REQUIRED {kinds[stage - 1][0]}{number}" if stage else ""

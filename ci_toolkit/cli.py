@@ -1,5 +1,6 @@
 """The `ci-toolkit` program. nox sessions and invoke tasks come through `dispatch` too."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import NoReturn
 import click
 
 from ci_toolkit import __version__, commands
-from ci_toolkit.model.errors import HostError, Interrupted, ToolkitError
+from ci_toolkit.model.errors import HostError, InputError, Interrupted, ToolkitError, nearest
 from ci_toolkit.stop import on_stop_signal
 
 
@@ -17,7 +18,12 @@ class _Program(click.Group):
         return list(commands.SUMMARIES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return commands.load(cmd_name) if cmd_name in commands.SUMMARIES else None
+        if cmd_name in commands.SUMMARIES:
+            return commands.load(cmd_name)
+        if not ctx.resilient_parsing and not cmd_name.startswith("-"):
+            advice = nearest(cmd_name, commands.SUMMARIES)
+            raise InputError(f"there is no command {cmd_name!r}. {advice}")
+        return None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -52,7 +58,10 @@ def dispatch(arguments: Sequence[str]) -> int:
 
 
 def main() -> NoReturn:
+    # We make many objects and hardly any cycle, so most collections would only cost time.
+    gc.set_threshold(100_000)
     status = dispatch(sys.argv[1:])
+    gc.freeze()
     try:
         sys.stdout.flush()
     except OSError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import socket
@@ -82,6 +83,33 @@ def docker_engine():
         finally:
             daemon.terminate()
             daemon.wait(60)
+
+
+@contextlib.contextmanager
+def image_registry(folder):
+    """Yields the host and port of an empty registry."""
+    need(shutil.which("docker-registry"), "docker-registry")
+    address = ("127.0.0.1", free_ports(1)[0])
+    settings = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(folder / "images")}},
+        "http": {"addr": "{}:{}".format(*address)},
+    }
+    (folder / "registry.yml").write_text(json.dumps(settings))
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(address) == 0
+
+    with (folder / "registry.log").open("w") as log:
+        command = ["docker-registry", "serve", folder / "registry.yml"]
+        server = subprocess.Popen(command, stdout=log, stderr=log)
+    try:
+        wait_until(listening)
+        yield settings["http"]["addr"]
+    finally:
+        server.terminate()
+        server.wait(30)
 
 
 SLURM_CONF = """\

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from wcmatch import glob
 
 from ci_toolkit.devices.allot import cpu_count
-from ci_toolkit.model.config import Suite
+from ci_toolkit.model.config import Settings, Suite
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.lexer import Code
 from ci_toolkit.repo.files import read_bytes
@@ -53,12 +53,21 @@ def propose(root: Path, registrations: Sequence[Registration]) -> dict[str, Any]
     }
 
 
+def as_settings(tables: Mapping[str, Any]) -> Settings:
+    """What a proposal would mean, once written."""
+    defaults = tables.get("defaults", {})
+    suites = {
+        name: msgspec.convert(defaults | own, Suite) for name, own in tables["suites"].items()
+    }
+    return Settings(suites=suites)
+
+
 def savings(
-    tables: Mapping[str, Any], registrations: Sequence[Registration], devices: Mapping[str, int]
+    settings: Settings, registrations: Sequence[Registration], devices: Mapping[str, int]
 ) -> Iterator[Saving]:
     """By the estimates, one file at a time against side by side. `devices` counts by backend."""
     for name, members in _grouped([r for r in registrations if r.disabled is None]).items():
-        suite = msgspec.convert(tables.get("defaults", {}) | tables["suites"][name], Suite)
+        suite = settings.suite(name)
         for backend in sorted({r.backend for r in members}):
             files = sorted((r for r in members if r.backend == backend), key=lambda r: -r.est_time)
             slots = slots_of(replace(suite, devices_per_host=devices[backend]))

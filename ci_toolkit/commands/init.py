@@ -6,12 +6,12 @@ from typing import Any
 import click
 import tomli_w
 
-from ci_toolkit.adopt.propose import propose, savings
+from ci_toolkit.adopt.propose import as_settings, propose, savings
 from ci_toolkit.commands import options
 from ci_toolkit.commands.execution import stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices import find_pool
-from ci_toolkit.model.config import task_name
+from ci_toolkit.model.config import Settings, task_name
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import scan
@@ -57,7 +57,9 @@ def command(pyproject: bool, dry_run: bool) -> int:
             write_whole(config.root / name, content)
     if found.findings or found.unregistered:
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
-    _show_savings(screen, tables, found.registrations)
+    _show_savings(
+        screen, config.settings if config.file else as_settings(tables), found.registrations
+    )
     return 0
 
 
@@ -81,13 +83,11 @@ def _config_file(root: Path, tables: dict[str, Any], pyproject: bool) -> tuple[s
     return path.name, new
 
 
-def _show_savings(
-    screen: Screen, tables: dict[str, Any], registrations: list[Registration]
-) -> None:
+def _show_savings(screen: Screen, settings: Settings, registrations: list[Registration]) -> None:
     backends = {r.backend for r in registrations}
     here = {b: 1 if b == "cpu" else len(find_pool(b, None, os.environ).devices) for b in backends}
     devices = {backend: count or _USUAL_HOST for backend, count in here.items()}
-    ranked = sorted(savings(tables, registrations, devices), key=lambda s: s.after - s.before)
+    ranked = sorted(savings(settings, registrations, devices), key=lambda s: s.after - s.before)
     if not ranked:
         screen.line("No file is registered yet: `ci-toolkit check --fix --suite NAME` does that.")
         return

@@ -1,4 +1,3 @@
-import gc
 from pathlib import Path
 
 import click
@@ -23,9 +22,6 @@ def command(dirs: tuple[Path, ...], out: Path | None, dry_run: bool) -> int:
     Example:
       ci-toolkit merge parts/ --out merged
     """
-    # Millions of objects and no cycle: the collector would only cost time.
-    gc.disable()
-    click.get_current_context().call_on_close(gc.enable)
     root, run_id = load_config().root, new_run_id()
     folder = root if dry_run else results_folder(root, out, run_id)
     if out and any(

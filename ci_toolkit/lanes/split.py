@@ -45,7 +45,9 @@ def read_durations(path: Path) -> dict[str, float]:
             content = dict(msgspec.convert(content, list[tuple[str, float]]))
         return {k: max(v, 0.0) for k, v in msgspec.convert(content, dict[str, float]).items()}
     except msgspec.DecodeError as error:
-        raise InputError(f"{path}: {error}. Write it again with --store-durations.") from error
+        raise InputError(
+            f"{path}: {error}. Delete it, and write it again with --store-durations."
+        ) from error
 
 
 def store_durations(lane: Lane, folder: Path, cases: Iterable[Case]) -> Path:

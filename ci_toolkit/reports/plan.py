@@ -19,6 +19,10 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
         screen.line(
             f"{heading}: {len(running)} to run ({total} estimated), {len(skipped)} skipped", "bold"
         )
+    for job in work.setup:
+        screen.line(f"  first {hide(job.id)}")
+        if commands and job.steps[0].shown:
+            _show_command(job.steps[0], screen, hide)
     rows = [("  run ", f"{job.est_time:g}s", job.id) for job in running]
     for job, row in zip(running, columns(rows, "<><"), strict=True):
         screen.line(row)
@@ -26,10 +30,6 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
             _show_command(step, screen, hide)
     for job in skipped:
         screen.line(f"  skip  {job.id}: {job.skip}")
-    for job in work.setup:
-        screen.line(f"  first {hide(job.id)}")
-        if commands and job.steps[0].shown:
-            _show_command(job.steps[0], screen, hide)
     used = {step.pool for job in running for step in job.steps}
     for pool in (pool for pool in work.pools if pool.name in used):
         ids = ",".join(device.id for device in pool.devices)

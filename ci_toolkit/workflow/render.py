@@ -8,7 +8,11 @@ import yaml
 from ci_toolkit.model.config import Workflow
 
 Table = dict[str, Any]
-CHECKOUT = {"uses": "actions/checkout@v4"}
+#: The first majors that run on Node 24: GitHub's runners no longer have Node 20.
+CHECKOUT = {"uses": "actions/checkout@v5"}
+UPLOAD = {"uses": "actions/upload-artifact@v6"}
+DOWNLOAD = {"uses": "actions/download-artifact@v7"}
+PATHS_FILTER = {"uses": "dorny/paths-filter@v4"}
 HEADER = "# Written by `ci-toolkit workflow`. Change the config and run that again.\n"
 
 

@@ -9,7 +9,17 @@ from typing import NamedTuple
 from ci_toolkit.model.config import Lane, Runnable, Settings, Suite, Workflow, task_name
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.suites.sizing import MATRIX_LIMIT
-from ci_toolkit.workflow.render import CHECKOUT, Table, around, as_yaml, labels, text
+from ci_toolkit.workflow.render import (
+    CHECKOUT,
+    DOWNLOAD,
+    PATHS_FILTER,
+    UPLOAD,
+    Table,
+    around,
+    as_yaml,
+    labels,
+    text,
+)
 
 OUT = "ci-results"
 _GITHUB_HOSTED = re.compile(r"(ubuntu|windows|macos)-")
@@ -97,11 +107,7 @@ def _command(entry: _Entry, name_is_taken: bool) -> str:
 
 def _changes(entries: Sequence[_Entry], workflow: Workflow) -> Table:
     filters = {e.id: [*e.settings.paths, workflow.file] for e in entries if e.settings.paths}
-    filtering = {
-        "id": "filter",
-        "uses": "dorny/paths-filter@v3",
-        "with": {"filters": text(as_yaml(filters))},
-    }
+    filtering = {"id": "filter", **PATHS_FILTER, "with": {"filters": text(as_yaml(filters))}}
     return {
         "name": "check-changes",
         "runs-on": "ubuntu-latest",
@@ -185,7 +191,7 @@ def _merge(entry: _Entry, workflow: Workflow, conditions: list[str]) -> Table:
         "timeout-minutes": _SPARE_MINUTES,
         "steps": around(
             workflow,
-            {"uses": "actions/download-artifact@v4", "with": download},
+            {**DOWNLOAD, "with": download},
             {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}"},
             _upload(entry.id),
         ),
@@ -194,7 +200,7 @@ def _merge(entry: _Entry, workflow: Workflow, conditions: list[str]) -> Table:
 
 def _upload(name: str) -> Table:
     details = {"name": name, "path": OUT, "overwrite": True}
-    return {"if": "always()", "uses": "actions/upload-artifact@v4", "with": details}
+    return {"if": "always()", **UPLOAD, "with": details}
 
 
 def _environment(own: Runnable, settings: Settings) -> dict[str, str]:

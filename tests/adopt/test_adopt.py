@@ -61,6 +61,11 @@ def test_init_proposes_a_config_and_shows_the_saving(tree):
     )
 
 
+def test_with_a_config_in_place_the_saving_is_that_of_the_config(tree):
+    tree.write("ci.toml", "[suites.runtime-1gpu]\ndevices = 4")
+    assert re.search(r"runtime-1gpu +40m00s +to +40m00s +1 at a time", tree.cli("init"))
+
+
 def test_init_never_overwrites_and_keeps_pyproject_byte_for_byte(tree):
     before = b"\xef\xbb\xbf[project]\r\nname  = 'x' # \xc3\xa9"
     tree.write("pyproject.toml", before)
@@ -186,6 +191,10 @@ def test_every_command_has_an_example_in_its_help(repo):
     for name in SUMMARIES:
         assert f"Example:\n    ci-toolkit {name}" in repo.cli(name, "--help")
     assert re.search(r"--dry-run", repo.cli("--help", "cloud", program="invoke", cwd=PROJECT))
+
+
+def test_an_unknown_command_names_the_nearest(repo):
+    assert "Did you mean `run`?" in repo.cli("rnu", status=2)
 
 
 def test_the_shell_completes_commands_flags_and_suites(tree):

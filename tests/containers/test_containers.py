@@ -2,6 +2,7 @@
 grant (SYS_RESOURCE, a large memlock, GPUs) is checked by creating and inspecting."""
 
 import fcntl
+import io
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import signal
 import stat
 import subprocess
 import sys
+import tarfile
 
 import msgspec
 import psutil
@@ -22,7 +24,7 @@ from ci_toolkit.lanes.jobs import LaneRun, lane_work
 from ci_toolkit.model.job import Device
 from tests.harness import PROJECT, TASKS, wait_until
 from tests.runner.test_output import read_until
-from tests.services import IMAGE
+from tests.services import IMAGE, image_registry
 
 pytestmark = pytest.mark.xdist_group("docker")
 HANGS = "import signal, time\ndef test_hangs():\n    signal.signal(15, signal.SIG_IGN); print('hanging'); time.sleep(300)"
@@ -189,6 +191,29 @@ def test_no_engine_no_image_and_no_node_each_have_their_own_message(repo, tpu):
     )
     shutil.rmtree(nodes)
     assert "no device node" in repo.cli("lane", "tpu-tests", status=3)
+
+
+def test_an_image_is_pulled_by_its_policy_with_progress(repo, engine, tpu, tmp_path):
+    layer = io.BytesIO()
+    with tarfile.open(fileobj=layer, mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("nothing"))
+
+    def output(policy, tag="1"):
+        # The image has no shell, so the lane gets no further than the start of its container.
+        tpu(image=f"image = '{name}:{tag}'", container=f"pull = '{policy}'")
+        return repo.cli("lane", "tpu-tests", status=3)
+
+    with image_registry(tmp_path) as address:
+        name = f"{address}/tiny"
+        engine.import_image_from_data(layer.getvalue(), name, "1")
+        assert "error" not in engine.push(name, "1")
+        engine.remove_image(f"{name}:1")
+        assert "is not here" in output("never") and not engine.images(name)
+        assert "Pull complete" in output("missing") and engine.images(name)
+        assert "Pulling" not in output("missing")
+        assert "Image is up to date" in output("always")
+        assert f"could not pull the image {name}:2" in output("missing", tag="2")
+        engine.remove_image(f"{name}:1")
 
 
 def test_shell_opens_in_the_same_surroundings(repo, tpu):

@@ -117,6 +117,8 @@ def test_parts_split_a_lane_by_file_from_either_durations_format(repo):
         f"tests/test_{name}.py" for name in "abcd"
     ]
     assert lane(repo, "--part", "1/2")["status"] == "passed"
+    repo.write("lib/.test_durations", "{")
+    assert "Delete it" in repo.cli("lane", "unit", "--part", "1/2", status=2)
 
 
 def test_changed_since_skips_only_what_git_knows_to_be_untouched(repo):

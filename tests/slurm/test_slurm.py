@@ -55,7 +55,20 @@ def test_nox_runs_files_on_both_nodes_each_on_its_granted_device(repo, slurm):
         assert repo.log(id, 'o "%j').split() == result["devices"] * 2
 
 
-@pytest.mark.parametrize("how", [[], ["--signal=KILL", "--batch"]], ids=["cancelled", "killed"])
+def fail_the_node(slurm, task):
+    node = "nodename=" + slurm("squeue", "-h", "-j", task, "-o", "%N")
+    slurm("scontrol", "update", node, "state=down", "reason=test")
+    slurm("scontrol", "update", node, "state=resume")
+
+
+LOSSES = {
+    "cancelled": lambda slurm, task: slurm("scancel", task),
+    "killed": lambda slurm, task: slurm("scancel", "--signal=KILL", "--batch", task),
+    "node failure": fail_the_node,
+}
+
+
+@pytest.mark.parametrize("how", LOSSES)
 def test_a_lost_task_is_resubmitted_without_the_files_that_had_finished(repo, slurm, how):
     slurm.configure("chunks = 1")
     repo.register("done.py", COUNTED, est=4, backend="cuda")
@@ -68,7 +81,7 @@ def test_a_lost_task_is_resubmitted_without_the_files_that_had_finished(repo, sl
     )
     repo.register("later.py", COUNTED, backend="cuda")
     toolkit = repo.start("run", "s", "--slurm", "--continue-on-error", "--out", "out")
-    slurm("scancel", *how, repo.wait_for("task"))
+    LOSSES[how](slurm, repo.wait_for("task"))
     output = toolkit.communicate(timeout=90)[0]
     assert toolkit.returncode == 1 and "resubmitting" in output, output
     assert [(r["id"], r["status"]) for r in repo.report()["results"]] == [
