@@ -60,6 +60,9 @@ def dispatch(arguments: Sequence[str]) -> int:
 def main() -> NoReturn:
     # We make many objects and hardly any cycle, so most collections would only cost time.
     gc.set_threshold(100_000)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed for us.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     status = dispatch(sys.argv[1:])
     gc.freeze()
     try:

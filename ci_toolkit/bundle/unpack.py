@@ -12,6 +12,8 @@ from ci_toolkit.model.errors import HostError
 
 MOST_FILES = 10_000
 MOST_BYTES = 4 * 2**30
+#: One of these in one name makes GitHub refuse the upload of the whole results folder.
+_NOT_IN_ARTIFACTS = '":<>|*?'
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError, ValueError)
 
 
@@ -49,9 +51,8 @@ def read_members(archive: Path) -> Iterator[tuple[str, Iterator[bytes]]]:
 def save_new(folder: Path, name: str, chunks: Iterable[bytes]) -> Path:
     """Under the last part of `name`, numbered if that is taken."""
     last = name.replace("\\", "/").rpartition("/")[2].strip(". ") or "log"
-    path = folder / "".join(c if c.isprintable() else "_" for c in last).encode()[-200:].decode(
-        errors="ignore"
-    )
+    plain = "".join(c if c.isprintable() and c not in _NOT_IN_ARTIFACTS else "_" for c in last)
+    path = folder / plain.encode()[-200:].decode(errors="ignore")
     stem, number = path.stem, 1
     while path.exists():
         number += 1

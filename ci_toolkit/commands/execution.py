@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-import click
 from msgspec.structs import replace
 
 from ci_toolkit.history import History, Key
@@ -88,9 +87,8 @@ def run_here(
     work: Work, root: Path, folder: Path, run_id: str, conclude: Callable[[Run], None]
 ) -> Execution:
     """`conclude` gets the run while stop signals are still held off."""
-    heartbeat = click.FLOAT(os.environ.get("CI_TOOLKIT_HEARTBEAT") or HEARTBEAT)
     files = ResultFiles(folder)
-    with closing(Console(stdout_screen(), work, root, folder, heartbeat)) as console:
+    with closing(Console(stdout_screen(), work, root, folder, _heartbeat())) as console:
 
         def emit(event: Event) -> None:
             try:
@@ -138,6 +136,13 @@ def remember(run: Run, root: Path) -> None:
     with suppress(HostError):  # A read-only checkout; the history says so itself.
         state_folder(root)
     history_of(root).add(run)
+
+
+def _heartbeat() -> float:
+    try:
+        return float(os.environ.get("CI_TOOLKIT_HEARTBEAT") or HEARTBEAT)
+    except ValueError as error:
+        raise InputError("CI_TOOLKIT_HEARTBEAT must be a number of seconds, such as 60.") from error
 
 
 @contextmanager

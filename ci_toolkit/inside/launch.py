@@ -29,6 +29,7 @@ def main(arguments: list[str]) -> None:
 
 def run_file(mode: str, file: str, *arguments: str) -> int:
     record.begin()
+    record.write("began")
     own_pid = os.getpid()
     probe.install()
     # A copy, because pytest points descriptor 2 at its own capture.

@@ -1,7 +1,6 @@
 """Reads JUnit XML as it is really written. Streams, and refuses to expand entities."""
 
 import codecs
-import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -21,6 +20,7 @@ _STATED: dict[str | None, Outcome] = {
     **dict.fromkeys(["fail", "failed", "failure"], "failed"),
     "error": "error",
 }
+_NONSENSE = 1e12
 _SUITES = ("testsuite", "testsuites")
 _CONTROL = bytes(set(range(32)) - set(b"\t\n\r"))
 _FORBIDDEN_REFERENCE = re.compile(
@@ -230,4 +230,4 @@ def _number(text: str | None) -> float:
         value = float(text)
     except ValueError:
         return 0.0
-    return value if 0 <= value < math.inf else 0.0
+    return value if 0 <= value < _NONSENSE else 0.0

@@ -36,7 +36,7 @@ _SUMMARY = re.compile(
 )
 _HEADER = re.compile(r"=+ (.+?) =+")
 _CLOSING = re.compile(
-    r"(?:=+ )?((?:\d+ [a-z ]+?, )*\d+ [a-z ]+?|no tests ran) in [\d.]+ ?s(?:econds)?"
+    r"(?:=+ )?((?:\d{1,9} [a-z ]+?, )*\d{1,9} [a-z ]+?|no tests ran) in [\d.]+ ?s(?:econds)?"
     r"(?: \([^()]*\))?(?: =+)?"
 )
 _CAPTURED_SECTIONS = ("FAILURES", "ERRORS", "PASSES", "XFAILURES", "XPASSES")

@@ -20,7 +20,7 @@ _VERBOSE = re.compile(
     rf"\s*{_TEST}.* \.\.\. (?P<word>{'|'.join(_WORDS)})(?: ['\"](?P<message>.*)['\"])?"
 )
 _DETAIL = re.compile(rf"(?P<word>FAIL|ERROR|UNEXPECTED SUCCESS): {_TEST}(?P<message>).*")
-_RAN = re.compile(r"Ran (\d+) tests? in [\d.]+s")
+_RAN = re.compile(r"Ran (\d{1,9}) tests? in [\d.]+s")
 _VERDICT = re.compile(r"(?:OK|FAILED|NO TESTS RAN)(?: \(([\w =,]+)\))?")
 #: Their failures and skips are reported, but they are not among the tests that "ran".
 _FIXTURES = ("setUpClass", "tearDownClass", "setUpModule", "tearDownModule")
@@ -38,7 +38,7 @@ class UnittestText:
         if ran := _RAN.fullmatch(line):
             self._ran = int(ran[1])
         elif self._ran is not None and (verdict := _VERDICT.fullmatch(line)):
-            stated = re.findall(r"(\w[\w ]*)=(\d+)", verdict[1] or "")
+            stated = re.findall(r"(\w[\w ]*)=(\d{1,9})", verdict[1] or "")
             yield from self._close(self._ran, {word: int(count) for word, count in stated})
         elif found := _DETAIL.fullmatch(line) or _VERBOSE.fullmatch(line):
             name, where = found["name"], found["where"]

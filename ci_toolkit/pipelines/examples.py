@@ -4,18 +4,16 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from msgspec.structs import replace
-from wcmatch import glob
 
 from ci_toolkit.config.document import Document
 from ci_toolkit.model.config import Example, Pipeline
 from ci_toolkit.model.errors import InputError, nearest
+from ci_toolkit.repo.globs import folders_matching
 
 
 def find_examples(name: str, pipeline: Pipeline, root: Path) -> dict[str, Example]:
     """By folder, relative to the root. `after` holds such folders too."""
-    flags = glob.GLOBSTAR | glob.BRACE | glob.NEGATE
-    matches = glob.glob(list(pipeline.examples), flags=flags, root_dir=str(root))
-    folders = sorted({Path(path).as_posix() for path in matches if (root / path).is_dir()})
+    folders = folders_matching(pipeline.examples, root)
     if not folders:
         raise InputError(f"pipeline {name}: `examples` matches no folder in {root}. Correct it.")
     examples = {folder: _read(root / folder / pipeline.example_file, folders) for folder in folders}

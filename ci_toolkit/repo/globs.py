@@ -1,7 +1,14 @@
 """The one meaning of a path glob: `*` stays within a folder, `**` crosses folders."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+
+from ci_toolkit.model.errors import InputError
+
+#: Once braces are expanded. A lock that `init` proposes can list thousands of files.
+_MOST_PATTERNS = 20_000
 
 
 def is_glob(text: str) -> bool:
@@ -19,9 +26,34 @@ def file_matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     return matcher([*whole, *(f"{pattern}/**" for pattern in whole)])
 
 
+def folders_matching(patterns: Sequence[str], root: Path) -> list[str]:
+    """Relative to the root, and sorted. Here `!x` takes matches away, and `*` no dot-folder."""
+    from wcmatch import glob
+
+    flags = glob.GLOBSTAR | glob.BRACE | glob.NEGATE
+    with _within_limit(patterns):
+        found = glob.glob(list(patterns), flags=flags, root_dir=str(root), limit=_MOST_PATTERNS)
+    return sorted({Path(path).as_posix() for path in found if (root / path).is_dir()})
+
+
 @cache
 def _compiled(patterns: tuple[str, ...]) -> Callable[[str], bool]:
     from wcmatch import glob
 
     flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.EXTGLOB | glob.CASE | glob.FORCEUNIX
-    return glob.compile(patterns, flags=flags).match
+    with _within_limit(patterns):
+        return glob.compile(patterns, flags=flags, limit=_MOST_PATTERNS).match
+
+
+@contextmanager
+def _within_limit(patterns: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ != "PatternLimitException":  # wcmatch does not export it.
+            raise
+        widest = max(patterns, key=lambda pattern: pattern.count("{"))
+        raise InputError(
+            f"the config's globs, with {widest!r}, come to over {_MOST_PATTERNS} patterns. "
+            "Use * in place of a long list or range."
+        ) from error

@@ -17,6 +17,7 @@ from ci_toolkit.runner.mask import Mask
 
 
 class Testimony(Struct):
+    began: bool = False
     sessions: int = 0
     finished_sessions: int = 0
     #: pytest's own exit statuses, whatever the file did with them.
@@ -74,6 +75,8 @@ def name_from_root(testimony: Testimony, cwd: str, root: Path) -> None:
 
 def _note(testimony: Testimony, record: tuple[Any, ...], mask: Mask) -> None:
     match record:
+        case ("began",):
+            testimony.began = True
         case ("session", _):
             testimony.sessions += 1
         case ("test", id):

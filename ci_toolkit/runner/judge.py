@@ -54,6 +54,9 @@ def _judge_tests(code: int, testimony: Testimony, during: str) -> Verdict:
     if counts.failed or counts.error:
         dropped = "" if code else ", yet the file dropped that result"
         return Verdict(Status.FAILED, f"{exited}: {counts}{dropped}")
+    if not testimony.began and not testimony.sessions:
+        fix = "`python` must start Python 3.9 or later, with its arguments and environment"
+        return Verdict(Status.ERROR, f"{exited} with no sign that the file was started; {fix}")
     if testimony.uncaught:
         return Verdict(Status.FAILED, f"{exited}: {_first_line(testimony.uncaught)}")
     if testimony.sessions > testimony.finished_sessions:

@@ -4,6 +4,7 @@ It decides nothing and prints nothing. The keepers' side is `ci_toolkit.inside`.
 """
 
 import os
+import resource
 import selectors
 import socket
 import subprocess
@@ -27,6 +28,8 @@ PRELOAD_LIMIT = 600.0
 _CHUNK = 1 << 16
 _CONTROL_DESCRIPTOR = 63
 _FOREVER = 1e9
+#: A running step takes about seven, so the usual limit of 1,024 would not do for a large host.
+_DESCRIPTORS = 8192
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -107,6 +110,11 @@ class Supervisor:
                 start_new_session=True,
             )
         self._cold = _Parent(ours)
+        # Only now, so that steps get the limit that we were given.
+        self._file_limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < _DESCRIPTORS:
+            most = min(hard, _DESCRIPTORS) if hard > 0 else _DESCRIPTORS
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
     def start(
         self,
@@ -183,6 +191,7 @@ class Supervisor:
             if step.pipe >= 0:
                 os.close(step.pipe)
         self._selector.close()
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(min(patience, 1) if self._stuck else patience)
 

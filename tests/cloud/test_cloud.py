@@ -206,6 +206,7 @@ def test_logs_are_unpacked_safely_and_a_hidden_failure_is_shown(phone, qdc):
             **{
                 "../../../escape.log": "one",
                 "/abs/escape.log": "two",
+                "at 12:30?.log": "three",
                 "b/results.xml": junit(
                     test_install="<failure/>", test_install_2="", test_off="<skipped/>"
                 ),
@@ -220,7 +221,12 @@ def test_logs_are_unpacked_safely_and_a_hidden_failure_is_shown(phone, qdc):
         "test_off": "skipped",
         "test_a": "passed",
     }
-    assert [(phone / "out" / path).read_text() for path in result["attachments"]] == ["one", "two"]
+    assert [(phone / "out" / path).read_text() for path in result["attachments"]] == [
+        "one",
+        "two",
+        "three",
+    ]
+    assert result["attachments"][2].endswith("/at 12_30_.log")
     assert not any("mp4" in call["name"] for call in calls(phone, "download"))
 
 

@@ -81,6 +81,12 @@ def test_what_a_failing_test_printed_is_not_counted(repo):
     assert parse(repo.write("log", output_of(repo, "pytest", "-v"))).counts == Counts(failed=1)
 
 
+@pytest.mark.parametrize("ending", ["{} passed in 0.1s", "Ran {} tests in 0.1s\nOK"])
+def test_an_absurd_count_is_no_closing_line(repo, ending):
+    log = repo.write("log", ending.format("9" * 5000) + "\n1 failed in 0.1s\n")
+    assert parse(log).counts == Counts(failed=1)
+
+
 def test_a_session_that_was_cut_short_is_an_error(repo):
     repo.write("test_a.py", "import os\ndef test_a(): pass\ndef test_b(): os._exit(0)")
     parsed = parse(repo.write("log", output_of(repo, "pytest", "-v")))

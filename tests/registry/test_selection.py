@@ -25,6 +25,18 @@ def test_paths_and_exclude_narrow_the_scan(repo):
     assert files(repo.json("list")) == ["test/a.py"]
 
 
+def test_a_long_list_of_globs_works_and_an_endless_range_is_refused(repo):
+    repo.register("t999.py")
+    repo.write("ci.toml", f"[registry]\nexclude = {[f't{n}.py' for n in range(1000)]}")
+    assert repo.json("list") == []
+    repo.write(
+        "ci.toml",
+        "[registry]\nexclude = ['{1..999999999}']\n[pipelines.p]\nexamples = ['{1..999999999}']",
+    )
+    for command in (["list"], ["pipeline", "p"]):
+        assert "{1..999999999}" in repo.cli(*command, status=2)
+
+
 def test_all_faults_are_reported_together_and_nothing_runs(repo):
     repo.register("a.py", est="N")
     repo.register("b.py", est=-1)
@@ -38,6 +50,7 @@ def test_all_faults_are_reported_together_and_nothing_runs(repo):
     ("arguments", "words"),
     [
         (["runtime-1gpo"], "Did you mean `runtime-1gpu`?"),
+        (["test/runtime"], "-k narrows a suite to a folder"),
         (["both"], "registered for amd and cuda"),
         (["runtime-1gpu", "--device", "npu"], "not npu"),
         (["runtime-1gpu", "--nightly"], "Drop --nightly"),

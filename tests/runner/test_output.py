@@ -134,6 +134,18 @@ def test_a_closed_console_does_not_end_the_run(repo):
     assert toolkit.wait(30) == 0 and repo.statuses() == {"a.py": "passed"}
 
 
+def test_a_run_needs_no_console_at_all(repo):
+    repo.register("a.py")
+    repo.cli("-c", "ci-toolkit run s --out out >&- 2>&-", program="sh")
+    assert repo.statuses() == {"a.py": "passed"}
+
+
+def test_a_wrong_heartbeat_names_its_variable(repo):
+    repo.register("a.py")
+    output = repo.cli("run", "s", env={"CI_TOOLKIT_HEARTBEAT": "1m"}, status=2)
+    assert "CI_TOOLKIT_HEARTBEAT must be" in output
+
+
 def test_a_full_disk_or_unwritable_folder_is_a_clear_error(repo):
     repo.register("a.py", "print('x' * 300000); time.sleep(120)")
     assert "cannot write" in repo.cli("run", "s", "--out", "a.py/out", status=3)

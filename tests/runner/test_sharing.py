@@ -84,6 +84,13 @@ def test_suites_of_different_widths_are_packed_together(repo):
     assert [len(result["devices"]) for result in results.values()] == [1, 1, 2]
 
 
+def test_many_slots_fit_a_low_limit_on_open_files_which_the_files_keep(repo):
+    for n in range(16):
+        body = "import resource; assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 64"
+        repo.register(f"t{n}.py", f"{body}\nmark('up{n}')\nfor n in range(16): until(f'up{{n}}')")
+    assert "16 passed" in repo.cli("-c", "ulimit -Sn 64; ci-toolkit run s --jobs 16", program="sh")
+
+
 def test_jobs_per_device_shares_a_device_up_to_that_number(repo):
     for name in "abc":
         repo.register(f"{name}.py", TOGETHER.format(2), backend="cuda")

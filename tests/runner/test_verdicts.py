@@ -119,6 +119,18 @@ def test_a_missing_interpreter_or_pytest_is_the_environments_fault(repo):
     assert result["status"] == "error" and "needs pytest" in result["reason"]
 
 
+@pytest.mark.parametrize(
+    "script",
+    ["true", "exit 1", f'exec env -u CI_TOOLKIT_PROBE {sys.executable} "$@"'],
+    ids=["passes", "fails", "hides the probe"],
+)
+def test_a_wrapper_that_does_not_start_the_file_under_the_probe_is_not_green(repo, script):
+    repo.register("a.py", FILES["dropped_unittest"][0])
+    repo.write("wrapper", f"#!/bin/sh\n{script}", executable=True)
+    result = repo.run("s", "--python", "./wrapper", status=3)["a.py"]
+    assert result["status"] == "error" and "no sign that the file was started" in result["reason"]
+
+
 @pytest.mark.parametrize("flags", [[], ["--preload", "unittest", "--fast-exit"]])
 def test_files_run_under_python_3_9(repo, flags):
     found = [shutil.which("python3.9"), *Path.home().glob(".pyenv/versions/3.9*/bin/python")]
