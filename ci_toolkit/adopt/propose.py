@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
-from wcmatch import glob
 
 from ci_toolkit.devices.allot import cpu_count
 from ci_toolkit.model.config import Settings, Suite
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.lexer import Code
 from ci_toolkit.repo.files import read_bytes
+from ci_toolkit.repo.globs import literally
 from ci_toolkit.suites.sizing import slots_of, wall_time
 
 _DEVICES_IN_NAME = re.compile(r"(?<![a-z0-9])([1-9]\d?)[-_]?[gntx]pus?(?![a-z])", re.I)
@@ -108,7 +108,7 @@ def _locks(sources: Mapping[str, bytes]) -> dict[str, list[str]]:
     users: dict[int, list[str]] = {}
     for file, data in sources.items():
         for port in set(map(int, _PORT.findall(_COMMENT_LINE.sub(b"", data)))):
-            users.setdefault(port, []).append(glob.escape(file))
+            users.setdefault(port, []).append(literally(file))
     return {
         f"port-{port}": files
         for port, files in sorted(users.items())

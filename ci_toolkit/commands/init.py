@@ -55,6 +55,10 @@ def command(pyproject: bool, dry_run: bool) -> int:
             click.echo(decode(content))
         else:
             write_whole(config.root / name, content)
+    for lock, users in () if config.file else tables.get("defaults", {}).get("locks", {}).items():
+        screen.line(
+            f"{len(users)} files share {lock} and never overlap; CI_PORT_BASE would free them"
+        )
     if found.findings or found.unregistered:
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
     _show_savings(

@@ -1,5 +1,6 @@
 """The one meaning of a path glob: `*` stays within a folder, `**` crosses folders."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -7,7 +8,8 @@ from pathlib import Path
 
 from ci_toolkit.model.errors import InputError
 
-#: Once braces are expanded. A lock that `init` proposes can list thousands of files.
+_PLAIN = re.compile(r"[^*?[{(\\/]+(?:/[^*?[{(\\/]+)*")
+#: Once braces are expanded.
 _MOST_PATTERNS = 20_000
 
 
@@ -23,7 +25,25 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 def file_matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     """As `matcher`, but a folder stands for all that it holds, and a bare name fits anywhere."""
     whole = [p.removeprefix("./").rstrip("/") if "/" in p else f"**/{p}" for p in patterns]
-    return matcher([*whole, *(f"{pattern}/**" for pattern in whole)])
+    # A lock may list thousands of files, and each glob would be tried on each of them.
+    plain = {pattern for pattern in whole if _PLAIN.fullmatch(pattern)}
+    globs = [pattern for pattern in whole if pattern not in plain]
+    by_glob = matcher([*globs, *(f"{pattern}/**" for pattern in globs)])
+
+    def matches(path: str) -> bool:
+        folder = path if plain else ""
+        while folder and folder not in plain:
+            folder = folder.rpartition("/")[0]
+        return bool(folder) or by_glob(path)
+
+    return matches
+
+
+def literally(path: str) -> str:
+    """The pattern for just this path."""
+    from wcmatch import glob
+
+    return path if _PLAIN.fullmatch(path) else glob.escape(path)
 
 
 def folders_matching(patterns: Sequence[str], root: Path) -> list[str]:

@@ -27,7 +27,7 @@ def test_paths_and_exclude_narrow_the_scan(repo):
 
 def test_a_long_list_of_globs_works_and_an_endless_range_is_refused(repo):
     repo.register("t999.py")
-    repo.write("ci.toml", f"[registry]\nexclude = {[f't{n}.py' for n in range(1000)]}")
+    repo.write("ci.toml", f"[registry]\nexclude = {[f't{n}.p?' for n in range(1000)]}")
     assert repo.json("list") == []
     repo.write(
         "ci.toml",
