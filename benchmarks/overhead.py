@@ -1,6 +1,7 @@
 """What the toolkit itself costs: trivial files, and start-up."""
 
 import os
+import shutil
 from pathlib import Path
 
 from benchmarks.harness import Rows, marker, medians, ratios, repository, run, toolkit, xargs, xdist
@@ -19,6 +20,12 @@ def write(folder: Path, count: int, source: str = TRIVIAL) -> Path:
     return folder
 
 
+def without_bytecode(folder: Path) -> Path:
+    """As after a checkout. Only pytest caches a test file's bytecode; `python FILE` never does."""
+    shutil.rmtree(folder / "__pycache__", ignore_errors=True)
+    return folder
+
+
 def measure(scratch: Path) -> Rows:
     folder = write(scratch / "trivial", 300)
     width = os.cpu_count() or 2
@@ -28,7 +35,8 @@ def measure(scratch: Path) -> Rows:
             "xargs": lambda: xargs(folder, width),
             "ci-toolkit": lambda: toolkit(folder, "s", devices=width).seconds,
             "ci-toolkit forked": lambda: toolkit(folder, "s", *forked, devices=width).seconds,
-            "xdist": lambda: xdist(folder, width),
+            "xdist": lambda: xdist(without_bytecode(folder), width),
+            "xdist with cached bytecode": lambda: xdist(folder, width),
         },
         rounds=5,
     )

@@ -24,6 +24,7 @@ BOUND = 30
 LIT = """import lit.formats
 config.name, config.suffixes, config.test_format = "s", [".py"], lit.formats.ShTest()
 """
+FORKED = ("--preload", "time", "--fast-exit")
 WIDTHS = "".join(f"[suites.w{width}]\ndevices = {width}\n" for width in (1, 2, 4))
 
 
@@ -32,10 +33,13 @@ def measure(scratch: Path) -> Rows:
     real = suites["base-b-test-1-gpu-large", "cuda"]
     sleeps, ones = scaled(real, [1] * len(real)), [1] * len(real)
     true = write(scratch / "true", sleeps, sleeps, ones, costs=True)
+    # A folder of its own, so that it gets no history from the cold run.
+    true_forked = write(scratch / "true-forked", sleeps, sleeps, ones, costs=True)
     own = [run(true, "python3", path.name).seconds for path in sorted(true.glob("test_*.py"))]
     bound = max(sum(own) / DEVICES, *own)
     times = {
         "ci-toolkit": toolkit(true, "w1").seconds,
+        "ci-toolkit forked": toolkit(true_forked, "w1", *FORKED).seconds,
         "CTest with costs": ctest(true, DEVICES, DEVICES),
         "lit": lit(true),
         "lit's second run": lit(true),
@@ -48,9 +52,11 @@ def measure(scratch: Path) -> Rows:
     generator = random.Random(1)
     guesses = [seconds * 2 ** generator.uniform(-1, 1) for seconds in sleeps]
     wrong = write(scratch / "wrong", sleeps, guesses, ones, costs=False)
+    wrong_forked = write(scratch / "wrong-forked", sleeps, guesses, ones, costs=False)
     for label in ("first", "second"):
         times = {
             "ci-toolkit": toolkit(wrong, "w1").seconds,
+            "ci-toolkit forked": toolkit(wrong_forked, "w1", *FORKED).seconds,
             "CTest, learning": ctest(wrong, DEVICES, DEVICES),
             "lit": lit(wrong),
         }
@@ -65,9 +71,11 @@ def measure(scratch: Path) -> Rows:
     widths = [width for width, estimates in mix.items() for _ in estimates]
     sleeps = scaled([seconds for estimates in mix.values() for seconds in estimates], widths)
     mixed = write(scratch / "mixed", sleeps, sleeps, widths, costs=True)
+    mixed_forked = write(scratch / "mixed-forked", sleeps, sleeps, widths, costs=True)
     bound = max(BOUND + start_up * sum(widths) / DEVICES, max(sleeps) + start_up)
     times = {
         "ci-toolkit": toolkit(mixed, "w1", "w2", "w4").seconds,
+        "ci-toolkit forked": toolkit(mixed_forked, "w1", "w2", "w4", *FORKED).seconds,
         "CTest with costs": ctest(mixed, DEVICES, DEVICES),
     }
     counts = "+".join(str(len(estimates)) for estimates in mix.values())

@@ -46,10 +46,8 @@ def registered(data: bytes, backend: str, suite: str, est_time: int) -> bytes | 
             break
         after = statement.end_lineno or after
     newline = b"\r\n" if b"\r\n" in data else b"\n"
-    head, rest = (
-        b"".join(lines[: after if module.body else None]),
-        b"".join(lines[after:] if module.body else ()),
-    )
+    cut = after if module.body else len(lines)
+    head, rest = b"".join(lines[:cut]), b"".join(lines[cut:])
     if not head and data.startswith(b"\xef\xbb\xbf"):
         head, rest = data[:3], data[3:]
     elif head and not head.endswith((b"\n", b"\r")):

@@ -59,15 +59,8 @@ def _entries_of(
 ) -> list[Entry]:
     if file.source is None:
         content = (file.content or "").encode()
-        return [
-            Entry(
-                file.to or "",
-                PROGRAM if content.startswith(b"#!") else FILE,
-                len(content),
-                None,
-                content,
-            )
-        ]
+        mode = PROGRAM if content.startswith(b"#!") else FILE
+        return [Entry(file.to or "", mode, len(content), None, content)]
     pieces = PurePosixPath(file.source).parts
     fixed = list(takewhile(lambda piece: not is_glob(piece), pieces))
     if (root / file.source).exists():

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import TypeVar
 
-from ci_toolkit.cloud.provider import Passing, Provider, QueueFull, State
+from ci_toolkit.cloud.provider import JobState, Passing, Provider, QueueFull
 from ci_toolkit.model.config import Cloud
 from ci_toolkit.model.errors import HostError
 
@@ -105,7 +105,7 @@ class Flow:
                     self.job = self._recover(str(fault) or "the submit got no answer")
         return self.job
 
-    def wait_for_end(self, job: str, seconds: float) -> State | None:
+    def wait_for_end(self, job: str, seconds: float) -> JobState | None:
         """None if the time ran out. A spell of faults does not end the wait for a paid job."""
         last = ""
         for _ in ticks(seconds, self._settings.poll):
@@ -114,7 +114,7 @@ class Flow:
                     2 * self._settings.call_timeout
                 )
             except (Passing, TimeoutError) as fault:
-                state = State(f"not known ({fault or 'no answer'})", False)
+                state = JobState(f"not known ({fault or 'no answer'})", False)
             if state.text != last:
                 self.say(f"job {job}: {state.text}")
                 last = state.text

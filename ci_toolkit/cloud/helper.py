@@ -17,7 +17,7 @@ import msgspec
 from ci_toolkit.cloud import logs
 from ci_toolkit.cloud.flow import Flow
 from ci_toolkit.cloud.jobs import Order
-from ci_toolkit.cloud.provider import State
+from ci_toolkit.cloud.provider import JobState
 from ci_toolkit.cloud.providers import PROVIDERS
 from ci_toolkit.inside import record
 from ci_toolkit.model.errors import HostError, Interrupted, ToolkitError
@@ -98,7 +98,7 @@ def _run(flow: Flow, order: Order, out: Path) -> None:
     _testify(fetched, state, order, out)
 
 
-def _testify(fetched: logs.Logs, state: State | None, order: Order, out: Path) -> None:
+def _testify(fetched: logs.Logs, state: JobState | None, order: Order, out: Path) -> None:
     cases = logs.read_cases(fetched, order.settings)
     record.write("session", "cloud")
     for case in cases:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.bundle.unpack import unpack_bundle
-from ci_toolkit.cloud.provider import LogState, State
+from ci_toolkit.cloud.provider import JobState, LogState
 from ci_toolkit.model.config import Cloud
 from ci_toolkit.model.errors import HostError
 
@@ -54,11 +54,11 @@ class Local:
     def find_submitted(self, token: str) -> str | None:
         return None
 
-    def state(self, job: str) -> State:
+    def state(self, job: str) -> JobState:
         status = self._jobs[job][0].poll()
         if status is None:
-            return State("running", False)
-        return State(f"exit status {status}", True, None if status in (0, 5) else "failed")
+            return JobState("running", False)
+        return JobState(f"exit status {status}", True, None if status in (0, 5) else "failed")
 
     def abort(self, job: str) -> None:
         with suppress(ProcessLookupError):

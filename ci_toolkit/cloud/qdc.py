@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ci_toolkit.cloud.provider import LogState, Passing, QueueFull, State
+from ci_toolkit.cloud.provider import JobState, LogState, Passing, QueueFull
 from ci_toolkit.model.config import Cloud
 from ci_toolkit.model.errors import HostError, InputError, nearest
 
@@ -91,16 +91,16 @@ class Qdc:
         ours = (job for job in self._listed() if getattr(job, "external_job_id", None) == token)
         return next((str(job.job_id) for job in ours), None)
 
-    def state(self, job: str) -> State:
+    def state(self, job: str) -> JobState:
         state = _word(_given(self._call("get_job_status", job), "state"))
         if state in _ACTIVE:
-            return State(state, False)
+            return JobState(state, False)
         details = self._call("get_job_by_id", job) if hasattr(self._api, "get_job_by_id") else None
         result = _word(getattr(details, "result", None))
         # Completed says only that it ended, and a good job may have no result at all.
         if state != "completed" or result in ("error", "aborted"):
-            return State(f"{state} {result}".strip(), True, "error")
-        return State(
+            return JobState(f"{state} {result}".strip(), True, "error")
+        return JobState(
             f"{state} {result}".strip(), True, "failed" if result == "unsuccessful" else None
         )
 

@@ -4,7 +4,7 @@ import click
 
 from ci_toolkit.adopt.lint import lint, registered
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import stdout_screen
+from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.config import A_YEAR
 from ci_toolkit.model.errors import InputError, ToolkitError

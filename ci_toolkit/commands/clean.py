@@ -3,7 +3,7 @@ import shutil
 import click
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import stdout_screen
+from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.repo.files import STATE_FOLDER
 

@@ -7,7 +7,8 @@ import click
 from ci_toolkit.cloud.jobs import cloud_work
 from ci_toolkit.cloud.providers import PROVIDERS
 from ci_toolkit.commands import bundle, options
-from ci_toolkit.commands.execution import carry_out, stdout_screen
+from ci_toolkit.commands.execution import carry_out
+from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.files import state_folder

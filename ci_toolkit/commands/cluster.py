@@ -11,7 +11,11 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands import execution
+from ci_toolkit.commands.earlier_runs import remember
+from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.publishing import publish, results_folder
 from ci_toolkit.config import load_config
+from ci_toolkit.devices import vendor_of
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import Work
@@ -20,8 +24,6 @@ from ci_toolkit.slurm import TASK_VARIABLE
 
 if TYPE_CHECKING:
     from ci_toolkit.slurm.state import State
-
-_GPU_BACKENDS = {"cuda", "amd", "rocm", "xpu"}
 
 
 class Where(NamedTuple):
@@ -38,9 +40,7 @@ class Where(NamedTuple):
             from ci_toolkit.slurm.state import narrowed
 
             own = narrowed(work, self.task)
-            return execution.run_here(
-                own, config.root, self.task, new_run_id(), lambda run: None
-            ).exit_status
+            return execution.run_here(own, config.root, self.task, new_run_id()).exit_status
         if self.submitting and any(job.skip is None for job in work.jobs):
             return self._submit(work, config, out, dry_run, width)
         return execution.carry_out(work, config.root, out, dry_run)
@@ -52,8 +52,9 @@ class Where(NamedTuple):
         from ci_toolkit.slurm.state import FILE, LONGEST_ARRAY, new_state
 
         settings, run_id = config.settings.slurm, new_run_id()
-        if settings.gres is None and any(job.backend in _GPU_BACKENDS for job in work.jobs):
-            settings = replace(settings, gres=f"gpu:{width}")
+        kind = max(vendor_of(job.backend).gres for job in work.jobs)
+        if settings.gres is None and kind:
+            settings = replace(settings, gres=f"{kind}:{width}")
         try:
             slots = client.capacity(settings.partition, settings.gres)
         except HostError:
@@ -63,15 +64,11 @@ class Where(NamedTuple):
         slots = min(slots, settings.array_limit or slots)
         state = new_state(work, settings, slots, click.get_current_context().obj, run_id)
         if dry_run:
-            click.echo(
-                "# "
-                + shlex.join(
-                    ["sbatch", *state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))]
-                )
-            )
+            first_array = state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))
+            click.echo(f"# sbatch {shlex.join(first_array)}")
             click.echo(state.script(out.absolute() if out else Path("OUT")), nl=False)
             return 0
-        folder = execution.results_folder(config.root, out, run_id)
+        folder = results_folder(config.root, out, run_id)
         if (folder / FILE).exists():
             raise InputError(f"{folder} holds a Slurm run already. Use --resume, or another --out.")
         return _drive(state, folder, config.root, self.detach, page=bool(out))
@@ -110,7 +107,7 @@ def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -
     from ci_toolkit.merge import combine
     from ci_toolkit.slurm.driver import Driver
 
-    screen = execution.stdout_screen()
+    screen = stdout_screen()
     driver = Driver(state, folder, screen.line)
     parts = driver.drive(detach)
     if parts is None:
@@ -121,8 +118,8 @@ def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -
     run = combine(parts, state.run.run_id)
     if driver.stopped:
         run = replace(run, passed=False, reason=driver.stopped, problems=())
-    execution.publish(run, root, folder, page and not driver.signal)
-    execution.remember(run, root)
+    publish(run, root, folder, page and not driver.signal)
+    remember(run, root)
     if driver.signal:
         return 128 + driver.signal
     return HostError.exit_status if driver.stopped else exit_status(run)

@@ -4,58 +4,26 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from ci_toolkit.history import History, Key
-from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.commands.earlier_runs import remember
+from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.publishing import results_folder, summarise, write_page
+from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.events import Event, RunEnded
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Run
-from ci_toolkit.repo.files import STATE_FOLDER, state_folder, write_whole
 from ci_toolkit.reports.console import HEARTBEAT, Console
-from ci_toolkit.reports.ending import show_ending
 from ci_toolkit.reports.plan import show_plan
-from ci_toolkit.reports.results import ResultFiles, write_results
-from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.results import ResultFiles
 from ci_toolkit.runner import Execution, execute
 from ci_toolkit.runner.execute import new_run_id
 from ci_toolkit.runner.mask import Mask
 
 _CONSOLE_PATIENCE = 5.5
-
-
-def say(text: str) -> None:
-    """A remark on stderr, which --json leaves free."""
-    sys.stderr.flush()
-    Screen(sys.stderr.buffer, os.environ).line(text)
-
-
-def warn(text: str) -> None:
-    say(f"warning: {text}")
-
-
-def stdout_screen() -> Screen:
-    with suppress(OSError):  # The reader has left, which Screen copes with.
-        sys.stdout.flush()
-    return Screen(sys.stdout.buffer, os.environ)
-
-
-def history_of(root: Path) -> History:
-    return History(
-        Path(os.environ.get("CI_TOOLKIT_HISTORY") or root / STATE_FOLDER / "history.sqlite"), warn
-    )
-
-
-def not_green_last_time(keys: dict[str, Key], history: History) -> set[str]:
-    """The ids, among `keys`, that --failed selects."""
-    records = history.records({key.suite for key in keys.values()}, newest=1)
-    last = {id: records[key][0] for id, key in keys.items() if key in records}
-    if not last:
-        raise InputError("--failed needs an earlier run of these jobs here. Run without it first.")
-    return {id for id, record in last.items() if not record.status.green}
 
 
 def carry_out(
@@ -84,7 +52,11 @@ def carry_out(
 
 
 def run_here(
-    work: Work, root: Path, folder: Path, run_id: str, conclude: Callable[[Run], None]
+    work: Work,
+    root: Path,
+    folder: Path,
+    run_id: str,
+    conclude: Callable[[Run], None] = lambda run: None,
 ) -> Execution:
     """`conclude` gets the run while stop signals are still held off."""
     files = ResultFiles(folder)
@@ -101,41 +73,6 @@ def run_here(
         with _console_deadline() as start_countdown:
             work = replace(work, root=str(root))
             return execute(work, folder, emit, run_id=run_id, on_signal=start_countdown)
-
-
-def results_folder(root: Path, out: Path | None, run_id: str) -> Path:
-    return out.absolute() if out else state_folder(root) / "runs" / run_id
-
-
-def publish(run: Run, root: Path, folder: Path, page: bool) -> None:
-    """Every report of a run that was put together from others."""
-    write_results(run, folder)
-    show_ending(run, stdout_screen(), root, folder)
-    summarise(run, folder)
-    if page:
-        write_page(run, folder)
-
-
-def summarise(run: Run, folder: Path) -> None:
-    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        from ci_toolkit.reports.summary import append_summary
-
-        try:
-            append_summary(run, folder, Path(path))
-        except HostError as error:
-            warn(str(error))
-
-
-def write_page(run: Run, folder: Path, file: Path | None = None) -> None:
-    from ci_toolkit.reports.page import render_page
-
-    write_whole(file or folder / "report.html", render_page(run, folder).encode())
-
-
-def remember(run: Run, root: Path) -> None:
-    with suppress(HostError):  # A read-only checkout; the history says so itself.
-        state_folder(root)
-    history_of(root).add(run)
 
 
 def _heartbeat() -> float:

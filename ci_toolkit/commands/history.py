@@ -1,7 +1,8 @@
 import click
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import history_of, stdout_screen
+from ci_toolkit.commands.earlier_runs import history_of
+from ci_toolkit.commands.output import print_json, stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.history.trends import costs, trends
 from ci_toolkit.reports.text import columns, duration
@@ -20,15 +21,14 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
     """
     records = history_of(load_config().root).records([suite] if suite else None)
     jobs, spent = trends(records), costs(records)
-    slowest = sorted((j for j in jobs if j.recent_s is not None), key=lambda j: -(j.recent_s or 0))[
-        :top
-    ]
+    timed = (j for j in jobs if j.recent_s is not None)
+    slowest = sorted(timed, key=lambda j: -(j.recent_s or 0))[:top]
     flakiest = sorted((j for j in jobs if j.flakes), key=lambda j: -j.flakes / j.runs)[:top]
     slowing = sorted((j for j in jobs if j.slowing), key=lambda j: -j.slowing)[:top]
     if as_json:
         lists = {"slowest": slowest, "flakiest": flakiest, "slowing": slowing}
         by_job = {name: [job._asdict() for job in listed] for name, listed in lists.items()}
-        options.print_json(by_job | {"suites": [cost._asdict() for cost in spent]})
+        print_json(by_job | {"suites": [cost._asdict() for cost in spent]})
         return 0
     tables = {
         "slowest": [(duration(j.recent_s or 0), j.suite, j.job) for j in slowest],

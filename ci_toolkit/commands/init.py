@@ -8,7 +8,7 @@ import tomli_w
 
 from ci_toolkit.adopt.propose import as_settings, propose, savings
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import stdout_screen, warn
+from ci_toolkit.commands.output import stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices import find_pool
 from ci_toolkit.model.config import Settings, task_name

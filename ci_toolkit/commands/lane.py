@@ -9,7 +9,8 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import carry_out, say, warn
+from ci_toolkit.commands.execution import carry_out
+from ci_toolkit.commands.output import say, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.containers.shell import shell_in
 from ci_toolkit.devices.allot import Allotment

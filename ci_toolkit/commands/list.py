@@ -2,7 +2,7 @@ import click
 import msgspec
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import stdout_screen
+from ci_toolkit.commands.output import print_json, stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.registry import scan
 from ci_toolkit.registry.select import in_suite, of_one_backend, skip_reason
@@ -32,7 +32,7 @@ def command(
     found = [registration for registration in found if registration.nightly or not nightly]
     if as_json:
         entries = map(msgspec.structs.asdict, found)
-        options.print_json([{k: v for k, v in entry.items() if k != "spans"} for entry in entries])
+        print_json([{k: v for k, v in entry.items() if k != "spans"} for entry in entries])
         return 0
     rows = [
         (

@@ -3,7 +3,8 @@ from pathlib import Path
 import click
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import publish, results_folder, stdout_screen
+from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.publishing import publish, results_folder
 from ci_toolkit.config import load_config
 from ci_toolkit.merge import combine, gather
 from ci_toolkit.model.errors import InputError, ToolkitError

@@ -127,7 +127,3 @@ def complete_suite(context: click.Context, parameter: click.Parameter, begun: st
     except InputError:
         return []
     return sorted({r.suite for r in found if r.suite and r.suite.startswith(begun)})
-
-
-def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value, enc_hook=repr), indent=1))

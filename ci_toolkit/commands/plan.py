@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import stdout_screen, warn
+from ci_toolkit.commands.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.partition import Plan
@@ -60,7 +60,7 @@ def command(
             {"part": name, "est_time": plan.est_times[name], "files": ids}
             for name, ids in plan.parts.items()
         ]
-        options.print_json({"plan": plan.fingerprint, "parts": listed})
+        print_json({"plan": plan.fingerprint, "parts": listed})
         return 0
     screen = stdout_screen()
     screen.line(f"{chosen.name}, plan {plan.fingerprint}", "bold")

@@ -6,8 +6,9 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands import cluster, options
-from ci_toolkit.commands.execution import history_of, not_green_last_time, warn
+from ci_toolkit.commands.earlier_runs import history_of, not_green_last_time
 from ci_toolkit.commands.options import setting
+from ci_toolkit.commands.output import warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.allot import Allotment
 from ci_toolkit.history import Key

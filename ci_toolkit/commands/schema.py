@@ -1,7 +1,7 @@
 import click
 import msgspec
 
-from ci_toolkit.commands import options
+from ci_toolkit.commands.output import print_json
 from ci_toolkit.model.config import Settings
 
 
@@ -14,5 +14,5 @@ def command() -> int:
       ci-toolkit schema > ci.schema.json
     """
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    options.print_json(dialect | msgspec.json.schema(Settings))
+    print_json(dialect | msgspec.json.schema(Settings))
     return 0

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import history_of, say, stdout_screen, warn
+from ci_toolkit.commands.earlier_runs import history_of
+from ci_toolkit.commands.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.est_time import Estimate, Samples, estimate, rewritten
 from ci_toolkit.est_time.report import console_lines, pull_request_body

@@ -1,7 +1,7 @@
 import click
 
 from ci_toolkit.commands import SUMMARIES, options
-from ci_toolkit.commands.execution import say
+from ci_toolkit.commands.output import say
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.registry import scan
@@ -33,10 +33,8 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
         # Unless it is named, a suite that its own flag would leave empty gets no job.
         named = settings.workflow.suites is not None
         suites = {r.suite for r in enabled if named or r.nightly == settings.suite(r.suite).nightly}
-        file, content = (
-            settings.workflow.file,
-            tests_workflow(settings, sorted(suites), list(SUMMARIES)),
-        )
+        file = settings.workflow.file
+        content = tests_workflow(settings, sorted(suites), list(SUMMARIES))
     text, path = HEADER + as_yaml(content), config.root / file
     present = read_text(path).replace("\r\n", "\n") if path.exists() else None
     if check and present != text:

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import ci_toolkit
-from ci_toolkit.config.presets import SHIPPED
+from ci_toolkit.config.presets import PRESETS, SHIPPED
 from ci_toolkit.containers.spec import ENTRY, EXCHANGE, PACKAGE, Spec, shipped
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.record import VARIABLE as PROBE_VARIABLE
@@ -75,20 +75,11 @@ class Box:
         if step.evidence is Evidence.PROBE:
             mounts.append(f"{Path(ci_toolkit.__file__).parent}:{PACKAGE}:ro")
             env[PROBE_VARIABLE] = f"{EXCHANGE}/probe"
-        tests = [f"{EXCHANGE}/report.xml" if word == REPORT else word for word in step.argv]
-        limits = [str(math.ceil(step.timeout)), str(max(container.stop_timeout, 1))]
-        command = [
-            ENTRY,
-            *(word for line in container.setup for word in ("--do", line)),
-            *("--copy", container.source, container.workspace, "--cd", self.path(step.cwd)),
-            *(word for line in setup for word in ("--do", line)),
-            *(["--shell"] if shell_name else ["--run", *limits, *tests]),
-        ]
         partial = self._pool and step.width != self._pool.on_host
         carried = vendor_of(container.backend or "").carried if partial else ()
         spec = Spec(
             container=replace(container, env=env, mounts=(*mounts, *container.mounts)),
-            command=tuple(command),
+            command=self._entry_command(step, setup, shell=bool(shell_name)),
             by_name=tuple(dict.fromkeys((*secrets, *carried))),
             host_setup=tuple(host_setup),
             name=shell_name,
@@ -112,10 +103,23 @@ class Box:
             shown="\n".join([*host_setup, spec.holding(example[: step.width]).run_line()]),
         )
 
+    def _entry_command(self, step: Step, setup: Sequence[str], shell: bool) -> tuple[str, ...]:
+        container = self._container
+        tests = [f"{EXCHANGE}/report.xml" if word == REPORT else word for word in step.argv]
+        limits = [str(math.ceil(step.timeout)), str(max(container.stop_timeout, 1))]
+        return (
+            ENTRY,
+            *(word for line in container.setup for word in ("--do", line)),
+            *("--copy", container.source, container.workspace, "--cd", self.path(step.cwd)),
+            *(word for line in setup for word in ("--do", line)),
+            *(["--shell"] if shell else ["--run", *limits, *tests]),
+        )
+
 
 def _without_accelerator(container: Container) -> Container:
     env = container.env | {k: v for k, v in _ON_CPU.items() if k in container.env}
-    mounts = tuple(m for m in container.mounts if not m.startswith("/usr/local/Ascend/"))
+    drivers = {mount for preset in PRESETS.values() for mount in preset.get("mounts", ())}
+    mounts = tuple(mount for mount in container.mounts if mount not in drivers)
     nothing = {"devices": (), "gpus": False, "cap_add": (), "group_add": (), "memlock": 0}
     return replace(container, env=env, mounts=mounts, lock_file="", **nothing)
 
@@ -128,10 +132,8 @@ def _resolved(name: str, container: Container, root: Path) -> Container:
 
     if ":" in str(root):
         raise InputError(f"Docker cannot mount {root}, as its path has a colon. Move the checkout.")
-    image, dockerfile = (
-        container.image and os.path.expandvars(container.image),
-        container.dockerfile,
-    )
+    image = container.image and os.path.expandvars(container.image)
+    dockerfile = container.dockerfile
     if dockerfile and dockerfile.startswith(SHIPPED):
         dockerfile = None if image else str(shipped(dockerfile.removeprefix(SHIPPED)))
     elif dockerfile:

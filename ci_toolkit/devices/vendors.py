@@ -84,6 +84,8 @@ class Vendor(Struct, frozen=True):
     node: tuple[str, str] | None = None
     #: Variables that mean the same inside a container, which sees all of the host's nodes.
     carried: tuple[str, ...] = ()
+    #: What Slurm calls its devices, where clusters agree on that.
+    gres: str = ""
 
     def variable(self, env: Env) -> str:
         return next((v for v in self.variables if v in env), "".join(self.variables[:1]))
@@ -116,6 +118,7 @@ _AMD = Vendor(
     id_form=r"[0-9]+|GPU-\w+",
     outer_mask="ROCR_VISIBLE_DEVICES",
     node=(r"renderD\d+", r"/dev/dri/\g<0>"),
+    gres="gpu",
 )
 VENDORS = {
     "cuda": Vendor(
@@ -125,6 +128,7 @@ VENDORS = {
         _nvidia,
         discovery.nvidia_memory,
         id_form=r"[0-9]+|(?:GPU|MIG)-[\w/-]+",
+        gres="gpu",
     ),
     "amd": _AMD,
     "rocm": _AMD,
@@ -135,7 +139,9 @@ VENDORS = {
         _ascend,
         node=(r"(?:davinci|npu-)(\d+)", r"/dev/davinci\1"),
     ),
-    "xpu": Vendor("xpu", ("ZE_AFFINITY_MASK",), discovery.intel, _intel, id_form=r"[0-9.]+"),
+    "xpu": Vendor(
+        "xpu", ("ZE_AFFINITY_MASK",), discovery.intel, _intel, id_form=r"[0-9.]+", gres="gpu"
+    ),
     "tpu": Vendor(
         "tpu",
         ("TPU_VISIBLE_CHIPS",),

@@ -18,7 +18,7 @@ class _Item(msgspec.Struct, frozen=True):
     id: int
 
 
-class Workflow(_Item, frozen=True):
+class KnownWorkflow(_Item, frozen=True):
     name: str
     path: str
     state: str = "active"
@@ -42,8 +42,8 @@ class Actions:
         self._client = client
         self._repo = repo
 
-    def workflow(self, name_or_file: str) -> Workflow:
-        known = list(self._listed("workflows", "workflows", Workflow))
+    def workflow(self, name_or_file: str) -> KnownWorkflow:
+        known = list(self._listed("workflows", "workflows", KnownWorkflow))
         found = [w for w in known if name_or_file in (w.name, w.path, w.path.rpartition("/")[2])]
         found = [workflow for workflow in found if workflow.state == "active"] or found
         if not found:
@@ -56,7 +56,7 @@ class Actions:
             raise InputError(f"{files} are both called {name_or_file!r}. Give --workflow the file.")
         return found[0]
 
-    def runs(self, workflow: Workflow, branch: str, event: str) -> Iterator[WorkflowRun]:
+    def runs(self, workflow: KnownWorkflow, branch: str, event: str) -> Iterator[WorkflowRun]:
         """Completed runs, newest first. An empty branch or event means any."""
         filters = {"branch": branch, "event": event, "status": "completed"}
         return self._listed(f"workflows/{workflow.id}/runs", "workflow_runs", WorkflowRun, filters)

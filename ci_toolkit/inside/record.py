@@ -15,7 +15,8 @@ from __future__ import annotations
 import os
 
 VARIABLE = "CI_TOOLKIT_PROBE"
-LONGEST_MESSAGE = 20_000
+#: Far more than results keep, so that a secret is masked before its message is cut.
+_LONGEST_RECORDED = 20_000
 
 # Tests patch these, and some close every descriptor.
 _open, _write, _close = os.open, os.write, os.close
@@ -45,6 +46,6 @@ def kinds_of(error: BaseException) -> list[str]:
 
 def message_of(error: object) -> str:
     try:
-        return str(error)[:LONGEST_MESSAGE]
+        return str(error)[:_LONGEST_RECORDED]
     except Exception:
         return "(its message cannot be printed)"

@@ -36,14 +36,9 @@ def setup_commands(lane: Lane, python: str, root: Path) -> list[str]:
         commands.append(shlex.join(["uv", "sync", *_project(lane.uv or Uv()), *chosen, *left_out]))
     if locked := lane.locked:
         target = ["--python", python] if lane.python else []
+        pin = f"{locked.package}=={_locked_version(locked, root)}"
         words = [
-            *(
-                "uv",
-                "pip",
-                "install",
-                *target,
-                f"{locked.package}=={_locked_version(locked, root)}",
-            ),
+            *("uv", "pip", "install", *target, pin),
             *_each("--default-index", [locked.index]),
             *_each("--index", locked.extra_indexes),
             *_each("--index-strategy", [locked.index_strategy]),

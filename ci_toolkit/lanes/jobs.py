@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -103,26 +104,7 @@ def _runnable(work: Work, job: Job, run: LaneRun, config: Config, allotment: All
                 f"lane {run.name} has no `devices` key, so it leases no device."
             )
     else:
-        preparing = replace(
-            test,
-            name="setup",
-            env=lane.env | hidden,
-            timeout=lane.setup_timeout,
-            pool="cpu",
-            width=1,
-            est_time=0,
-            evidence=Evidence.NONE,
-            private_tmp=False,
-            prepares=True,
-        )
-        steps = [
-            *(
-                replace(preparing, argv=("sh", "-c", c), cwd=str(root), shown=c)
-                for c in lane.host_setup
-            ),
-            *(replace(preparing, argv=("sh", "-c", c), shown=_as_typed(lane, c)) for c in setup),
-            test,
-        ]
+        steps = [*_preparations(test, lane, setup, hidden, root), test]
     return replace(
         work,
         jobs=(replace(job, steps=tuple(steps), backend=backend if lane.devices else "cpu"),),
@@ -131,6 +113,29 @@ def _runnable(work: Work, job: Job, run: LaneRun, config: Config, allotment: All
         rules=combined_rules([replace(lane, secrets=secrets)]),
         warnings=tuple(allotment.warnings),
     )
+
+
+def _preparations(
+    test: Step, lane: Lane, setup: Sequence[str], hidden: dict[str, str], root: Path
+) -> list[Step]:
+    """On the host, each set-up command is a step of its own, which holds and sees no device."""
+
+    def step(command: str, cwd: str, shown: str) -> Step:
+        return Step(
+            name="setup",
+            argv=("sh", "-c", command),
+            cwd=cwd,
+            env=lane.env | hidden,
+            timeout=lane.setup_timeout,
+            pool="cpu",
+            prepares=True,
+            shown=shown,
+        )
+
+    return [
+        *(step(command, str(root), command) for command in lane.host_setup),
+        *(step(command, test.cwd, _as_typed(lane, command)) for command in setup),
+    ]
 
 
 def _as_typed(lane: Lane, command: str) -> str:

@@ -12,15 +12,9 @@ _ON_RUNNER = "disabled on runner"
 
 def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) -> Run:
     """`runs` must not be empty. Where plans differ, that of the most parts counts."""
-    problems, warnings = list(unreadable), []
-    latest: dict[tuple[str, str], Run] = {}
-    for run in sorted(runs, key=lambda run: run.run_id):
-        earlier = latest.get((run.name, run.part))
-        if earlier and earlier.run_id != run.run_id:
-            warnings.append(
-                f"part {run.part}: run {run.run_id} replaces the earlier {earlier.run_id}"
-            )
-        latest[run.name, run.part] = run
+    problems = list(unreadable)
+    warnings: list[str] = []
+    latest = _latest(runs, warnings)
     votes = Counter((run.name, run.plan) for run in latest.values())
     model = max(latest.values(), key=lambda run: (votes[run.name, run.plan], run.run_id))
     parts = {}
@@ -61,6 +55,19 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
         ),
         results=results,
     )
+
+
+def _latest(runs: Sequence[Run], warnings: list[str]) -> dict[tuple[str, str], Run]:
+    """The last run of each (name, part)."""
+    latest: dict[tuple[str, str], Run] = {}
+    for run in sorted(runs, key=lambda run: run.run_id):
+        earlier = latest.get((run.name, run.part))
+        if earlier and earlier.run_id != run.run_id:
+            warnings.append(
+                f"part {run.part}: run {run.run_id} replaces the earlier {earlier.run_id}"
+            )
+        latest[run.name, run.part] = run
+    return latest
 
 
 def _of_parts(model: Run, parts: dict[str, Run]) -> Iterator[str]:

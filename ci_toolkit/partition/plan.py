@@ -56,16 +56,10 @@ def partition(estimates: Mapping[str, float], count: int, weightless: Collection
     parts = [[ids[n] for n in part] for part in balance([weights[id] for id in ids], count)]
     for position, id in enumerate(sorted(idle)):
         parts[position % count].append(id)
-    return Plan(
-        hashlib.sha256(ascii((count, sorted(weights.items()), sorted(idle))).encode()).hexdigest()[
-            :16
-        ],
-        {name: tuple(part) for name, part in zip(names, parts, strict=True)},
-        {
-            name: sum(weights[id] for id in part) / 1000
-            for name, part in zip(names, parts, strict=True)
-        },
-    )
+    named = dict(zip(names, map(tuple, parts), strict=True))
+    totals = {name: sum(weights[id] for id in part) / 1000 for name, part in named.items()}
+    inputs = ascii((count, sorted(weights.items()), sorted(idle)))
+    return Plan(hashlib.sha256(inputs.encode()).hexdigest()[:16], named, totals)
 
 
 def partition_linked(
@@ -96,11 +90,8 @@ def shrinking_chunks(
     by_wave: list[dict[str, float]] = [{} for _ in range(waves)]
     left, wave = 1.0, 0
     for key in sorted(totals, key=lambda key: (-totals[key], key)):
-        if (
-            wave < waves - 1
-            and left <= _LEFT_BY_A_WAVE ** (wave + 1)
-            and len(by_wave[wave]) >= slots
-        ):
+        full = left <= _LEFT_BY_A_WAVE ** (wave + 1) and len(by_wave[wave]) >= slots
+        if full and wave < waves - 1:
             wave += 1
         by_wave[wave][key] = totals[key]
         left -= totals[key] / whole

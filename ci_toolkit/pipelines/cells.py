@@ -9,7 +9,7 @@ from ci_toolkit.model.errors import InputError, nearest
 from ci_toolkit.partition import Plan, partition_linked
 
 
-class Planned(NamedTuple):
+class LaidOutCell(NamedTuple):
     folder: str
     arch: str
     mode: str
@@ -31,7 +31,7 @@ class Planned(NamedTuple):
 
 def lay_out(
     pipeline: Pipeline, examples: Mapping[str, Example], archs: Sequence[str], modes: Sequence[str]
-) -> dict[str, Planned]:
+) -> dict[str, LaidOutCell]:
     cells = {}
     for folder, arch, mode in product(
         examples, _narrowed("arch", archs, pipeline.archs), _narrowed("mode", modes, pipeline.modes)
@@ -44,14 +44,9 @@ def lay_out(
             )
         applying = [step for step in listed if step.modes is None or mode in step.modes]
         steps = tuple(step for step in applying if step.kind != "skip")
-        idle = (
-            None
-            if steps
-            else next((s.command for s in applying if s.command), "it has no step to run")
-        )
-        cell = Planned(
-            folder, arch, mode, example, steps, _unsupported(example, arch, mode) or idle
-        )
+        why_idle = next((s.command for s in applying if s.command), "it has no step to run")
+        skip = _unsupported(example, arch, mode) or (None if steps else why_idle)
+        cell = LaidOutCell(folder, arch, mode, example, steps, skip)
         cells[cell.id] = cell
     while stranded := [(c, id) for c in cells.values() for id in c.after if cells[id].skip]:
         for cell, needed in stranded:
@@ -59,7 +54,7 @@ def lay_out(
     return cells
 
 
-def with_needed(cells: Mapping[str, Planned], ids: Collection[str]) -> dict[str, Planned]:
+def with_needed(cells: Mapping[str, LaidOutCell], ids: Collection[str]) -> dict[str, LaidOutCell]:
     """Those cells, and the ones whose builds they wait for."""
     chosen, fresh = set(ids), set(ids)
     while fresh := {needed for id in fresh for needed in cells[id].after} - chosen:
@@ -67,7 +62,7 @@ def with_needed(cells: Mapping[str, Planned], ids: Collection[str]) -> dict[str,
     return {id: cell for id, cell in cells.items() if id in chosen}
 
 
-def split(cells: Mapping[str, Planned], count: int) -> Plan:
+def split(cells: Mapping[str, LaidOutCell], count: int) -> Plan:
     """Cells that wait for one another stay in one part."""
     estimates = {id: cell.example.est_time for id, cell in cells.items()}
     links = {id: cell.after for id, cell in cells.items()}

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ci_toolkit.devices.allot import Allotment, cpu_count
 from ci_toolkit.model.config import Pipeline, PipelineStep, combined_rules
 from ci_toolkit.model.job import RESTORE_VARIABLE, Cell, Job, Pool, Step, Work
-from ci_toolkit.pipelines.cells import Planned
+from ci_toolkit.pipelines.cells import LaidOutCell
 from ci_toolkit.pipelines.placeholders import fill_command, fill_text
 from ci_toolkit.repo.files import STATE_FOLDER, slug
 from ci_toolkit.runner.execute import new_run_id
@@ -26,7 +26,7 @@ _QUEUED_PER_SLOT = 8
 def pipeline_work(
     name: str,
     pipeline: Pipeline,
-    cells: Mapping[str, Planned],
+    cells: Mapping[str, LaidOutCell],
     root: Path,
     allotment: Allotment,
     rerun_flags: Sequence[str] = (),
@@ -80,7 +80,7 @@ class _Builder:
             "cpu-run", pipeline.cpu_run_slots or len(self.builds.devices)
         )
 
-    def runnable(self, job: Job, cell: Planned) -> Job:
+    def runnable(self, job: Job, cell: LaidOutCell) -> Job:
         pipeline, example = self._pipeline, cell.example
         apart = not example.in_source and any(step.kind in _OUT_OF_SOURCE for step in cell.steps)
         source = str(self._root / cell.folder)
@@ -92,7 +92,9 @@ class _Builder:
             steps=tuple(self._step(step, cell, values) for step in cell.steps),
             locks=() if apart else (f"folder {source}",),
             cell=Cell(
-                *(cell.folder, cell.arch, cell.mode),
+                example=cell.folder,
+                arch=cell.arch,
+                mode=cell.mode,
                 build_folder=build if apart else None,
                 keep=pipeline.keep_artifacts or example.keep_artifacts,
                 after=cell.after,
@@ -100,16 +102,14 @@ class _Builder:
             ),
         )
 
-    def _step(self, step: PipelineStep, cell: Planned, values: dict[str, str]) -> Step:
+    def _step(self, step: PipelineStep, cell: LaidOutCell, values: dict[str, str]) -> Step:
         pipeline, stage = self._pipeline, _STAGES.get(step.kind, "build")
         on_device = cell.mode in self._devices and self._wants_device(step, stage)
         if on_device:
             pool, limit = self._devices[cell.mode] or self.host_runs, pipeline.timeout
         elif stage == "run":
-            pool, limit = (
-                self.host_runs,
-                pipeline.timeout if cell.mode == "sim" else pipeline.cpu_run_timeout,
-            )
+            pool = self.host_runs
+            limit = pipeline.timeout if cell.mode == "sim" else pipeline.cpu_run_timeout
         else:
             pool, limit = self.builds, pipeline.build_timeout
         env = {

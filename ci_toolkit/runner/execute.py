@@ -63,6 +63,7 @@ def execute(
         with closing(engine):
             relay(RunStarted(run, _is_serial(work)))
             _set_up(engine, work.setup)
+            setting_up = engine.now() if work.setup else 0.0
             results = tuple(sorted(engine.run(work.jobs), key=lambda result: result.id))
             wall = round(engine.now(), 3)
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
@@ -73,7 +74,7 @@ def execute(
             duration_s=wall,
             reason=str(engine.fault or (engine.halted if cut_short else "")),
             warnings=tuple(warnings),
-            lower_bound_s=lower_bound(results, work.pools),
+            lower_bound_s=round(setting_up + lower_bound(results, work.pools), 3),
             device_use=device_use(results, work.pools, wall),
             results=results,
         )

@@ -149,6 +149,8 @@ class Leases:
             descriptor = self._open(f"{self.folder}/{name}")
             try:
                 fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+                # Cleaners of /tmp remove old files, and a lease's new file would have no holder.
+                os.utime(descriptor)
             except OSError:
                 os.close(descriptor)
                 raise

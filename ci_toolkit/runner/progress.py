@@ -28,6 +28,7 @@ class Progress(Struct):
             status, reason = Status.FLAKY, f"passed on attempt {self.attempt}, after: {earlier}"
         if status.at_fault and last and len(job.steps) > 1 and last[-1].status is status:
             reason = f"{last[-1].name}: {reason}"
+        folder_stays = last and cell and (cell.keep or not status.succeeded)
         return Result(
             id=job.id,
             file=job.file,
@@ -54,7 +55,5 @@ class Progress(Struct):
             arch=cell.arch if cell else None,
             mode=cell.mode if cell else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
-            build_folder=cell.build_folder
-            if cell and last and (cell.keep or not status.succeeded)
-            else None,
+            build_folder=cell.build_folder if cell and folder_stays else None,
         )

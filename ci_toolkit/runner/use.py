@@ -31,7 +31,7 @@ def lower_bound(results: Sequence[Result], pools: Sequence[Pool]) -> float:
         work[step.pool] += step.duration_s * len(step.slots) / step.seats
     spread = [work[pool.name] / len(pool.devices) for pool in pools if pool.devices]
     longest = [sum(step.duration_s for step in result.steps) for result in results]
-    return round(max([0.0, *spread, *longest]), 3)
+    return max([0.0, *spread, *longest])
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:

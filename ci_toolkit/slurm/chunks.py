@@ -58,10 +58,8 @@ def as_part(state: State, folder: Path, part: str, stopped: str) -> Run:
         status, reason = Status.CANCELLED, f"not run: {stopped}"
     else:
         why = tail(folder / log, 1) if log and not last else ""
-        status, reason = (
-            Status.ERROR,
-            f"its task was lost {len(tries)} time(s), last as {tries[-1].end}. {why}".strip(),
-        )
+        reason = f"its task was lost {len(tries)} time(s), last as {tries[-1].end}. {why}".strip()
+        status = Status.ERROR
     results = tuple(
         done.get(id) or replace(state.pending[id], status=status, reason=reason, log=log)
         for id in state.run.planned[part]

@@ -118,19 +118,11 @@ class Driver:
                 self.stopped = f"Slurm job {attempt.job_id} can never start: {task.reason}"
             self._report_jobs(attempt)
             if task and not task.ended:
-                queue[
-                    f"waiting ({task.reason})" if task.state == "PENDING" else task.state.lower()
-                ] += 1
+                pending = task.state == "PENDING"
+                queue[f"waiting ({task.reason})" if pending else task.state.lower()] += 1
                 continue
             attempt.end = task.state if task else "gone from the queue"
-            unfinished = len(settled(self._folder, state.tries[part])) < len(
-                state.run.planned[part]
-            )
-            if (
-                unfinished
-                and was_lost(self._folder, attempt)
-                and len(state.tries[part]) <= state.settings.resubmits
-            ):
+            if self._deserves_another_try(part):
                 self._say(
                     f"chunk {part} was lost ({attempt.end}); resubmitting what had not finished"
                 )
@@ -144,6 +136,12 @@ class Driver:
         if progress and progress != self._progress:
             self._say(f"tasks: {progress}")
         self._progress = progress
+
+    def _deserves_another_try(self, part: str) -> bool:
+        state, tries = self._state, self._state.tries[part]
+        unfinished = len(settled(self._folder, tries)) < len(state.run.planned[part])
+        tries_left = len(tries) <= state.settings.resubmits
+        return unfinished and tries_left and was_lost(self._folder, tries[-1])
 
     def _report_jobs(self, attempt: Try) -> None:
         for result in ended_jobs(self._folder / attempt.folder):

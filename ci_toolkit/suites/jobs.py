@@ -66,6 +66,7 @@ def suite_work(chosen: Chosen, ids: Sequence[str], suites: Mapping[str, Suite], 
         runs = job.skip is None
         jobs.append(runners[file.suite, file.backend].runnable(job, cpu) if runs else job)
     used = [runner.suite for runner in runners.values()]
+    limits = [suite.jobs or 0 for suite in used]
     device_pools = {runner.pool.name: runner.pool for runner in runners.values() if runner.pool}
     return Work(
         name=chosen.name,
@@ -73,9 +74,7 @@ def suite_work(chosen: Chosen, ids: Sequence[str], suites: Mapping[str, Suite], 
         pools=(*device_pools.values(), cpu),
         setup=tuple({job.id: job for r in runners.values() for job in r.setup()}.values()),
         rules=combined_rules(used),
-        limit=max(suite.jobs or 0 for suite in used)
-        if used and all(s.jobs for s in used)
-        else None,
+        limit=max(limits) if limits and all(limits) else None,
         notes=chosen.notes,
         warnings=(*host.allotment.warnings, *_tight_limits(jobs)),
     )

@@ -19,11 +19,8 @@ _NUMBER = r"(\d{1,9}(?:\.\d+)?)"
 
 def seconds_in(text: str) -> float:
     found = re.fullmatch(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", text.strip())
-    seconds = (
-        sum(float(n or 0) * unit for n, unit in zip(found.groups(), (3600, 60, 1), strict=True))
-        if found
-        else 0
-    )
+    hours, minutes, rest = map(float, found.groups("0")) if found else (0, 0, 0)
+    seconds = 3600 * hours + 60 * minutes + rest
     if not seconds:
         raise InputError(f"{text!r} is not a target time. Write it as 1200, 20m or 1h30m.")
     return seconds

@@ -155,15 +155,14 @@ def _jobs(entry: _Entry, settings: Settings, command: str) -> Table:
     }
     if not split:
         return {entry.id: job}
-    jobs = {}
+    steps, jobs = job.pop("steps"), {}
     matrix: object = {"part": [f"{n + 1}/{parts}" for n in range(parts or 1)]}
     if target:
-        jobs[f"plan-{entry.id}"] = _plan(entry, target, workflow, gate)
-        job = {key: value for key, value in job.items() if key != "if"} | {
-            "needs": [f"plan-{entry.id}"]
-        }
-        matrix = f"${{{{ fromJSON(needs.plan-{entry.id}.outputs.matrix) }}}}"
-    steps = job.pop("steps")
+        planner = f"plan-{entry.id}"
+        jobs[planner] = _plan(entry, target, workflow, gate)
+        job.pop("if", None)
+        job["needs"] = [planner]
+        matrix = f"${{{{ fromJSON(needs.{planner}.outputs.matrix) }}}}"
     jobs[entry.id] = job | {"strategy": {"fail-fast": False, "matrix": matrix}, "steps": steps}
     return jobs | {f"merge-{entry.id}": _merge(entry, workflow, conditions)}
 

@@ -152,6 +152,16 @@ def test_a_waiting_run_gets_its_turn_before_a_busy_run_ends(repo):
     assert (busy.wait(30), waiting.wait(30)) == (0, 0)
 
 
+def test_a_lease_in_use_does_not_look_old_to_a_cleaner_of_tmp(repo):
+    repo.register("a.py", backend="cuda")
+    repo.run("s", *ONE_EACH, "--devices", "0")
+    leases = list((repo.root.parent / "leases").glob("*.lease"))
+    for lease in leases:
+        os.utime(lease, (0, 0))
+    repo.run("s", *ONE_EACH, "--devices", "0")
+    assert leases and all(lease.stat().st_mtime > 0 for lease in leases)
+
+
 def test_a_nested_run_uses_its_jobs_leases(repo):
     nested = "import subprocess; subprocess.run(['ci-toolkit', 'run', 't', '--lease-timeout', '1'], check=True)"
     repo.register("a.py", nested, backend="cuda")
@@ -184,6 +194,13 @@ def test_setup_runs_once_first_and_with_no_device(repo):
         repo.register(f"{name}.py", "assert open('model').read() == '[]\\n'", backend="cuda")
     repo.write("ci.toml", """[defaults]\nsetup = ['echo "[$CUDA_VISIBLE_DEVICES]" >> model']""")
     assert list(repo.run("s", *ONE_EACH, env={"CUDA_VISIBLE_DEVICES": "0,1"})) == ["a.py", "b.py"]
+
+
+def test_the_lower_bound_counts_the_setup(repo):
+    repo.register("a.py")
+    repo.write("ci.toml", "[defaults]\nsetup = ['sleep 0.5']")
+    result = repo.run("s")["a.py"]
+    assert repo.report()["lower_bound_s"] >= 0.5 + result["duration_s"]
 
 
 @pytest.mark.parametrize("command", ["exit 7", "sleep 120"])

@@ -1,0 +1,30 @@
+"""How a command speaks: its result on stdout, and its remarks on stderr."""
+
+import os
+import sys
+from contextlib import suppress
+
+import click
+import msgspec
+
+from ci_toolkit.reports.screen import Screen
+
+
+def say(text: str) -> None:
+    """A remark on stderr, which --json leaves free."""
+    sys.stderr.flush()
+    Screen(sys.stderr.buffer, os.environ).line(text)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def stdout_screen() -> Screen:
+    with suppress(OSError):  # The reader has left, which Screen copes with.
+        sys.stdout.flush()
+    return Screen(sys.stdout.buffer, os.environ)
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value, enc_hook=repr), indent=1))
