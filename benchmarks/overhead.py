@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness import Rows, marker, medians, ratios, repository, run, toolkit, xargs, xdist
 
+FORK_LOOP = Path(__file__).with_name("fork_loop.py")
 TRIVIAL = """import unittest
 class Test(unittest.TestCase):
     def test_it(self): self.assertEqual(1 + 1, 2)
@@ -35,10 +36,11 @@ def measure(scratch: Path) -> Rows:
             "xargs": lambda: xargs(folder, width),
             "ci-toolkit": lambda: toolkit(folder, "s", devices=width).seconds,
             "ci-toolkit forked": lambda: toolkit(folder, "s", *forked, devices=width).seconds,
+            "a bare fork loop": lambda: run(folder, "python3", FORK_LOOP, width).seconds,
             "xdist": lambda: xdist(without_bytecode(folder), width),
             "xdist with cached bytecode": lambda: xdist(folder, width),
         },
-        rounds=5,
+        rounds=11,
     )
     base = times.pop("xargs")
     yield f"300 trivial files, {width} wide, over xargs ({base:.1f} s)", ratios(times, base, 2)
