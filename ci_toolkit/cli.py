@@ -1,8 +1,5 @@
-"""The `ci-toolkit` program. nox sessions and invoke tasks come through `dispatch` too."""
+"""Runs a command line. The program, nox sessions and invoke tasks all come through `dispatch`."""
 
-import gc
-import os
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -25,15 +22,14 @@ class _Program(click.Group):
             raise InputError(f"there is no command {cmd_name!r}. {advice}")
         return None
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(commands.SUMMARIES.items()))
+    def get_help(self, ctx: click.Context) -> str:
+        return commands.overview()
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ci-toolkit")
 def program() -> None:
-    """CI for accelerator monorepos. Commands work from any folder of the repository."""
+    pass
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -55,22 +51,6 @@ def dispatch(arguments: Sequence[str]) -> int:
         return HostError.exit_status
     except Interrupted as stop:
         return 128 + stop.number
-
-
-def main() -> NoReturn:
-    # We make many objects and hardly any cycle, so most collections would only cost time.
-    gc.set_threshold(100_000)
-    for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # It was closed for us.
-            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-    status = dispatch(sys.argv[1:])
-    gc.freeze()
-    try:
-        sys.stdout.flush()
-    except OSError:
-        # The reader has left. Python would complain of it at exit, and change the status.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(status)
 
 
 def _interrupt(number: int) -> NoReturn:

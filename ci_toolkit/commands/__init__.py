@@ -2,23 +2,25 @@
 
 from importlib import import_module
 
-import click
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import click
 
 #: Kept here so that --help loads no command.
 SUMMARIES = {
-    "run": "Run registered test files: whole suites, one part of them, or single files.",
+    "run": "Run registered test files: suites, parts or single files.",
     "list": "List the registrations.",
     "plan": "Show how a suite splits into parts.",
     "lane": "Run one pytest invocation, on the host or in a container.",
     "pipeline": "Build, run and verify examples.",
     "cloud": "Run a bundle on rented devices.",
     "bundle": "Pack a build with its tests, or a run's results, as a zip.",
-    "merge": "Give one verdict from a run's parts, and prove that they add up.",
+    "merge": "Prove that a run's parts add up, and give one verdict.",
     "report": "Write a run's HTML report.",
     "update-est-times": "Rewrite est_time in the test files from measured times.",
     "parse": "Read test reports and logs.",
-    "history": "Show the slowest, flakiest and slowing files, and what each suite costs.",
-    "init": "Write the config, noxfile.py and tasks.py for this repository.",
+    "history": "Show slow, flaky and slowing files, and each suite's cost.",
+    "init": "Write the config, noxfile.py and tasks.py.",
     "check": "Lint the config, the registrations and the workflows.",
     "doctor": "Show what this host has and lacks, with the remedies.",
     "schema": "Print the JSON Schema of the config.",
@@ -27,6 +29,23 @@ SUMMARIES = {
 }
 
 
-def load(name: str) -> click.Command:
+_OVERVIEW = """\
+Usage: ci-toolkit COMMAND [ARGS]...
+
+  CI for accelerator monorepos. Commands work from any folder of the repository.
+
+Options:
+  --version   Show the version and exit.
+  -h, --help  Show this message; after a command, its flags and an example.
+
+Commands:
+"""
+
+
+def overview() -> str:
+    return _OVERVIEW + "\n".join(f"  {name:<18}{summary}" for name, summary in SUMMARIES.items())
+
+
+def load(name: str) -> "click.Command":
     command: click.Command = import_module(f"{__name__}.{name.replace('-', '_')}").command
     return command

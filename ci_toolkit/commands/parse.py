@@ -81,3 +81,4 @@ def _as_json(records: Iterator[Record]) -> None:
             shutil.copyfileobj(listed, out)
             out.write(b"]")
         out.write(b"}\n")
+        out.flush()

@@ -28,6 +28,8 @@ _NOT_A_FORK = (
     "github.event.pull_request.head.repo.full_name == github.repository)"
 )
 _HAS_A_DIFF = "(github.event_name == 'push' || github.event_name == 'pull_request')"
+#: The checkout is cleaned for each job, but a self-hosted runner keeps its tool cache.
+_HISTORY = "${{ runner.tool_cache }}/ci-toolkit/${{ github.repository }}/history.sqlite"
 _DEFAULT_MINUTES = 360
 _SPARE_MINUTES = 15
 
@@ -214,7 +216,8 @@ def _environment(own: Runnable, settings: Settings) -> dict[str, str]:
     label = next(
         (label for label in reversed(own.runs_on) if label != "self-hosted"), "self-hosted"
     )
-    return {"CI_RUNNER_LABEL": label} | {name: f"${{{{ secrets.{name} }}}}" for name in secrets}
+    ours = {"CI_RUNNER_LABEL": label, "CI_TOOLKIT_HISTORY": _HISTORY}
+    return ours | {name: f"${{{{ secrets.{name} }}}}" for name in secrets}
 
 
 def _minutes(own: Runnable) -> int:

@@ -194,6 +194,13 @@ def test_every_command_has_an_example_in_its_help(repo):
     assert re.search(r"--dry-run", repo.cli("--help", "cloud", program="invoke", cwd=PROJECT))
 
 
+def test_the_overview_is_the_same_however_it_is_asked_for_and_loads_no_library(repo):
+    overview = repo.cli("--help")
+    assert all(f"  {name} " in overview for name in SUMMARIES)
+    assert overview == repo.cli(status=2) == repo.cli("--help", "run")
+    assert "click" not in repo.cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+
+
 def test_an_unknown_command_names_the_nearest(repo):
     assert "Did you mean `run`?" in repo.cli("rnu", status=2)
 

@@ -46,6 +46,8 @@ def test_marins_workflow(repo):
     assert workflow["concurrency"]["cancel-in-progress"] and workflow["permissions"] == {
         "contents": "read"
     }
+    (env,) = (step["env"] for step in tpu["steps"] if step.get("name") == "Run")
+    assert env["CI_TOOLKIT_HISTORY"].startswith("${{ runner.tool_cache }}/")
     filters = yaml.safe_load(changes["steps"][1]["with"]["filters"])
     assert filters["lane-tpu-tests"] == [
         "lib/levanter/**",

@@ -7,6 +7,7 @@ import pytest
 
 from ci_toolkit.model.result import Counts
 from ci_toolkit.parsers import parse
+from tests.harness import linux_only
 from tests.stand_ins.github import actions_log
 
 PYTEST = """
@@ -117,3 +118,10 @@ def test_timing_lines_are_found_in_a_raw_actions_log(repo):
     assert (first["file"], first["elapsed"], first["estimated_time"]) == ("/w/é.py", 120, 100)
     assert (second["file"], second["suite"], second["status"]) == ("/w/it's.py", "s", "failed")
     assert (third["file"], third["job"], third["at"]) == ("/w/o'k.py", "unit (1)", 1767323046)
+
+
+@linux_only
+def test_json_that_cannot_be_written_is_an_error(repo):
+    repo.write("log", "1 passed in 0.1s\n")
+    output = repo.cli("-c", "ci-toolkit parse log --json >/dev/full", program="sh", status=3)
+    assert "No space" in output
