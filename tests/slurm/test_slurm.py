@@ -1,5 +1,6 @@
 """On a real two-node Slurm."""
 
+import contextlib
 import signal
 import subprocess
 
@@ -58,7 +59,8 @@ def test_nox_runs_files_on_both_nodes_each_on_its_granted_device(repo, slurm):
 def fail_the_node(slurm, task):
     node = "nodename=" + slurm("squeue", "-h", "-j", task, "-o", "%N")
     slurm("scontrol", "update", node, "state=down", "reason=test")
-    slurm("scontrol", "update", node, "state=resume")
+    with contextlib.suppress(subprocess.CalledProcessError):  # It may be back by itself.
+        slurm("scontrol", "update", node, "state=resume")
 
 
 LOSSES = {
