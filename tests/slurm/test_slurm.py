@@ -92,7 +92,9 @@ def test_a_lost_task_is_resubmitted_without_the_files_that_had_finished(repo, sl
         ("hit.py", "passed"),
         ("later.py", "passed"),
     ]
-    assert [len(path.read_text()) for path in sorted(repo.root.glob("*.runs"))] == [1, 1, 2, 1]
+    # later.py may have begun in the lost task: Slurm does not end all its processes at once.
+    runs = [len((repo / f"{name}.py.runs").read_text()) for name in ("done", "fails", "hit")]
+    assert runs == [1, 1, 2]
 
 
 def test_resubmission_is_bounded(repo, slurm):
