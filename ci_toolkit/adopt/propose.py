@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec.structs import replace
 
 from ci_toolkit.devices.allot import cpu_count
-from ci_toolkit.model.config import Settings, Suite
+from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.lexer import Code
 from ci_toolkit.repo.files import read_bytes
@@ -51,15 +50,6 @@ def propose(root: Path, registrations: Sequence[Registration]) -> dict[str, Any]
         "suites": suites,
         "est_times": {"min_change_seconds": 10, "min_change": 15},
     }
-
-
-def as_settings(tables: Mapping[str, Any]) -> Settings:
-    """What a proposal would mean, once written."""
-    defaults = tables.get("defaults", {})
-    suites = {
-        name: msgspec.convert(defaults | own, Suite) for name, own in tables["suites"].items()
-    }
-    return Settings(suites=suites)
 
 
 def savings(

@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 import tomli_w
 
-from ci_toolkit.adopt.propose import as_settings, propose, savings
+from ci_toolkit.adopt.propose import propose, savings
 from ci_toolkit.commands import options
 from ci_toolkit.commands.output import stdout_screen, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.config.load import with_defaults
 from ci_toolkit.devices import find_pool
 from ci_toolkit.model.config import Settings, task_name
 from ci_toolkit.model.errors import InputError
@@ -40,10 +42,14 @@ def command(pyproject: bool, dry_run: bool) -> int:
     """
     config, screen = load_config(), stdout_screen()
     found = scan(config.root, config.settings.registry)
-    tables = propose(config.root, found.registrations)
-    files = {} if config.file else dict([_config_file(config.root, tables, pyproject)])
+    files: dict[str, bytes] = {}
     if config.file:
         screen.line(f"kept {config.file.name}")
+        settings = config.settings
+    else:
+        tables = propose(config.root, found.registrations)
+        files.update([_config_file(config.root, tables, pyproject)])
+        settings = msgspec.convert(with_defaults(tables), Settings)
     for name, text in _FRONT_ENDS.items():
         if not os.path.lexists(config.root / name):
             files[name] = text.encode()
@@ -55,15 +61,13 @@ def command(pyproject: bool, dry_run: bool) -> int:
             click.echo(decode(content))
         else:
             write_whole(config.root / name, content)
-    for lock, users in () if config.file else tables.get("defaults", {}).get("locks", {}).items():
+    for lock, users in () if config.file else settings.defaults.locks.items():
         screen.line(
             f"{len(users)} files share {lock} and never overlap; CI_PORT_BASE would free them"
         )
     if found.findings or found.unregistered:
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
-    _show_savings(
-        screen, config.settings if config.file else as_settings(tables), found.registrations
-    )
+    _show_savings(screen, settings, found.registrations)
     return 0
 
 

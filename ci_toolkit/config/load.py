@@ -25,6 +25,13 @@ def load_config(start: Path | None = None) -> Config:
     return Config(start, _NO_CONFIG)
 
 
+def with_defaults(table: dict[str, Any]) -> dict[str, Any]:
+    """A config's tables, with each suite on top of [defaults]."""
+    defaults = table.get("defaults", {})
+    suites = {name: _over(defaults, own) for name, own in table.get("suites", {}).items()}
+    return table | {"suites": suites}
+
+
 def _document_in(folder: Path) -> Document | None:
     if (own := folder / "ci.toml").is_file():
         return Document(own)
@@ -38,9 +45,7 @@ def _document_in(folder: Path) -> Document | None:
 def _settings(document: Document) -> Settings:
     # Checked as written first, so that a fault is reported where it stands.
     document.convert(document.table, Settings)
-    table = dict(document.table)
-    defaults = table.get("defaults", {})
-    table["suites"] = {name: _over(defaults, own) for name, own in table.get("suites", {}).items()}
+    table = with_defaults(document.table)
     table["lanes"] = {name: _extended(document, [name]) for name in table.get("lanes", {})}
     containers = {name: {} for name in PRESETS} | table.get("containers", {})
     table["containers"] = {
