@@ -6,18 +6,7 @@ import pytest
 
 from ci_toolkit.devices import discovery, find_pool, vendor_of
 from ci_toolkit.model.job import Pool
-
-NVIDIA_SMI = """#!/bin/sh
-if [ "$1" = -L ]; then
-  echo "GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-aa11)"
-  echo "GPU 1: NVIDIA H100 80GB HBM3 (UUID: GPU-bb22)"
-  cat mig 2>/dev/null
-else
-  cat memory 2>/dev/null
-  [ -f next-memory ] && mv next-memory memory
-fi
-exit 0
-"""
+from tests.stand_ins.nvidia import NVIDIA_SMI
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,13 @@
+"""`nvidia-smi` for two GPUs. Files in the current folder give their MIG instances and memory."""
+
+NVIDIA_SMI = """#!/bin/sh
+if [ "$1" = -L ]; then
+  echo "GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-aa11)"
+  echo "GPU 1: NVIDIA H100 80GB HBM3 (UUID: GPU-bb22)"
+  cat mig 2>/dev/null
+else
+  cat memory 2>/dev/null
+  [ -f next-memory ] && mv next-memory memory
+fi
+exit 0
+"""
