@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 
-import msgspec
 import pytest
 
 from ci_toolkit.commands import SUMMARIES
@@ -80,18 +79,63 @@ def test_config_samples_load(tmp_path):
             load_config(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("module", "page"), [(config, "config.md"), (result, "results.md")], ids=["config", "results"]
-)
-def test_every_key_is_in_the_reference(module, page):
+def section(page, start, end):
+    """The text of a page from the one line that starts so, up to the next that matches `end`."""
     text = (PROJECT / "docs" / page).read_text()
-    tables = [
-        t
-        for t in vars(module).values()
-        if inspect.isclass(t) and issubclass(t, msgspec.Struct) and t is not config.Config
-    ]
-    keys = {key for table in tables for key in getattr(table, "__struct_encode_fields__", ())}
-    assert {key for key in keys if not re.search(rf"`\[?{key}\b", text)} == set()
+    (found,) = re.findall(rf"(?ms)^{re.escape(start)}.*?(?=^{end}|\Z)", text)
+    return found
+
+
+def keys_of(table):
+    return set(table.__struct_encode_fields__)
+
+
+def test_every_config_key_is_in_the_reference_under_its_own_table():
+    headings = {
+        "Suites, lanes and pipelines alike": [config.Runnable],
+        "`[registry]`": [config.Registry],
+        "`[suites.NAME]`": [config.Suite],
+        "`[lanes.NAME]`": [config.Lane, config.Uv, config.Sync, config.Locked],
+        "`[containers.NAME]`": [config.Container],
+        "`[pipelines.NAME]`": [config.Pipeline, config.PipelineStep, config.Example],
+        "`[bundles.NAME]`": [config.Bundle, config.BundleFile],
+        "`[cloud.NAME]`": [config.Cloud],
+        "`[est_times]`": [config.EstTimes],
+        "`[workflow]`": [config.Workflow],
+        "`[slurm]`": [config.Slurm],
+    }
+    tables = {
+        t for t in vars(config).values() if inspect.isclass(t) and issubclass(t, config.Table)
+    }
+    assert tables - {t for listed in headings.values() for t in listed} == {
+        config.Table,
+        config.HostRules,
+        config.Settings,
+    }
+    for heading, (table, *inner) in headings.items():
+        text = section("config.md", f"## {heading}", "## ")
+        first_cells = " ".join(re.findall(r"(?m)^\| (.*?) \|", text))
+        shared = keys_of(config.Runnable) if config.Runnable in table.__mro__[1:] else set()
+        assert set(re.findall(r"`(\w+)`", first_cells)) == keys_of(table) - shared, heading
+        assert {key for t in inner for key in keys_of(t)} <= set(re.findall(r"`(\w+)`", text))
+    titles = " ".join(re.findall(r"(?m)^## .*", (PROJECT / "docs/config.md").read_text()))
+    assert set(re.findall(r"`\[(\w+)", titles)) == keys_of(config.Settings)
+
+
+@pytest.mark.parametrize(
+    ("start", "table"),
+    [
+        ("| Field |", result.Run),
+        ("| `device_use`", result.DeviceUse),
+        ("| In a result |", result.Result),
+        ("| `counts`", result.Counts),
+        ("| `cases`", result.Case),
+        ("| `steps`", result.StepResult),
+    ],
+)
+def test_every_field_of_the_results_is_in_the_reference_in_its_own_place(start, table):
+    text = section("results.md", start, r"\|" if "`" in start else "$")
+    assert keys_of(table) <= set(re.findall(r"`(\w+)`", text))
 
 
 def test_links_lead_somewhere_and_every_page_and_command_is_listed():

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.harness import Repo
+from tests.harness import Repo, need
 
 MAIN = "\nif __name__ == '__main__':\n    "
 PASSING = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self): pass\n"
@@ -22,9 +22,9 @@ PYTEST = MAIN + "pytest.main([__file__])"
 #: Source, status, words of the reason, and counts.
 FILES = {
     "no_main_block": (BARE_FAILING, "failed", "exit status 1", {"passed": 1, "failed": 1}),
-    "no_main_block_unittest": (FAILING, "failed", "", {"passed": 1, "failed": 1}),
-    "no_main_block_passing": (BARE, "passed", "", {"passed": 1}),
-    "unittest_passing": (PASSING + UNITTEST, "passed", "", {"passed": 1}),
+    "no_main_block_unittest": (FAILING, "failed", "exit status 1: 1 passed, 1 failed", {"passed": 1, "failed": 1}),
+    "no_main_block_passing": (BARE, "passed", "1 passed", {"passed": 1}),
+    "unittest_passing": (PASSING + UNITTEST, "passed", "1 passed", {"passed": 1}),
     "dropped_pytest": (BARE_FAILING + PYTEST, "failed", "dropped", {"passed": 1, "failed": 1}),
     "dropped_unittest": (FAILING + MAIN + "unittest.main(exit=False)", "failed", "dropped", {"passed": 1, "failed": 1}),
     "dropped_runner": (FAILING + MAIN + f"unittest.TextTestRunner().run({SUITE})", "failed", "dropped", {"passed": 1, "failed": 1}),
@@ -35,18 +35,18 @@ FILES = {
     "exits_in_a_test": (BARE + "def test_b(): os._exit(0)", "failed", "before its tests had ended", {"passed": 1}),
     "pytest_exit": (BARE + "def test_b(): pytest.exit('bye', returncode=0)", "failed", "before", {"passed": 1}),
     "exits_in_set_up": (PASSING + "    @classmethod\n    def setUpClass(c): sys.exit(0)" + UNITTEST, "failed", "before", {}),
-    "broken_set_up": (PASSING + "    @classmethod\n    def setUpClass(c): 1/0" + UNITTEST, "failed", "", {"error": 1}),
-    "failing_subtest": (PASSING + "    def test_b(self):\n        for n in 0, 1:\n            with self.subTest(n): assert n" + MAIN + "unittest.main(exit=False)", "failed", "", {"passed": 1, "failed": 1}),
-    "collection_error": ("import absent_module\n" + BARE, "failed", "", {"error": 1}),
+    "broken_set_up": (PASSING + "    @classmethod\n    def setUpClass(c): 1/0" + UNITTEST, "failed", "exit status 1: 1 error", {"error": 1}),
+    "failing_subtest": (PASSING + "    def test_b(self):\n        for n in 0, 1:\n            with self.subTest(n): assert n" + MAIN + "unittest.main(exit=False)", "failed", "1 passed, 1 failed, yet the file dropped", {"passed": 1, "failed": 1}),
+    "collection_error": ("import absent_module\n" + BARE, "failed", "exit status 2: 1 error", {"error": 1}),
     "empty_unittest": ("import unittest" + UNITTEST, "empty", "no test", {}),
     "empty_pytest": ("import pytest" + PYTEST, "empty", "no test", {}),
-    "all_deselected": (BARE + MAIN + "sys.exit(pytest.main([__file__, '-k', 'zzz']))", "empty", "", {}),
+    "all_deselected": (BARE + MAIN + "sys.exit(pytest.main([__file__, '-k', 'zzz']))", "empty", "it ran no test", {}),
     "all_skipped": (PASSING + "    test_a = unittest.skip('no gpu')(test_a)" + UNITTEST, "skipped", "no gpu", {"skipped": 1}),
     "all_skipped_pytest": (BARE + "pytestmark = pytest.mark.skip('no gpu')", "skipped", "no gpu", {"skipped": 1}),
     "module_skipped": (BARE + "pytest.importorskip('absent_module')", "skipped", "absent_module", {"skipped": 1}),
     "script_skipped": (BARE + "pytest.importorskip('absent_module')" + PYTEST, "skipped", "absent_module", {}),
     "script_skiptest": (PASSING + "raise unittest.SkipTest('no gpu')" + UNITTEST, "skipped", "no gpu", {}),
-    "inner_run_is_its_own": (FAILING + f"class Outer(unittest.TestCase):\n    def test_a(self): assert not unittest.TextTestRunner().run({SUITE}).wasSuccessful()" + MAIN + "unittest.main(defaultTest='Outer')", "passed", "", {"passed": 1}),
+    "inner_run_is_its_own": (FAILING + f"class Outer(unittest.TestCase):\n    def test_a(self): assert not unittest.TextTestRunner().run({SUITE}).wasSuccessful()" + MAIN + "unittest.main(defaultTest='Outer')", "passed", "1 passed", {"passed": 1}),
     "output_is_not_believed": ("print('1 failed'); print('Ran 0 tests')", "passed", "neither pytest nor unittest", {}),
     "a_fork_raises": ("if not os.fork(): raise OSError\nos.wait()", "passed", "neither", {}),
     "plain_script_failing": ("sys.exit(3)", "failed", "exit status 3", {}),
@@ -75,7 +75,7 @@ def test_each_file_gets_the_status_that_it_earned(judged):
         result = results[f"test_{name}.py"]
         counted = {key: count for key, count in result["counts"].items() if count}
         assert (name, result["status"], counted) == (name, status, counts)
-        assert words in result["reason"], name
+        assert words and words in result["reason"], name
     suites = ElementTree.parse(judged / "out/junit.xml").getroot()
     red = {s.get("name") for s in suites if int(s.get("failures")) + int(s.get("errors"))}
     assert red == {
@@ -137,8 +137,7 @@ def test_files_run_under_python_3_9(repo, flags):
     working = [
         p for p in found if p and subprocess.run([p, "-V"], capture_output=True).returncode == 0
     ]
-    if not working:
-        pytest.skip("no Python 3.9")
+    need(working, "Python 3.9")
     repo.register("a.py", "assert sys.version_info[:2] == (3, 9)\n" + FILES["dropped_unittest"][0])
     assert "dropped" in repo.run("s", "--python", working[0], *flags, status=1)["a.py"]["reason"]
     assert "run cold" not in repo.output
