@@ -6,10 +6,10 @@ from pathlib import Path
 from benchmarks.harness import Rows, timed
 from ci_toolkit.est_time import Samples
 from ci_toolkit.est_time.from_github import WORKERS, Gatherer
-from ci_toolkit.github.actions import Actions
-from ci_toolkit.github.client import Client
 from ci_toolkit.model.config import EstTimes
 from ci_toolkit.model.registration import Registration
+from ci_toolkit.services.github.actions import Actions
+from ci_toolkit.services.github.client import Client
 from tests.stand_ins.github import TOKEN, GitHub, actions_log
 
 

@@ -13,7 +13,7 @@ from ci_toolkit.model.result import Result, Run, Status, StepResult
 from ci_toolkit.partition import partition
 from ci_toolkit.partition.plan import shrinking_chunks
 from ci_toolkit.runner.order import longest_first, simulate
-from ci_toolkit.slurm.state import CHUNKS_PER_SLOT
+from ci_toolkit.services.slurm.state import CHUNKS_PER_SLOT
 
 DEVICES_PER_HOST = 8
 #: Assumed for each part and each chunk: queueing, checkout and start-up.

@@ -7,15 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_toolkit.containers import engine
 from ci_toolkit.devices import find_pool, vendor_of
 from ci_toolkit.devices.holders import holders_of
-from ci_toolkit.github.address import PUBLIC, find_token
 from ci_toolkit.model.config import Config, Slurm
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.repo.interpreter import interpreter
-from ci_toolkit.runner.leases import FOLDER_VARIABLE, Leases
+from ci_toolkit.repo.paths import interpreter
+from ci_toolkit.runner.host.leases import FOLDER_VARIABLE, Leases
+from ci_toolkit.services.containers import engine
+from ci_toolkit.services.github.address import PUBLIC, find_token
 
 _ASK_PYTHON = (
     "import sys, importlib.util as u; print('%d.%d' % sys.version_info[:2], "

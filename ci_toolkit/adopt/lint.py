@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ci_toolkit.adopt.reach import parsed, unreached
+from ci_toolkit.kinds.suites.jobs import time_limit
 from ci_toolkit.model.config import Config, task_name
 from ci_toolkit.model.errors import Finding, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
-from ci_toolkit.repo.files import read_bytes, read_text, shown
-from ci_toolkit.suites.jobs import time_limit
+from ci_toolkit.repo.paths import shown
+from ci_toolkit.repo.reading import read_bytes, read_text
 
 
 def lint(config: Config, found: Scan) -> list[Finding]:

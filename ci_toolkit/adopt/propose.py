@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.allot import cpu_count
+from ci_toolkit.devices.pools import cpu_count
+from ci_toolkit.kinds.suites.sizing import slots_of, wall_time
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.lexer import Code
-from ci_toolkit.repo.files import read_bytes
 from ci_toolkit.repo.globs import literally
-from ci_toolkit.suites.sizing import slots_of, wall_time
+from ci_toolkit.repo.reading import read_bytes
 
 _DEVICES_IN_NAME = re.compile(r"(?<![a-z0-9])([1-9]\d?)[-_]?[gntx]pus?(?![a-z])", re.I)
 #: Slow to import, and safe to fork after. jax is left out: it reads its platform at import.

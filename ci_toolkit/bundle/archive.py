@@ -14,9 +14,9 @@ import tomli_w
 
 from ci_toolkit.bundle.deflate import BLOCK, ParallelDeflate, compresses
 from ci_toolkit.bundle.entries import FILE, FOLDER, MANIFEST, Entry
-from ci_toolkit.devices.allot import cpu_count
+from ci_toolkit.devices.pools import cpu_count
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.repo.files import replacing
+from ci_toolkit.repo.writing import replacing
 
 MANIFEST_FORMAT = 1
 _MOST_THREADS = 12

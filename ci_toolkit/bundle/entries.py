@@ -11,8 +11,9 @@ from typing import NamedTuple
 from ci_toolkit.bundle.templates import fill_path, fill_template
 from ci_toolkit.model.config import Bundle, BundleFile
 from ci_toolkit.model.errors import InputError, nearest
-from ci_toolkit.repo.files import STATE_FOLDER, read_bytes
 from ci_toolkit.repo.globs import file_matcher, is_glob, matcher
+from ci_toolkit.repo.paths import STATE_FOLDER
+from ci_toolkit.repo.reading import read_bytes
 
 MANIFEST = "MANIFEST.toml"
 ALL = "all"

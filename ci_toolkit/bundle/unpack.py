@@ -20,7 +20,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplemente
 def read_members(archive: Path) -> Iterator[tuple[str, Iterator[bytes]]]:
     """The name and content of each plain file in an archive of logs."""
 
-    def chunks(read: Callable[[], bytes]) -> Iterator[bytes]:
+    def blocks(read: Callable[[], bytes]) -> Iterator[bytes]:
         try:
             yield from iter(read, b"")
         except _DAMAGE as error:
@@ -43,12 +43,12 @@ def read_members(archive: Path) -> Iterator[tuple[str, Iterator[bytes]]]:
                 )
             for member in members:
                 with zip.open(member) as stream:
-                    yield member.filename, chunks(partial(stream.read, 1 << 20))
+                    yield member.filename, blocks(partial(stream.read, 1 << 20))
     except _DAMAGE as error:
         raise HostError(f"the archive is damaged ({error})") from error
 
 
-def save_new(folder: Path, name: str, chunks: Iterable[bytes]) -> Path:
+def save_new(folder: Path, name: str, blocks: Iterable[bytes]) -> Path:
     """Under the last part of `name`, numbered if that is taken."""
     last = name.replace("\\", "/").rpartition("/")[2].strip(". ") or "log"
     plain = "".join(c if c.isprintable() and c not in _NOT_IN_ARTIFACTS else "_" for c in last)
@@ -58,7 +58,7 @@ def save_new(folder: Path, name: str, chunks: Iterable[bytes]) -> Path:
         number += 1
         path = path.with_name(f"{stem}-{number}{path.suffix}")
     with path.open("xb") as file:
-        file.writelines(chunks)
+        file.writelines(blocks)
     return path
 
 

@@ -3,13 +3,14 @@ import re
 import click
 
 from ci_toolkit.adopt.lint import lint, registered
-from ci_toolkit.commands import options
-from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.config import A_YEAR
 from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.registry import scan
-from ci_toolkit.repo.files import read_bytes, write_whole
+from ci_toolkit.repo.reading import read_bytes
+from ci_toolkit.repo.writing import write_whole
 
 
 @click.command("check")

@@ -2,10 +2,10 @@ import shutil
 
 import click
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
-from ci_toolkit.repo.files import STATE_FOLDER
+from ci_toolkit.repo.paths import STATE_FOLDER
 
 
 @click.command("clean")
@@ -28,7 +28,7 @@ def command(runs: bool, dry_run: bool) -> int:
             if not dry_run:
                 shutil.rmtree(folder, ignore_errors=True)
         return 0
-    from ci_toolkit.containers import engine, owners
+    from ci_toolkit.services.containers import engine, owners
 
     api = engine.connect()
     found = owners.abandoned(api)

@@ -4,14 +4,15 @@ from typing import Any
 
 import click
 
-from ci_toolkit.cloud.jobs import cloud_work
-from ci_toolkit.cloud.providers import PROVIDERS
-from ci_toolkit.commands import bundle, options
-from ci_toolkit.commands.execution import carry_out
-from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands import bundle
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.execution import run_work
+from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
+from ci_toolkit.kinds.cloud.jobs import cloud_work
+from ci_toolkit.kinds.cloud.providers import PROVIDERS
 from ci_toolkit.model.errors import InputError, named
-from ci_toolkit.repo.files import state_folder
+from ci_toolkit.repo.paths import state_folder
 
 
 @click.command("cloud")
@@ -60,4 +61,4 @@ def command(
         if entries and not dry_run:
             bundle.pack(entries, archive)
         work = cloud_work(name, settings, dict.fromkeys(wanted, resume), archive, config.root)
-        return carry_out(work, config.root, out, dry_run)
+        return run_work(work, config.root, out, dry_run)

@@ -1,8 +1,8 @@
 import click
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.earlier_runs import history_of
-from ci_toolkit.commands.output import print_json, stdout_screen
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.history import history_of
+from ci_toolkit.commands.wiring.output import print_json, stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.history.trends import costs, trends
 from ci_toolkit.reports.text import columns, duration

@@ -8,8 +8,8 @@ import msgspec
 import tomli_w
 
 from ci_toolkit.adopt.propose import propose, savings
-from ci_toolkit.commands import options
-from ci_toolkit.commands.output import stdout_screen, warn
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.output import stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.config.load import with_defaults
 from ci_toolkit.devices import find_pool
@@ -17,7 +17,8 @@ from ci_toolkit.model.config import Settings, task_name
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import scan
-from ci_toolkit.repo.files import decode, read_bytes, write_whole
+from ci_toolkit.repo.reading import decode, read_bytes
+from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.text import columns, duration
 

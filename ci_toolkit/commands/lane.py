@@ -8,18 +8,18 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.execution import carry_out
-from ci_toolkit.commands.output import say, warn
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.execution import run_work
+from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
-from ci_toolkit.containers.shell import shell_in
-from ci_toolkit.devices.allot import Allotment
-from ci_toolkit.lanes.jobs import LaneRun, lane_work
-from ci_toolkit.lanes.split import store_durations
+from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.kinds.lanes.jobs import LaneRun, lane_work
+from ci_toolkit.kinds.lanes.split import store_durations
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.repo.changes import Changes
+from ci_toolkit.services.containers.shell import shell_in
 
 
 @click.command("lane", context_settings={"ignore_unknown_options": True})
@@ -85,7 +85,7 @@ def command(
         shell_name=f"ci-toolkit-{os.urandom(8).hex()}" if shell else None,
         rerun=shlex.join(["ci-toolkit", "lane", name, *again]),
     )
-    work = lane_work(run, config, Allotment(device_ids, os.environ, dry_run))
+    work = lane_work(run, config, DevicePools(device_ids, os.environ, dry_run))
 
     def keep_durations(ended: Run) -> None:
         if store and ended.passed:
@@ -95,4 +95,4 @@ def command(
     with ExitStack() as stack:
         if run.shell_name and not dry_run:
             stack.enter_context(shell_in(run.shell_name, sys.stdin.isatty()))
-        return carry_out(work, config.root, out, dry_run, keep_durations)
+        return run_work(work, config.root, out, dry_run, keep_durations)

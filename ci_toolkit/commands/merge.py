@@ -2,13 +2,13 @@ from pathlib import Path
 
 import click
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.output import stdout_screen
-from ci_toolkit.commands.publishing import publish, results_folder
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands.wiring.publishing import publish, results_folder
 from ci_toolkit.config import load_config
 from ci_toolkit.merge import combine, gather
 from ci_toolkit.model.errors import InputError, ToolkitError
-from ci_toolkit.reports.ending import show_ending
+from ci_toolkit.reports.recap import show_recap
 from ci_toolkit.runner.execute import new_run_id
 
 
@@ -39,7 +39,7 @@ def command(dirs: tuple[Path, ...], out: Path | None, dry_run: bool) -> int:
         )
     merged = combine(runs, run_id, unreadable)
     if dry_run:
-        show_ending(merged, stdout_screen(), root, folder)
+        show_recap(merged, stdout_screen(), root, folder)
     else:
         publish(merged, root, folder, page=bool(out))
     return 0 if merged.passed else ToolkitError.exit_status

@@ -5,21 +5,21 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands import cluster, options
-from ci_toolkit.commands.earlier_runs import history_of, not_green_last_time
-from ci_toolkit.commands.options import setting
-from ci_toolkit.commands.output import warn
+from ci_toolkit.commands.wiring import options, slurm
+from ci_toolkit.commands.wiring.history import history_of, not_green_last_time
+from ci_toolkit.commands.wiring.options import setting
+from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.config import load_config
-from ci_toolkit.devices.allot import Allotment
+from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Key
+from ci_toolkit.kinds.pipelines.cells import lay_out, split, with_needed
+from ci_toolkit.kinds.pipelines.examples import find_examples
+from ci_toolkit.kinds.pipelines.jobs import HOST_MODES, pipeline_work
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.partition import Part
-from ci_toolkit.pipelines.cells import lay_out, split, with_needed
-from ci_toolkit.pipelines.examples import find_examples
-from ci_toolkit.pipelines.jobs import HOST_MODES, pipeline_work
 from ci_toolkit.registry.select import matches_keyword
 from ci_toolkit.repo.changes import Changes
-from ci_toolkit.repo.files import state_folder
+from ci_toolkit.repo.paths import state_folder
 from ci_toolkit.runner.order import feed_first
 
 
@@ -42,7 +42,7 @@ from ci_toolkit.runner.order import feed_first
 @setting("--build-timeout", type=float, help="For builds and checks.  [default: 1800]")
 @setting("--keep-artifacts/--no-keep-artifacts", help="Keep the build folders of passing cells.")
 @options.lease_timeout
-@cluster.flags
+@slurm.flags
 @options.out
 @options.dry_run
 def command(
@@ -58,7 +58,7 @@ def command(
     npu_slots: int | None,
     out: Path | None,
     dry_run: bool,
-    where: cluster.Where,
+    where: slurm.SlurmOptions,
     **flags: Any,
 ) -> int:
     """Build, run and verify examples, with the three stages overlapping.
@@ -86,18 +86,18 @@ def command(
     cells = with_needed(cells, ids)
     if untouched := Changes(config.root, changed_since, warn).why_skip(pipeline.paths):
         cells = {id: cell._replace(skip=untouched) for id, cell in cells.items()}
-    allotment = Allotment(device_ids, os.environ, dry_run or where.submitting)
+    pools = DevicePools(device_ids, os.environ, dry_run or where.submitting)
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):
         if npu_slots:
-            allotment.limit(mode, npu_slots)
+            pools.limit(mode, npu_slots)
     again = options.repeated(
         {"--devices": device_ids, "--npu-slots": npu_slots}, flags["allow_cpu"]
     )
-    work = pipeline_work(name, pipeline, cells, config.root, allotment, again)
+    work = pipeline_work(name, pipeline, cells, config.root, pools, again)
     jobs = feed_first(history.with_measured_times(work.jobs), work.pools, work.limit)
     work = replace(
         work, jobs=tuple(jobs), part=str(own_part), plan=plan.fingerprint, planned=plan.parts
     )
     if not dry_run:
         state_folder(config.root)
-    return where.carry_out(work, config, out, dry_run, npu_slots or 1)
+    return where.run_work(work, config, out, dry_run, npu_slots or 1)

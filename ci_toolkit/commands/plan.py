@@ -5,16 +5,17 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.output import print_json, stdout_screen, warn
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.kinds.suites.choose import Wanted, choose
+from ci_toolkit.kinds.suites.sizing import fewest_parts, seconds_in
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.partition import Plan
 from ci_toolkit.registry.select import skip_reason
-from ci_toolkit.repo.files import writing
+from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import columns, duration
-from ci_toolkit.suites.choose import Wanted, choose
-from ci_toolkit.suites.sizing import MATRIX_LIMIT, fewest_parts, seconds_in
+from ci_toolkit.services.github import MATRIX_LIMIT
 
 
 @click.command("plan")

@@ -5,19 +5,19 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands import cluster, options
-from ci_toolkit.commands.earlier_runs import history_of, not_green_last_time
-from ci_toolkit.commands.options import setting
-from ci_toolkit.commands.output import warn
+from ci_toolkit.commands.wiring import options, slurm
+from ci_toolkit.commands.wiring.history import history_of, not_green_last_time
+from ci_toolkit.commands.wiring.options import setting
+from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.config import load_config
-from ci_toolkit.devices.allot import Allotment
+from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Key
+from ci_toolkit.kinds.suites.choose import Wanted, choose
+from ci_toolkit.kinds.suites.jobs import Host, suite_work
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.partition import Part
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.runner.order import longest_first
-from ci_toolkit.suites.choose import Wanted, choose
-from ci_toolkit.suites.jobs import Host, suite_work
 
 
 @click.command("run")
@@ -33,7 +33,7 @@ from ci_toolkit.suites.jobs import Host, suite_work
 @options.failed
 @click.option("--runner-label", envvar="CI_RUNNER_LABEL", help="Matched with disabled_on_runners.")
 @options.device_ids
-@cluster.flags
+@slurm.flags
 @options.out
 @options.dry_run
 @setting(
@@ -76,7 +76,7 @@ def command(
     device_ids: str | None,
     out: Path | None,
     dry_run: bool,
-    where: cluster.Where,
+    where: slurm.SlurmOptions,
     changed_since: str | None,
     auto_partition_id: int | None,
     auto_partition_size: int | None,
@@ -109,12 +109,12 @@ def command(
         name: options.override(config.settings.suite(name), _as_keys(flags))
         for name in {registration.suite for registration in chosen.by_id.values()}
     }
-    allotment = Allotment(device_ids, os.environ, dry_run or where.submitting)
+    pools = DevicePools(device_ids, os.environ, dry_run or where.submitting)
     changes = Changes(config.root, changed_since, warn)
     untouched = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
     rerun_flags = _rerun_flags(device_ids, flags)
     host = Host(
-        config.root, allotment, runner_label, rerun_flags, config.settings.containers, untouched
+        config.root, pools, runner_label, rerun_flags, config.settings.containers, untouched
     )
     work = suite_work(chosen, ids, settings, host)
     jobs = longest_first(history.with_measured_times(work.jobs), work.pools, work.limit)
@@ -127,7 +127,7 @@ def command(
         notes=notes,
     )
     width = max(suite.devices or 1 for suite in settings.values())
-    return where.carry_out(work, config, out, dry_run, width)
+    return where.run_work(work, config, out, dry_run, width)
 
 
 def _part(part: str | None, index: int | None, count: int | None) -> Part:

@@ -1,7 +1,7 @@
 import click
 import msgspec
 
-from ci_toolkit.commands.output import print_json
+from ci_toolkit.commands.wiring.output import print_json
 from ci_toolkit.model.config import Settings
 
 

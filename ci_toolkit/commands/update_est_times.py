@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands import options
-from ci_toolkit.commands.earlier_runs import history_of
-from ci_toolkit.commands.output import say, stdout_screen, warn
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.history import history_of
+from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.est_time import Estimate, Samples, estimate, rewritten
 from ci_toolkit.est_time.report import console_lines, pull_request_body
@@ -19,7 +19,9 @@ from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.parsers import Timing, read_records
 from ci_toolkit.parsers.records import epoch
 from ci_toolkit.registry import scan
-from ci_toolkit.repo.files import decode, read_bytes, slug, state_folder, write_whole
+from ci_toolkit.repo.paths import slug, state_folder
+from ci_toolkit.repo.reading import decode, read_bytes
+from ci_toolkit.repo.writing import write_whole
 
 
 @click.command("update-est-times")
@@ -107,9 +109,9 @@ def _remembered(root: Path) -> Iterator[Timing]:
 
 def _from_github(samples: Samples, rules: EstTimes, root: Path) -> None:
     from ci_toolkit.est_time.from_github import Fetched, Gatherer
-    from ci_toolkit.github.actions import Actions
-    from ci_toolkit.github.address import find_address, find_token
-    from ci_toolkit.github.client import Client
+    from ci_toolkit.services.github.actions import Actions
+    from ci_toolkit.services.github.address import find_address, find_token
+    from ci_toolkit.services.github.client import Client
 
     def progress(so_far: Fetched) -> None:
         if sys.stderr.isatty():

@@ -1,14 +1,16 @@
 import click
 
-from ci_toolkit.commands import SUMMARIES, options
-from ci_toolkit.commands.output import say
+from ci_toolkit.commands import SUMMARIES
+from ci_toolkit.commands.wiring import options
+from ci_toolkit.commands.wiring.output import say
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.registry import scan
-from ci_toolkit.repo.files import read_text, write_whole
-from ci_toolkit.workflow import est_times
-from ci_toolkit.workflow.render import HEADER, as_yaml
-from ci_toolkit.workflow.tests import tests_workflow
+from ci_toolkit.repo.reading import read_text
+from ci_toolkit.repo.writing import write_whole
+from ci_toolkit.services.workflows import est_times
+from ci_toolkit.services.workflows.render import HEADER, as_yaml
+from ci_toolkit.services.workflows.tests import tests_workflow
 
 
 @click.command("workflow")

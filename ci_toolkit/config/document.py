@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from ci_toolkit.model.errors import InputError, nearest
-from ci_toolkit.repo.files import read_text
+from ci_toolkit.repo.reading import read_text
 
 T = TypeVar("T")
 Keys = tuple[str, ...]

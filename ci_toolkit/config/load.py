@@ -9,7 +9,7 @@ from ci_toolkit.config.document import Document
 from ci_toolkit.config.presets import PRESETS
 from ci_toolkit.model.config import Config, Settings
 from ci_toolkit.model.errors import nearest
-from ci_toolkit.repo.files import read_text
+from ci_toolkit.repo.reading import read_text
 
 _NO_CONFIG = msgspec.convert({"containers": PRESETS}, Settings)
 

@@ -11,12 +11,12 @@ import msgspec
 from msgspec.structs import replace
 
 from ci_toolkit.est_time.samples import Samples, bare_job_name, suite_of_job
-from ci_toolkit.github.actions import Actions, RunJob
-from ci_toolkit.github.client import Refused
 from ci_toolkit.model.config import EstTimes
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.parsers.records import Timing, epoch
-from ci_toolkit.repo.files import write_whole
+from ci_toolkit.repo.writing import write_whole
+from ci_toolkit.services.github.actions import Actions, RunJob
+from ci_toolkit.services.github.client import Refused
 
 WORKERS = 16
 CACHE_FORMAT = 1

@@ -13,6 +13,9 @@ sys.path.insert(0, os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspa
 __import__("ci_toolkit")
 del sys.path[0]
 
-from ci_toolkit.inside.launch import main  # noqa: E402
+if sys.argv[1] == "parent":
+    from ci_toolkit.inside.keeping.parent import main
+else:
+    from ci_toolkit.inside.probing.launch import main
 
 main(sys.argv[1:])

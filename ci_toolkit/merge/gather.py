@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import MERGED, Result, Run, Status
 from ci_toolkit.parsers.results import RunOfPart, load_run
-from ci_toolkit.repo.files import slug
+from ci_toolkit.repo.paths import slug
 
 Planned = dict[str, tuple[str, ...]]
 

@@ -1,4 +1,4 @@
-"""Opens files, folders, .gz and .zip as streams of chunks, within limits. Nothing is unpacked."""
+"""Opens files, folders, .gz and .zip as streams of blocks, within limits. Nothing is unpacked."""
 
 import codecs
 import gzip
@@ -13,7 +13,7 @@ from typing import IO, NamedTuple
 
 from ci_toolkit.model.errors import InputError
 
-CHUNK = 1 << 20
+BLOCK = 1 << 20
 #: What one archive may unpack to.
 MOST_UNPACKED = 16 * 2**30
 MOST_FILES = 100_000
@@ -25,7 +25,7 @@ _BESIDE_RESULTS = ("junit.xml", "events.jsonl", "report.html", "logs/")
 
 class Input(NamedTuple):
     name: str
-    chunks: Iterator[bytes]
+    blocks: Iterator[bytes]
     modified: float
     #: Found in a folder or archive, rather than named by the user.
     found: bool
@@ -43,9 +43,9 @@ def inputs(path: Path) -> Iterator[Input]:
             raise _unreadable(str(file), error) from error
 
 
-def as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def as_utf8(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """Without a BOM, and re-encoded if it is UTF-16."""
-    rest = iter(chunks)
+    rest = iter(blocks)
     head = b""
     while len(head) < 4 and (more := next(rest, None)) is not None:
         head += more
@@ -81,7 +81,7 @@ def _unpacked(
     magic = stream.peek(4)[:4]  # type: ignore[attr-defined]
     packed = magic.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PK\x05\x06"))
     if not packed:
-        yield whole._replace(chunks=_chunks(whole.name, stream, allowance if depth else None))
+        yield whole._replace(blocks=_blocks(whole.name, stream, allowance if depth else None))
     elif depth == _DEEPEST:
         raise InputError(f"{whole.name} is packed over {_DEEPEST} times. Unpack it yourself.")
     elif magic.startswith(b"PK"):
@@ -98,12 +98,12 @@ def _unpacked(
             yield from _unpacked(whole, content, allowance, depth + 1)  # type: ignore[arg-type]
 
 
-def _chunks(name: str, stream: IO[bytes], allowance: _Allowance | None) -> Iterator[bytes]:
+def _blocks(name: str, stream: IO[bytes], allowance: _Allowance | None) -> Iterator[bytes]:
     try:
-        while chunk := stream.read(CHUNK):
+        while block := stream.read(BLOCK):
             if allowance:
-                allowance.spend(len(chunk))
-            yield chunk
+                allowance.spend(len(block))
+            yield block
     except _DAMAGE as error:
         raise _unreadable(name, error) from error
 

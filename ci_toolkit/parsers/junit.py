@@ -29,10 +29,10 @@ _FORBIDDEN_REFERENCE = re.compile(
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*?encoding\s*=\s*["']([\w.-]+)""")
 
 
-def read_junit(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
+def read_junit(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
     reader = _Reader(name)
     try:
-        for piece in _repaired(chunks):
+        for piece in _repaired(blocks):
             reader.parser.Parse(piece)
             yield from reader.records
             reader.records.clear()
@@ -45,9 +45,9 @@ def read_junit(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
     yield from reader.records
 
 
-def _repaired(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _repaired(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """UTF-8 without the characters that test output brings and XML forbids."""
-    rest = iter(chunks)
+    rest = iter(blocks)
     head = next(rest, b"").lstrip()
     held = b""
     for text in codecs.iterdecode(chain([head], rest), _encoding(head), "replace"):

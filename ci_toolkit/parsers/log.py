@@ -19,10 +19,10 @@ _TIMING_CUE = b"filename="
 _CUES = (_TIMING_CUE, *PytestText.CUES, *UnittestText.CUES)
 
 
-def read_log(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
+def read_log(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
     readers = (PytestText(), UnittestText())
     timed = False
-    for job, stamp, line in _lines(chunks, _CUES):
+    for job, stamp, line in _lines(blocks, _CUES):
         if timing := _timing(line, job, stamp):
             timed = True
             yield timing
@@ -38,38 +38,38 @@ def read_log(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
         )
 
 
-def read_timings(chunks: Iterable[bytes]) -> Iterator[Timing]:
+def read_timings(blocks: Iterable[bytes]) -> Iterator[Timing]:
     """A log's timing lines alone."""
-    for job, stamp, line in _lines(chunks, (_TIMING_CUE,)):
+    for job, stamp, line in _lines(blocks, (_TIMING_CUE,)):
         if timing := _timing(line, job, stamp):
             yield timing
 
 
 def _lines(
-    chunks: Iterable[bytes], cues: tuple[bytes, ...]
+    blocks: Iterable[bytes], cues: tuple[bytes, ...]
 ) -> Iterator[tuple[str | None, str | None, str]]:
     """(job, timestamp, text) of each line with a cue."""
-    for block in _blocks(chunks):
+    for lines in _whole_lines(blocks):
         spans = set()
         for cue in cues:
             end = 0
-            while (at := block.find(cue, end)) >= 0:
-                end = block.find(b"\n", at + len(cue) - 1) + 1
-                spans.add((block.rfind(b"\n", 0, at) + 1, end))
+            while (at := lines.find(cue, end)) >= 0:
+                end = lines.find(b"\n", at + len(cue) - 1) + 1
+                spans.add((lines.rfind(b"\n", 0, at) + 1, end))
         for start, end in sorted(spans):
-            line = block[max(start, end - LONGEST_LINE) : end].decode(errors="replace").rstrip()
+            line = lines[max(start, end - LONGEST_LINE) : end].decode(errors="replace").rstrip()
             if decorated := _DECORATION.match(line):
                 yield decorated[1], decorated[2], line[decorated.end() :]
             else:
                 yield None, None, line
 
 
-def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """Whole lines, without colour. Of an endless line, only its end is kept."""
     held = b""
-    for chunk in chunks:
+    for block in blocks:
         text = held + (
-            chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+            block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
         )
         cut = text.rfind(b"\n") + 1
         held = text[cut:][-LONGEST_LINE:]

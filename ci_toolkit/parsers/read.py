@@ -48,7 +48,7 @@ def read_records(
                 recognised = True
                 continue
             try:
-                for record in read_stream(source.name, source.chunks):
+                for record in read_stream(source.name, source.blocks):
                     if isinstance(record, Timing):
                         job = record.job or _job_of(source.name)
                         record = replace(record, job=job, modified=source.modified)
@@ -64,8 +64,8 @@ def read_records(
             raise ForeignFile(f"{path} holds no test report or log. Name one that does.")
 
 
-def read_stream(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
-    text = as_utf8(chunks)
+def read_stream(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
+    text = as_utf8(blocks)
     head = next(text, b"")
     whole = chain([head], text)
     if _XML.match(head):

@@ -31,12 +31,12 @@ R = TypeVar("R", bound=Run)
 def load_run(path: Path, kind: type[R]) -> R:
     """The run in a results.json, or in the folder that holds one."""
     for source in inputs(path / "results.json" if path.is_dir() else path):
-        return _decode(source.name, as_utf8(source.chunks), kind)
+        return _decode(source.name, as_utf8(source.blocks), kind)
     raise ForeignFile(f"{path} is an empty archive. Name a run's --out folder.")
 
 
-def read_results(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
-    run = _decode(name, chunks, Run)
+def read_results(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
+    run = _decode(name, blocks, Run)
     for result in run.results:
         yield from result.reported_cases()
         if result.file and result.attempts:
@@ -45,10 +45,10 @@ def read_results(name: str, chunks: Iterable[bytes]) -> Iterator[Record]:
             yield Timing(result.file, result.duration_s, result.est_time, *facts, at=at)
 
 
-def _decode(name: str, chunks: Iterable[bytes], kind: type[R]) -> R:
+def _decode(name: str, blocks: Iterable[bytes], kind: type[R]) -> R:
     data = bytearray()
-    for chunk in chunks:
-        data += chunk
+    for block in blocks:
+        data += block
         if len(data) > LARGEST:
             raise InputError(f"{name} is over 1 GiB, too large for a results.json. Check the path.")
     try:

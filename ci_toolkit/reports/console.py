@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from ci_toolkit.model import events
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Result, Status
-from ci_toolkit.repo.files import tail
-from ci_toolkit.reports.ending import show_ending, style_of
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.reports.recap import show_recap, style_of
 from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.text import duration, printable
 
@@ -66,7 +66,7 @@ class Console:
                 self._stop(reason)
             case events.RunEnded(run):
                 self.close()
-                show_ending(run, self._screen, self._root, self._out)
+                show_recap(run, self._screen, self._root, self._out)
 
     def close(self) -> None:
         if self._live:

@@ -6,7 +6,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from ci_toolkit.model.result import Case, Counts, Result, Run
-from ci_toolkit.repo.files import replacing, tail
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.repo.writing import replacing
 from ci_toolkit.reports.text import printable
 
 _ELEMENTS = {"failed": "failure", "error": "error", "skipped": "skipped"}

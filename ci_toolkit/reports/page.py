@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from ci_toolkit.model.result import Counts, Result, Run, Status
-from ci_toolkit.repo.files import tail
+from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports import charts
 from ci_toolkit.reports.text import duration, printable, tally, title
 

@@ -7,7 +7,7 @@ import msgspec
 
 from ci_toolkit.model import events
 from ci_toolkit.model.result import RESULTS_FORMAT, Result, Run
-from ci_toolkit.repo.files import write_whole, writing
+from ci_toolkit.repo.writing import write_whole, writing
 from ci_toolkit.reports.junit import write_junit
 
 _INTERVAL = 1.0

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.result import Counts, Result, Run, Status
-from ci_toolkit.repo.files import tail, writing
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import duration, markdown, one_line, printable, tally, title
 
 LIMIT = 2**20

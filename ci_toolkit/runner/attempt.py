@@ -14,19 +14,19 @@ import msgspec
 from msgspec import Struct
 
 from ci_toolkit.devices import vendor_of
-from ci_toolkit.inside.record import VARIABLE as PROBE_VARIABLE
+from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, Output
 from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, REPORT, RESTORE_VARIABLE, Evidence, Pool
 from ci_toolkit.model.result import Status, StepResult
-from ci_toolkit.repo.files import slug
-from ci_toolkit.runner.admission import Grant
-from ci_toolkit.runner.evidence import Testimony, add_report, name_from_root, read_probe
+from ci_toolkit.repo.paths import slug
+from ci_toolkit.runner.host.admission import Grant
+from ci_toolkit.runner.host.supervisor import GRACE, Ending, Request
 from ci_toolkit.runner.judge import Verdict, judge
 from ci_toolkit.runner.log import Log, stage_log
 from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.probe_report import ProbeReport, add_report, name_from_root, read_probe
 from ci_toolkit.runner.scheduler import Start
-from ci_toolkit.runner.supervisor import GRACE, Ending, Request
 
 #: A Unix socket's whole path must fit in about 100 bytes.
 _LONGEST_TMP = 30
@@ -36,7 +36,7 @@ _TIMED_OUT = 124
 _NOT_STARTED = 127
 
 
-class Surroundings(Struct, dict=True):
+class RunContext(Struct, dict=True):
     """What every attempt of a run shares."""
 
     root: Path
@@ -65,18 +65,18 @@ class Surroundings(Struct, dict=True):
 
 class Attempt:
     def __init__(
-        self, start: Start, pool: Pool, number: int, times: tuple[float, float], run: Surroundings
+        self, start: Start, pool: Pool, number: int, times: tuple[float, float], run: RunContext
     ) -> None:
         self.start = start
         self.job, self.step = start.ready.job, start.ready.step
         self.number = number
         self.slots = tuple(device.id for device in start.devices)
         self.log = f"logs/{slug(self.job.id)}{f'.attempt{number}' if number > 1 else ''}.log"
-        self.testimony: Testimony | None = None
+        self.report: ProbeReport | None = None
         self._pool = pool
         self._ready_at, self._started_at = times
         self._run = run
-        self._side_file = f"{run.out}/{self.log}.probe"
+        self._probe_file = f"{run.out}/{self.log}.probe"
         self._report = f"{run.out}/{self.log}.xml"
         self._remove_evidence()
         earlier = self.job.steps[: start.ready.position]
@@ -107,7 +107,7 @@ class Attempt:
             )
             env[RESTORE_VARIABLE] = "; ".join([*exports, f"cd {shlex.quote(step.cwd)}"])
         if step.evidence is Evidence.PROBE or step.helper:
-            env[PROBE_VARIABLE] = self._side_file
+            env[PROBE_VARIABLE] = self._probe_file
         argv = step.argv
         if step.evidence is Evidence.JUNIT:
             argv = tuple(self._report if word == REPORT else word for word in argv)
@@ -119,20 +119,20 @@ class Attempt:
             grace=HELPER_GRACE if step.helper else GRACE,
             stacks=step.evidence is Evidence.PROBE,
             scratch=scratch,
-            unmasked=(self._side_file, self._report),
+            unmasked=(self._probe_file, self._report),
         )
 
     def finish(self, ending: Ending, now: float, stopped: str | None) -> StepResult:
         """`stopped` is why the run ended this step, if it did."""
         step, mask = self.step, self._run.mask
         if step.evidence is not Evidence.NONE or step.helper:
-            self.testimony = read_probe(Path(self._side_file), mask)
+            self.report = read_probe(Path(self._probe_file), mask)
             if step.evidence is Evidence.JUNIT:
-                add_report(self.testimony, Path(self._report), mask)
-            name_from_root(self.testimony, step.cwd, self._run.root)
+                add_report(self.report, Path(self._report), mask)
+            name_from_root(self.report, step.cwd, self._run.root)
             self._remove_evidence()
         verdict = (
-            Verdict(Status.CANCELLED, stopped) if stopped else judge(step, ending, self.testimony)
+            Verdict(Status.CANCELLED, stopped) if stopped else judge(step, ending, self.report)
         )
         code = _TIMED_OUT if verdict.status is Status.TIMEOUT else ending.exit_code
         code = _NOT_STARTED if ending.end == "unstarted" else code
@@ -170,6 +170,6 @@ class Attempt:
         return env
 
     def _remove_evidence(self) -> None:
-        for path in (self._side_file, self._report):
+        for path in (self._probe_file, self._report):
             with suppress(OSError):
                 os.unlink(path)

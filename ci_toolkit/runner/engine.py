@@ -12,16 +12,16 @@ from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
 from ci_toolkit.model.job import Evidence, Job, OnFailure, Work
 from ci_toolkit.model.result import Result, Status, StepResult
-from ci_toolkit.repo.files import tail
-from ci_toolkit.runner.admission import Admission, Grant
-from ci_toolkit.runner.attempt import Attempt, Surroundings
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.folders import BuildFolders
+from ci_toolkit.runner.host.admission import Admission, Grant
+from ci_toolkit.runner.host.leases import release
+from ci_toolkit.runner.host.supervisor import Ending, Supervisor
 from ci_toolkit.runner.judge import worth_retrying
-from ci_toolkit.runner.leases import release
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.progress import Progress
 from ci_toolkit.runner.scheduler import HOST, Claim, Ready, Scheduler, Start
-from ci_toolkit.runner.supervisor import Ending, Supervisor
 from ci_toolkit.stop import signal_name
 
 _TICK = 0.2
@@ -40,7 +40,7 @@ class Engine:
         self._scheduler = Scheduler(work.pools, work.limit)
         self._admission = Admission(self._pools, work.rules, env, emit)
         self._supervisor = Supervisor(env)
-        self._surroundings = Surroundings(
+        self._context = RunContext(
             Path(work.root).absolute(), out, env, Mask.of(work, env), emit, self.fail
         )
         self._folders = BuildFolders()
@@ -106,7 +106,7 @@ class Engine:
             if warm and not self.halted:
                 obstacle = self._supervisor.warm_up(warm)
                 if obstacle and not self.halted:
-                    why = self._surroundings.mask.text(obstacle)
+                    why = self._context.mask.text(obstacle)
                     self._emit(Notice(f"no warm start, so files run cold: {why}", warning=True))
 
     def _submit(self, progress: Progress, position: int) -> None:
@@ -161,9 +161,7 @@ class Engine:
         try:
             if job.cell and not progress.steps:
                 self._folders.make(job.cell)
-            attempt = Attempt(
-                start, self._pools[step.pool], progress.attempt, times, self._surroundings
-            )
+            attempt = Attempt(start, self._pools[step.pool], progress.attempt, times, self._context)
         except HostError:
             release(grant.descriptors)
             raise
@@ -193,8 +191,8 @@ class Engine:
         result = attempt.finish(ending, self.now(), stopped)
         progress = self._open[job.id]
         progress.steps.append(result)
-        if attempt.testimony and attempt.step.evidence is not Evidence.NONE:
-            progress.testimony = attempt.testimony
+        if attempt.report and attempt.step.evidence is not Evidence.NONE:
+            progress.report = attempt.report
         self._announce_stop()
         self._emit(StepEnded(job, result))
         following = attempt.start.ready.position + 1
@@ -207,8 +205,8 @@ class Engine:
         job, retry = progress.job, progress.job.retry
         if not retry or progress.attempt >= retry.max_attempts or self.halted:
             return False
-        failures = attempt.testimony.failures if attempt.testimony else []
-        log_tail = tail(self._surroundings.out / result.log, 200)
+        failures = attempt.report.failures if attempt.report else []
+        log_tail = tail(self._context.out / result.log, 200)
         if not worth_retrying(retry, result.status, result.exit_code, failures, log_tail):
             return False
         self._release(job, passed=False)

@@ -14,10 +14,10 @@ from ci_toolkit.model.errors import HostError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
 from ci_toolkit.model.job import Job, Work
 from ci_toolkit.model.result import Run, Status
-from ci_toolkit.repo.files import writing
+from ci_toolkit.repo.writing import writing
+from ci_toolkit.runner.device_use import device_use, lower_bound
 from ci_toolkit.runner.engine import Engine
 from ci_toolkit.runner.progress import Progress
-from ci_toolkit.runner.use import device_use, lower_bound
 from ci_toolkit.stop import on_stop_signal
 
 

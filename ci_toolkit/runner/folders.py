@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.model.job import Cell
-from ci_toolkit.repo.files import writing
+from ci_toolkit.repo.writing import writing
 
 
 class BuildFolders:

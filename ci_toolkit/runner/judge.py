@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ci_toolkit.model.job import Evidence, Retry, Step
 from ci_toolkit.model.result import Counts, Status
-from ci_toolkit.runner.evidence import Testimony
-from ci_toolkit.runner.supervisor import Ending
+from ci_toolkit.runner.host.supervisor import Ending
+from ci_toolkit.runner.probe_report import ProbeReport
 from ci_toolkit.stop import signal_name
 
 #: How pytest, and unittest from Python 3.12, say that they found no test.
@@ -23,8 +23,8 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def judge(step: Step, ending: Ending, testimony: Testimony | None) -> Verdict:
-    during = f", during {testimony.running}" if testimony and testimony.running else ""
+def judge(step: Step, ending: Ending, report: ProbeReport | None) -> Verdict:
+    during = f", during {report.running}" if report and report.running else ""
     if ending.survivors:
         pids = ", ".join(map(str, ending.survivors))
         return Verdict(Status.ERROR, f"SIGKILL did not end pid {pids}; its devices stay leased")
@@ -36,36 +36,36 @@ def judge(step: Step, ending: Ending, testimony: Testimony | None) -> Verdict:
         return Verdict(Status.CANCELLED, "stopped")
     if ending.exit_code is None:
         return Verdict(Status.ERROR, "the process that watched it was killed")
-    if testimony and testimony.verdict:
-        return Verdict(*testimony.verdict)
+    if report and report.verdict:
+        return Verdict(*report.verdict)
     failure = Status.ERROR if step.prepares else Status.FAILED
     if ending.exit_code < 0:
         return Verdict(failure, f"killed by {signal_name(-ending.exit_code)}{during}")
-    if testimony and step.evidence is not Evidence.NONE:
-        return _judge_tests(ending.exit_code, testimony, during)
+    if report and step.evidence is not Evidence.NONE:
+        return _judge_tests(ending.exit_code, report, during)
     if ending.exit_code:
         return Verdict(failure, f"exit status {ending.exit_code}")
     return Verdict(Status.PASSED, "")
 
 
-def _judge_tests(code: int, testimony: Testimony, during: str) -> Verdict:
-    counts = Counts.of(testimony.cases)
+def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
+    counts = Counts.of(report.cases)
     exited = f"exit status {code}"
     if counts.failed or counts.error:
         dropped = "" if code else ", yet the file dropped that result"
         return Verdict(Status.FAILED, f"{exited}: {counts}{dropped}")
-    if not testimony.began and not testimony.sessions:
+    if not report.began and not report.sessions:
         fix = "`python` must start Python 3.9 or later, with its arguments and environment"
         return Verdict(Status.ERROR, f"{exited} with no sign that the file was started; {fix}")
-    if testimony.uncaught:
-        return Verdict(Status.FAILED, f"{exited}: {_first_line(testimony.uncaught)}")
-    if testimony.sessions > testimony.finished_sessions:
+    if report.uncaught:
+        return Verdict(Status.FAILED, f"{exited}: {_first_line(report.uncaught)}")
+    if report.sessions > report.finished_sessions:
         return Verdict(Status.FAILED, f"{exited} before its tests had ended{during}")
-    if refusals := [status for status in testimony.statuses if status not in (0, _NO_TESTS)]:
+    if refusals := [status for status in report.statuses if status not in (0, _NO_TESTS)]:
         return Verdict(Status.FAILED, f"{exited}: pytest ended with status {refusals[0]}")
-    if testimony.module_skipped is not None and not code and not counts.passed:
-        return Verdict(Status.SKIPPED, f"skipped itself: {_first_line(testimony.module_skipped)}")
-    if not testimony.sessions and not testimony.statuses:
+    if report.module_skipped is not None and not code and not counts.passed:
+        return Verdict(Status.SKIPPED, f"skipped itself: {_first_line(report.module_skipped)}")
+    if not report.sessions and not report.statuses:
         reason = f"{exited}; judged by that alone, as it started neither pytest nor unittest"
         return Verdict(Status.FAILED if code else Status.PASSED, reason)
     if code and (code != _NO_TESTS or counts.passed):
@@ -73,7 +73,7 @@ def _judge_tests(code: int, testimony: Testimony, during: str) -> Verdict:
     if counts.passed:
         return Verdict(Status.PASSED, str(counts))
     if counts.skipped:
-        why = _first_line(testimony.cases[0].message)
+        why = _first_line(report.cases[0].message)
         return Verdict(Status.SKIPPED, f"every test skipped itself: {why}")
     return Verdict(Status.EMPTY, "it ran no test")
 

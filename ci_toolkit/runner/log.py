@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.repo.files import writing
+from ci_toolkit.repo.writing import writing
 from ci_toolkit.runner.mask import Mask
 
 

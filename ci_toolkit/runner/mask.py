@@ -1,4 +1,4 @@
-"""Hides secrets in text and in a stream, even where a chunk ends in the middle of one."""
+"""Hides secrets in text and in a stream, even where a block ends in the middle of one."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,10 +32,10 @@ class Mask:
     def whole(self, data: bytes) -> bytes:
         return self._pattern.sub(STARS, data) if self._pattern else data
 
-    def stream(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    def stream(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         held = b""
-        for chunk in chunks:
-            masked, held = self.split(held + chunk)
+        for block in blocks:
+            masked, held = self.split(held + block)
             yield masked
         yield self.whole(held)
 

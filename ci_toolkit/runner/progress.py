@@ -6,8 +6,8 @@ from msgspec import Struct, field
 
 from ci_toolkit.model.job import Job
 from ci_toolkit.model.result import Counts, Result, Status, StepResult
-from ci_toolkit.runner.evidence import Testimony
 from ci_toolkit.runner.log import stage_log
+from ci_toolkit.runner.probe_report import ProbeReport
 
 
 class Progress(Struct):
@@ -17,7 +17,7 @@ class Progress(Struct):
     #: When its next step became ready.
     ready_at: float = 0.0
     steps: list[StepResult] = []
-    testimony: Testimony = field(default_factory=Testimony)
+    report: ProbeReport = field(default_factory=ProbeReport)
 
     def result(self, status: Status, reason: str, device_pools: Collection[str] = ()) -> Result:
         job, cell = self.job, self.job.cell
@@ -45,11 +45,11 @@ class Progress(Struct):
             attempts=last[-1].attempt if last else 0,
             log=last[-1].log if last else None,
             rerun=job.rerun,
-            counts=Counts.of(self.testimony.cases),
+            counts=Counts.of(self.report.cases),
             steps=tuple(self.steps),
-            cases=tuple(self.testimony.cases),
-            remote_id=self.testimony.remote_id,
-            attachments=tuple(self.testimony.attachments),
+            cases=tuple(self.report.cases),
+            remote_id=self.report.remote_id,
+            attachments=tuple(self.report.attachments),
             failing_step=last[-1].name if last and last[-1].status.at_fault else None,
             example=cell.example if cell else None,
             arch=cell.arch if cell else None,

@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from ci_toolkit.github import client
-from ci_toolkit.github.address import find_address
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.services.github import client
+from ci_toolkit.services.github.address import find_address
 from tests.harness import TASKS
 from tests.stand_ins.github import TOKEN, GitHub, actions_log
 

@@ -33,7 +33,7 @@ def test_public_reports_give_their_expected_counts():
             assert msgspec.structs.asdict(parse(SHARED / "reports" / name).counts) == counts, name
 
 
-@pytest.mark.parametrize("chunk", [1 << 20, 61])
+@pytest.mark.parametrize("block", [1 << 20, 61])
 @pytest.mark.parametrize(
     ("declared", "encoding"),
     [
@@ -47,9 +47,9 @@ def test_public_reports_give_their_expected_counts():
     ],
 )
 def test_reports_are_read_as_they_are_really_written(
-    tmp_path, monkeypatch, declared, encoding, chunk
+    tmp_path, monkeypatch, declared, encoding, block
 ):
-    monkeypatch.setattr(inputs, "CHUNK", chunk * 2)
+    monkeypatch.setattr(inputs, "BLOCK", block * 2)
     (tmp_path / "r").write_bytes(REPORT.format(declared).encode(encoding))
     assert [(c.id, c.status, c.duration_s, c.message) for c in parse(tmp_path / "r").cases] == [
         ("k::é", "passed", 1234.5, ""),

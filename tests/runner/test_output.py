@@ -176,8 +176,8 @@ def test_secrets_appear_in_no_log_or_report(repo):
     st.lists(st.text("ab", min_size=1, max_size=5), min_size=1, max_size=3),
     st.lists(st.text("abc", max_size=6)),
 )
-def test_masking_does_not_depend_on_where_chunks_end(secrets, chunks):
+def test_masking_does_not_depend_on_where_blocks_end(secrets, blocks):
     mask = Mask(secrets)
-    shown = b"".join(mask.stream(chunk.encode() for chunk in chunks))
+    shown = b"".join(mask.stream(block.encode() for block in blocks))
     assert not any(secret.encode() in shown for secret in secrets)
-    assert shown == mask.whole("".join(chunks).encode())
+    assert shown == mask.whole("".join(blocks).encode())

@@ -1,0 +1,1 @@
+"""What several commands share: options, output, and the way from a plan to its reports."""

@@ -1,0 +1,125 @@
+"""--slurm, for the commands that have it: as the submitting side, and as one of its tasks."""
+
+import functools
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+from msgspec.structs import replace
+
+from ci_toolkit.commands.wiring import execution
+from ci_toolkit.commands.wiring.history import remember
+from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands.wiring.publishing import publish, results_folder
+from ci_toolkit.config import load_config
+from ci_toolkit.devices import vendor_of
+from ci_toolkit.model.config import Config
+from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.model.job import Work
+from ci_toolkit.runner.execute import exit_status, new_run_id
+from ci_toolkit.services.slurm import TASK_VARIABLE
+
+if TYPE_CHECKING:
+    from ci_toolkit.services.slurm.state import State
+
+
+class SlurmOptions(NamedTuple):
+    submitting: bool
+    detach: bool
+    #: The folder of the Slurm task that this process is.
+    task: Path | None
+
+    def run_work(
+        self, work: Work, config: Config, out: Path | None, dry_run: bool, width: int
+    ) -> int:
+        """`width` is the most devices that one job needs."""
+        if self.task:
+            from ci_toolkit.services.slurm.state import narrowed
+
+            own = narrowed(work, self.task)
+            return execution.run_here(own, config.root, self.task, new_run_id()).exit_status
+        if self.submitting and any(job.skip is None for job in work.jobs):
+            return self._submit(work, config, out, dry_run, width)
+        return execution.run_work(work, config.root, out, dry_run)
+
+    def _submit(
+        self, work: Work, config: Config, out: Path | None, dry_run: bool, width: int
+    ) -> int:
+        from ci_toolkit.services.slurm import client
+        from ci_toolkit.services.slurm.state import FILE, LONGEST_ARRAY, new_state
+
+        settings, run_id = config.settings.slurm, new_run_id()
+        kind = max(vendor_of(job.backend).gres for job in work.jobs)
+        if settings.gres is None and kind:
+            settings = replace(settings, gres=f"{kind}:{width}")
+        try:
+            slots = client.capacity(settings.partition, settings.gres)
+        except HostError:
+            if not dry_run:
+                raise
+            slots = 1
+        slots = min(slots, settings.array_limit or slots)
+        state = new_state(work, settings, slots, click.get_current_context().obj, run_id)
+        if dry_run:
+            first_array = state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))
+            click.echo(f"# sbatch {shlex.join(first_array)}")
+            click.echo(state.script(out.absolute() if out else Path("OUT")), nl=False)
+            return 0
+        folder = results_folder(config.root, out, run_id)
+        if (folder / FILE).exists():
+            raise InputError(f"{folder} holds a Slurm run already. Use --resume, or another --out.")
+        return _drive(state, folder, config.root, self.detach, page=bool(out))
+
+
+def flags(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the flags, and gives the command a `where` in their place."""
+
+    @click.option("--slurm", is_flag=True, help="Send it out as Slurm job arrays.")
+    @click.option("--detach", is_flag=True, help="With --slurm: submit and return.")
+    @click.option("--resume", type=Path, metavar="DIR", help="Take a Slurm run up again.")
+    @functools.wraps(command)
+    def with_where(slurm: bool, detach: bool, resume: Path | None, **others: Any) -> int:
+        # Taken out, so that a run nested in a job is not a task too.
+        task = os.environ.pop(TASK_VARIABLE, None)
+        if resume:
+            from ci_toolkit.services.slurm.state import load_state
+
+            if others["dry_run"]:
+                raise InputError("--resume has no dry run. Read the folder's slurm.json instead.")
+            return _drive(
+                load_state(resume), resume.absolute(), load_config().root, detach, page=True
+            )
+        if (detach and not slurm) or (slurm and others["device_ids"] is not None):
+            raise InputError(
+                "--detach needs --slurm, and --slurm takes no --devices: Slurm grants them."
+            )
+        return command(
+            where=SlurmOptions(slurm and not task, detach, Path(task) if task else None), **others
+        )
+
+    return with_where
+
+
+def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -> int:
+    from ci_toolkit.merge import combine
+    from ci_toolkit.services.slurm.driver import Driver
+
+    screen = stdout_screen()
+    driver = Driver(state, folder, screen.line)
+    parts = driver.drive(detach)
+    if parts is None:
+        screen.line(
+            f"The jobs go on. For their verdict: ci-toolkit run --resume {shlex.quote(str(folder))}"
+        )
+        return 128 + driver.signal if driver.signal else 0
+    run = combine(parts, state.run.run_id)
+    if driver.stopped:
+        run = replace(run, passed=False, reason=driver.stopped, problems=())
+    publish(run, root, folder, page and not driver.signal)
+    remember(run, root)
+    if driver.signal:
+        return 128 + driver.signal
+    return HostError.exit_status if driver.stopped else exit_status(run)

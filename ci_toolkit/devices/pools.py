@@ -1,0 +1,87 @@
+"""Decides which pool each kind of job draws from, and how much of it."""
+
+import os
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from ci_toolkit.devices.vendors import find_pool, vendor_of
+from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.job import Pool
+
+
+class DevicePools:
+    """The pools of one run. Each backend is looked up once."""
+
+    def __init__(self, given: str | None, env: Mapping[str, str], dry_run: bool = False) -> None:
+        self._given = given
+        self._env = env
+        self._dry_run = dry_run
+        self._found: dict[str, Pool] = {}
+        self.warnings: list[str] = []
+
+    def devices(
+        self, backend: str, width: int | None, allow_cpu: bool, subject: str
+    ) -> Pool | None:
+        """The backend's pool, checked to fit `width`; None where the work goes to CPU slots."""
+        if backend == "cpu":
+            return None
+        pool = self._pool(backend)
+        if not pool.devices and allow_cpu:
+            self.warnings.append(
+                f"no {backend} device was found, so no accelerator was used: {subject} runs on "
+                "CPU slots (allow_cpu)."
+            )
+            return None
+        if not pool.devices:
+            self._refuse(
+                f"{subject} needs a {backend} device, but {self._why_empty(backend)}. Name the "
+                "devices with --devices 0,1, or run without one: --allow-cpu (allow_cpu = true)."
+            )
+            return None
+        if width:
+            vendor_of(backend).check_width(width, pool, subject)
+            if width > len(pool.devices):
+                ids = ",".join(device.id for device in pool.devices)
+                self._refuse(
+                    f"{subject} needs {width} {backend} devices for each job, but the pool has "
+                    f"{len(pool.devices)} ({ids}). Use a larger host, or widen --devices."
+                )
+                return None
+        return pool
+
+    def limit(self, backend: str, count: int) -> None:
+        """Use the backend's first `count` devices; where none is known, ids from 0."""
+        pool = self._pool(backend)
+        if not pool.devices and self._given is None:
+            pool = find_pool(backend, ",".join(map(str, range(count))), self._env)
+        self._found[backend] = replace(pool, devices=pool.devices[:count])
+
+    def hidden(self, backend: str) -> dict[str, str]:
+        """The variables that hide all of a backend's devices from a step that holds none."""
+        if backend == "cpu":
+            return {}
+        return vendor_of(backend).job_environment((), Pool(backend, ()), self._env)
+
+    def _pool(self, backend: str) -> Pool:
+        if backend not in self._found:
+            self._found[backend] = find_pool(backend, self._given, self._env)
+        return self._found[backend]
+
+    def _refuse(self, message: str) -> None:
+        if not self._dry_run:
+            raise HostError(message)
+        self.warnings.append(f"this host could not run it: {message}")
+
+    def _why_empty(self, backend: str) -> str:
+        variable = vendor_of(backend).variable(self._env)
+        if self._given is not None:
+            return f"--devices {self._given!r} names none"
+        if variable in self._env:
+            return f"{variable}={self._env[variable]!r} names none"
+        return "none was found on this host"
+
+
+def cpu_count() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Starts steps, and ends every process that they leave behind."""

@@ -1,0 +1,126 @@
+"""A keeper runs one step at a time, and answers only when the step's last descendant is gone.
+
+A request brings the output pipe and then the step's leases, as descriptors. When the channel
+closes, whether by the toolkit's choice or by its death, the keeper ends its step and exits.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+
+from ci_toolkit.inside import STACK_SIGNAL
+from ci_toolkit.inside.keeping import libc, tree, warm, wire
+from ci_toolkit.inside.keeping.wakeup import Wakeup
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST_STACKS = 8
+
+
+def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
+    """Serve until the channel closes. Returns only in a forked step, with its request."""
+    os.setsid()
+    adopting = libc.adopt_orphans()
+    wakeup = Wakeup()
+    while message := wire.receive(channel):
+        request, descriptors = message
+        try:
+            os.chdir(request["cwd"])
+            pid = os.fork() if request["fork"] else _spawn(request, descriptors, inherited)
+        except (OSError, ValueError) as error:
+            report: dict[str, Any] = {"end": "unstarted", "error": str(error)}
+        else:
+            if pid == 0:
+                channel.close()
+                wakeup.remove()
+                warm.become_step(request, descriptors, inherited)
+                return request
+            step = tree.Tree(pid, wakeup, adopting)
+            report = _watch(step, request, wakeup, channel)
+            report["survivors"] = step.end(request["grace"])
+            report["exit_code"] = step.exit_code
+            if report["survivors"]:
+                _send_report(channel, report)
+                _wait_for_survivors(step, wakeup)
+                break
+        for descriptor in descriptors:
+            os.close(descriptor)
+        if not _send_report(channel, report):
+            for path in request["unmasked"]:
+                with suppress(OSError):
+                    os.unlink(path)
+        _remove(request["scratch"])
+    os._exit(0)
+
+
+def _spawn(request: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> int:
+    env = {**inherited, **request["env"]}
+    actions = [(os.POSIX_SPAWN_DUP2, descriptors[0], target) for target in (1, 2)]
+    if request["pass_descriptor"]:
+        actions.append((os.POSIX_SPAWN_DUP2, descriptors[1], request["pass_descriptor"]))
+    os.environ["PATH"] = env.get("PATH", os.defpath)  # posix_spawnp searches our own.
+    pid = os.posix_spawnp(
+        request["argv"][0],
+        request["argv"],
+        env,
+        file_actions=actions,
+        setpgroup=0,
+        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+    )
+    if request["pass_descriptor"]:
+        os.close(descriptors.pop(1))
+    return pid
+
+
+def _watch(
+    step: tree.Tree, request: dict[str, Any], wakeup: Wakeup, channel: socket.socket
+) -> dict[str, Any]:
+    deadline = time.monotonic() + request["timeout"]
+    while True:
+        step.reap()
+        if step.exit_code is not None:
+            return {"end": "exited"}
+        left = deadline - time.monotonic()
+        if left <= 0:
+            if request["stacks"]:
+                _dump_stacks(step)
+            return {"end": "timeout"}
+        if wakeup.wait(left, channel):
+            return {"end": "stopped"}
+
+
+def _dump_stacks(step: tree.Tree) -> None:
+    """One process at a time, so that their lines do not mix."""
+    for pid in sorted(step.members(), key=lambda pid: (pid != step.leader, pid))[:_MOST_STACKS]:
+        tree.send(pid, STACK_SIGNAL)
+        time.sleep(0.3 if pid == step.leader else 0.05)
+
+
+def _wait_for_survivors(step: tree.Tree, wakeup: Wakeup) -> None:
+    """Keep the leases for as long as anything may still be using the devices."""
+    while step.alive():
+        wakeup.wait(1)
+
+
+def _send_report(channel: socket.socket, report: dict[str, Any]) -> bool:
+    try:
+        wire.send(channel, report)
+    except OSError:
+        return False
+    return True
+
+
+def _remove(folder: str | None) -> None:
+    try:
+        if folder:
+            os.rmdir(folder)
+    except OSError:
+        import shutil
+
+        shutil.rmtree(folder or "", ignore_errors=True)

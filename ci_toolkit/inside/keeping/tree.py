@@ -1,0 +1,124 @@
+"""Finds and ends the processes below this one, and never any other."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from ci_toolkit.inside.keeping.wakeup import Wakeup
+
+#: A process that outlasts SIGKILL for this long is stuck in a driver, or is not ours to signal.
+KILL_PATIENCE = 30.0
+
+
+class Tree:
+    """What one step started. Without `adopting`, its group and what can be traced to it."""
+
+    def __init__(self, leader: int, wakeup: Wakeup, adopting: bool) -> None:
+        self.leader = leader
+        #: The leader's exit code, negative for a signal.
+        self.exit_code: int | None = None
+        self._wakeup = wakeup
+        self._adopting = adopting
+        self._traced: set[int] = set()
+
+    def reap(self) -> bool:
+        """Collect the children that have ended. True while any is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self.leader:
+                self.exit_code = os.waitstatus_to_exitcode(status)
+
+    def alive(self) -> bool:
+        return self.reap() or (not self._adopting and bool(self.members()))
+
+    def members(self) -> dict[int, tuple[int, int]]:
+        """Each member's parent and group."""
+        if self._adopting:
+            return dict(descendants())
+        table = {pid: (parent, group) for pid, parent, group in _listed_by_ps()}
+        known = {p for p, (_, group) in table.items() if group == self.leader or p in self._traced}
+        while more := {p for p, (parent, _) in table.items() if parent in known} - known:
+            known |= more
+        self._traced = known
+        return {pid: table[pid] for pid in known}
+
+    def end(self, grace: float) -> list[int]:
+        """TERM, `grace` seconds, then KILL. Returns the processes that would not die."""
+        deadline = time.monotonic() + grace
+        asked: set[int] = set()
+        while self.alive() and time.monotonic() < deadline:
+            first_round = not asked
+            for pid, (parent, _) in self.members().items():
+                # Later rounds spare what a member starts in order to clean up.
+                if pid not in asked and (first_round or parent == os.getpid()):
+                    send(pid, signal.SIGTERM)
+                    send(pid, signal.SIGCONT)
+                    asked.add(pid)
+            self._wakeup.wait(0.05)
+        while self.alive():
+            if time.monotonic() > deadline + KILL_PATIENCE:
+                return sorted(self.members())
+            kill_all(descendants() if self._adopting else iter(self.members().items()))
+            self._wakeup.wait(0.02)
+        return []
+
+
+def kill_all(members: Iterator[tuple[int, tuple[int, int]]]) -> None:
+    for pid, (_, group) in members:
+        send(pid, signal.SIGKILL)
+        # A group dies at one stroke, so it cannot fork its way out. No stranger can be in it:
+        # groups do not cross sessions, and ours began with this process or below it.
+        if group > 1 and group != os.getpgrp():
+            send(-group, signal.SIGKILL)
+
+
+def send(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def descendants(spared: Collection[int] = ()) -> Iterator[tuple[int, tuple[int, int]]]:
+    """(pid, (parent, group)) below this process, but for the `spared` and what is below them.
+
+    Newest first and as soon as found, so that one that forks and exits in a loop is caught.
+    """
+    found = {os.getpid()}
+    undecided: dict[int, tuple[int, int]] = {}
+    for pid in sorted((int(n) for n in os.listdir("/proc") if n.isdigit()), reverse=True):
+        if pid not in spared and (family := _parent_and_group(pid)):
+            if family[0] in found:
+                found.add(pid)
+                yield pid, family
+            else:
+                undecided[pid] = family
+    while more := [pid for pid, family in undecided.items() if family[0] in found]:
+        found.update(more)
+        yield from [(pid, undecided.pop(pid)) for pid in more]
+
+
+def _parent_and_group(pid: int) -> tuple[int, int] | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+            fields = stat.read(1024).rpartition(b")")[2].split(None, 3)
+        return int(fields[1]), int(fields[2])
+    except (OSError, IndexError):
+        return None
+
+
+def _listed_by_ps() -> Iterator[tuple[int, int, int]]:
+    import subprocess
+
+    columns = ["-o", "pid=", "-o", "ppid=", "-o", "pgid=", "-o", "stat="]
+    listing = subprocess.run(["ps", "-A", *columns], capture_output=True, text=True).stdout
+    for pid, parent, group, state in (line.split() for line in listing.splitlines()):
+        if not state.startswith("Z"):
+            yield int(pid), int(parent), int(group)

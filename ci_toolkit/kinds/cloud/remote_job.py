@@ -1,0 +1,194 @@
+"""One job's way through a provider. Every wait has a deadline; no submit is blindly repeated."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+from ci_toolkit.kinds.cloud.provider import JobState, Provider, QueueFull, TransientError
+from ci_toolkit.model.config import Cloud
+from ci_toolkit.model.errors import HostError
+
+T = TypeVar("T")
+
+_LONGEST_BACKOFF = 300.0
+#: After a stop signal: for a submit that is under way, and then for the abort.
+_SUBMIT_PATIENCE = 1.5
+_ABORT_PATIENCE = 2.5
+_LOOKS_FOR_LOST_SUBMIT = 3
+
+
+def ticks(seconds: float, every: float) -> Iterator[float]:
+    """The time passed: at once, then at each interval, and last at the deadline."""
+    began = time.monotonic()
+    while True:
+        yield time.monotonic() - began
+        if (left := began + seconds - time.monotonic()) <= 0:
+            return
+        time.sleep(min(every, left))
+
+
+def _in_thread(call: Callable[[], T]) -> Future[T]:
+    """So that a call with no time limit of its own can be walked away from."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+class RemoteJob:
+    def __init__(self, provider: Provider, settings: Cloud, say: Callable[[str], None]) -> None:
+        self.provider = provider
+        self.say = say
+        self.job: str | None = None
+        self._settings = settings
+        self._token = f"ci-toolkit-{os.urandom(8).hex()}"
+        self._submitting: Future[str] | None = None
+        self._settled = False
+
+    def retried(self, call: Callable[[], T], limit: float | None = None) -> T:
+        limit = limit or self._settings.transfer_timeout
+        deadline, tries = time.monotonic() + limit, 0
+        while True:
+            try:
+                return _in_thread(call).result(max(deadline - time.monotonic(), 1))
+            except TimeoutError:
+                raise HostError(f"no answer within {limit:g} s") from None
+            except TransientError as fault:
+                tries += 1
+                self._back_off(fault, tries, deadline)
+
+    def wait_for_capacity(self) -> None:
+        settings = self._settings
+        for _ in ticks(settings.capacity_wait, settings.capacity_poll):
+            try:
+                active = self.retried(self.provider.active_jobs, settings.call_timeout)
+            except HostError as error:
+                return self.say(
+                    f"warning: the job list cannot be read ({error}); submitting anyway"
+                )
+            if active < settings.max_active_jobs:
+                return None
+            self.say(f"waiting for capacity: {active} jobs are active")
+        return self.say(
+            f"warning: still no capacity after {settings.capacity_wait:g} s; submitting anyway"
+        )
+
+    def submit(self, target: str, artifact: str) -> str:
+        settings, tries = self._settings, 0
+        queue = ticks(settings.capacity_wait, settings.capacity_poll)
+        next(queue)
+        while not self.job:
+            self._submitting = _in_thread(
+                lambda: self.provider.submit(target, artifact, self._token)
+            )
+            try:
+                self.job = self._submitting.result(2 * settings.call_timeout)
+            except QueueFull as fault:
+                self.say(f"{fault}; waiting")
+                if next(queue, None) is None:
+                    raise
+            except (TransientError, TimeoutError) as fault:
+                if isinstance(fault, TransientError) and not fault.maybe_done:
+                    tries += 1
+                    self._back_off(fault, tries, time.monotonic() + _LONGEST_BACKOFF)
+                else:
+                    self.job = self._recover(str(fault) or "the submit got no answer")
+        return self.job
+
+    def wait_for_end(self, job: str, seconds: float) -> JobState | None:
+        """None if the time ran out. A spell of faults does not end the wait for a paid job."""
+        last = ""
+        for _ in ticks(seconds, self._settings.poll):
+            try:
+                state = _in_thread(lambda: self.provider.state(job)).result(
+                    2 * self._settings.call_timeout
+                )
+            except (TransientError, TimeoutError) as fault:
+                state = JobState(f"not known ({fault or 'no answer'})", False)
+            if state.text != last:
+                self.say(f"job {job}: {state.text}")
+                last = state.text
+            if state.ended:
+                self._settled = True
+                return state
+        return None
+
+    def abort(self, job: str) -> None:
+        try:
+            self.retried(lambda: self.provider.abort(job), self._settings.call_timeout)
+            self._settled = True
+            self.say(f"job {job} was aborted")
+        except HostError as error:
+            self.say(f"warning: job {job} could not be aborted ({error}), and may still be running")
+
+    def wait_for_logs(self, job: str) -> list[str]:
+        settings = self._settings
+        for waited in ticks(settings.log_wait, settings.poll):
+            with suppress(HostError):
+                state = self.retried(lambda: self.provider.log_state(job), settings.call_timeout)
+                # "None" also shows before the upload starts, and the list lags behind "ready".
+                if state == "failed" or (state == "none" and waited >= settings.no_logs_wait):
+                    break
+                if state == "ready" and (
+                    files := self.retried(lambda: self.provider.log_files(job))
+                ):
+                    return files
+        self.say("warning: the logs are not known to be complete; downloading what exists")
+        return self.retried(lambda: self.provider.log_files(job))
+
+    def leave(self) -> None:
+        """On the way out, for whatever reason: no job of ours stays running."""
+        if self._settled:
+            return
+        if not self.job and self._submitting:
+            with suppress(Exception):
+                self.job = self._submitting.result(_SUBMIT_PATIENCE)
+
+        def abort() -> None:
+            self.job = self.job or self.provider.find_submitted(self._token)
+            for _ in ticks(_ABORT_PATIENCE, 0.3) if self.job else ():
+                with suppress(TransientError):
+                    self.provider.abort(self.job or "")
+                    return self.say(f"job {self.job} was aborted")
+            if self.job:
+                raise TimeoutError
+            return None
+
+        try:
+            if self.job or self._submitting:
+                _in_thread(abort).result(_ABORT_PATIENCE)
+        except (HostError, TimeoutError):
+            self.say(
+                f"warning: job {self.job or self._token} may still be running. Abort it by hand."
+            )
+
+    def _recover(self, why: str) -> str:
+        """The submit may have gone through, and a second would rent a second device."""
+        for _ in range(_LOOKS_FOR_LOST_SUBMIT):
+            time.sleep(self._settings.retry_wait)
+            with suppress(HostError):
+                if job := self.retried(
+                    lambda: self.provider.find_submitted(self._token), self._settings.call_timeout
+                ):
+                    self.say(f"{why}, but job {job} is ours")
+                    return job
+        raise HostError(
+            f"{why}. It was not sent again; look for a job with external id {self._token}"
+        )
+
+    def _back_off(self, fault: TransientError, tries: int, deadline: float) -> None:
+        wait = min(self._settings.retry_wait * 2 ** (tries - 1), _LONGEST_BACKOFF)
+        if tries >= self._settings.retries or time.monotonic() + wait > deadline:
+            raise HostError(f"{fault}, after {tries} tries")
+        self.say(f"{fault}; trying again in {wait:g} s")
+        time.sleep(wait)

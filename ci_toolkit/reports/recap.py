@@ -1,0 +1,80 @@
+"""The end of a run on the console: failures, what did not run, device use and the verdict."""
+
+from pathlib import Path
+
+from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.repo.paths import shown
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.text import columns, duration, one_line, printable, tally, title
+
+_TAIL_LINES = 30
+_MOST_LISTED = 20
+_MOST_DEVICES = 64
+#: GitHub shows no more for one step.
+_MOST_ANNOTATIONS = 10
+
+
+def style_of(status: Status) -> str:
+    return "green" if status is Status.PASSED else "red" if status.at_fault else "yellow"
+
+
+def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
+    failures = [result for result in run.results if result.status.at_fault]
+    for result in failures:
+        _show_failure(result, screen, root, out)
+    for result in failures[:_MOST_ANNOTATIONS]:
+        _annotate(result, screen, _MOST_ANNOTATIONS // len(failures) or 1)
+    screen.line()
+    for status in (Status.FLAKY, Status.SKIPPED, Status.CANCELLED, Status.PENDING):
+        listed = [result for result in run.results if result.status is status]
+        for result in listed[:_MOST_LISTED]:
+            screen.line(f"{status:<9} {result.id}: {result.reason}", "yellow")
+        if len(listed) > _MOST_LISTED:
+            screen.line(f"{status:<9} and {len(listed) - _MOST_LISTED} more, in results.json")
+    for line in use_lines(run):
+        screen.line(line)
+    for warning in run.warnings:
+        screen.line(f"warning: {warning}", "yellow")
+    for problem in filter(None, (run.reason, *run.problems)):
+        screen.line(problem, "red")
+    screen.line(f"results: {shown(out, root)}")
+    verdict, style = ("PASSED", "green") if run.passed else ("FAILED", "red")
+    screen.line(
+        f"{verdict} {title(run)}: {tally(run.results)} in {duration(run.duration_s)}", style
+    )
+
+
+def use_lines(run: Run) -> list[str]:
+    if not run.device_use or not run.lower_bound_s:
+        return []
+    rows = [
+        (f"{use.pool} {use.device}", "busy", duration(use.busy_s), "idle", duration(use.idle_s))
+        for use in run.device_use
+    ]
+    ratio = run.duration_s / run.lower_bound_s
+    wall = f"wall time {duration(run.duration_s)}, lower bound {duration(run.lower_bound_s)}"
+    return [*columns(rows[:_MOST_DEVICES], "<<><>"), f"{wall} ({ratio:.2f}x)"]
+
+
+def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
+    screen.line()
+    with screen.block(f"{result.status} {result.id}: {result.reason}", fold=False):
+        if result.log:
+            screen.raw(printable(tail(out / result.log, _TAIL_LINES)).encode())
+    if result.log:
+        screen.line(f"log:   {shown(out / result.log, root)}")
+    if result.build_folder:
+        screen.line(f"build: {shown(Path(result.build_folder), root)}")
+    if result.rerun:
+        screen.line(f"rerun: {result.rerun}")
+
+
+def _annotate(result: Result, screen: Screen, most: int) -> None:
+    for case in [case for case in result.reported_cases() if case.red][:most]:
+        inside = case.file and not case.file.startswith("/")
+        file, line = (case.file, case.line or 1) if inside else (result.file, 1)
+        place = {"file": file, "line": line} if file else {}
+        screen.command(
+            "error", printable(case.message) or result.reason, **place, title=one_line(case.id)
+        )

@@ -1,0 +1,184 @@
+"""Host-wide leases: file locks, which die with their last holder.
+
+For a thing NAME, `NAME.lease` is locked exclusively or shared, `NAME.seatN` bounds how many share
+it, and whoever locks `NAME.next` is first in line for it. Each running step also locks one
+`slot-N.lease`, which stands for a port range and says what the step holds.
+"""
+
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ci_toolkit.model.errors import HostError
+from ci_toolkit.repo.paths import slug
+from ci_toolkit.runner.scheduler import ANY_NUMBER, Claim
+
+FOLDER_VARIABLE = "CI_TOOLKIT_LEASE_DIR"
+#: Tells a nested run which leases its job already holds.
+HELD_VARIABLE = "CI_TOOLKIT_LEASES"
+DEFAULT_FOLDER = "/tmp/ci-toolkit-leases"
+
+PORTS_PER_SLOT = 100
+#: Those outside Linux's ephemeral range (32768-60999) come first.
+_PORT_BASES = [*range(61000, 65500, 100), *range(30100, 61000, 100), *range(2000, 30100, 100)]
+
+
+class Holder(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    pid: int
+    user: str
+    job: str
+    holds: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.job} (pid {self.pid}, user {self.user})"
+
+
+class Slot(msgspec.Struct, frozen=True):
+    number: int
+    port_base: int
+    descriptor: int
+
+
+def lease_folder(env: Mapping[str, str]) -> Path:
+    return Path(env.get(FOLDER_VARIABLE) or DEFAULT_FOLDER).absolute()
+
+
+def release(descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+class Leases:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self.folder = lease_folder(env)
+        outer_folder, *outer = env.get(HELD_VARIABLE, "").split("\n")
+        #: What the job that this run is nested in holds.
+        self.inherited = set(outer) if outer_folder == str(self.folder) else set()
+        self._first_for: dict[str, int] = {}
+        with suppress(OSError):  # Opening a file in it explains a failure.
+            self.folder.mkdir(parents=True)
+            self.folder.chmod(0o1777)
+
+    def acquire(self, claims: Sequence[Claim], in_turn: bool = True) -> list[int] | Claim:
+        """Descriptors for all the claims, or, holding nothing, the first that was refused."""
+        held: list[int] = []
+        for claim in claims:
+            if claim.name in self.inherited:
+                continue
+            ahead = in_turn and not self.inherited and self._someone_is_ahead(claim)
+            taken = None if ahead else self._take(claim)
+            if taken is None:
+                release(held)
+                return claim
+            held += taken
+        return held
+
+    def slot(self, reserved: Sequence[tuple[int, int]], holder: Holder) -> Slot:
+        for number, base in enumerate(_PORT_BASES):
+            if any(low < base + PORTS_PER_SLOT and base <= high for low, high in reserved):
+                continue
+            if (descriptor := self._lock(f"slot-{number}.lease", fcntl.LOCK_EX)) is not None:
+                with suppress(OSError):  # Only others' messages depend on it.
+                    os.pwrite(descriptor, msgspec.json.encode(holder) + b"\n", 0)
+                return Slot(number, base, descriptor)
+        raise HostError("no port range is free. Narrow reserved_ports, or run fewer jobs at once.")
+
+    def hold(self, name: str) -> int:
+        """Lock a file of a name that nobody else takes, though others may be looking at it."""
+        while (descriptor := self._lock(name, fcntl.LOCK_EX)) is None:
+            time.sleep(0.001)
+        return descriptor
+
+    def for_nested_run(self, claims: Iterable[Claim]) -> dict[str, str]:
+        names = sorted(self.inherited | {claim.name for claim in claims})
+        return {HELD_VARIABLE: "\n".join([str(self.folder), *names])}
+
+    def join_line(self, claims: Sequence[Claim]) -> None:
+        """Become first in line for all the claims or none, so that no busy run starves this one."""
+        if self._first_for:
+            return
+        for claim in claims:
+            if claim.seats != ANY_NUMBER and claim.name not in self.inherited:
+                descriptor = self._lock(f"{slug(claim.name)}.next", fcntl.LOCK_EX)
+                if descriptor is None:
+                    self.leave_line()
+                    return
+                self._first_for[claim.name] = descriptor
+
+    def leave_line(self) -> None:
+        release(self._first_for.values())
+        self._first_for.clear()
+
+    def holders(self) -> Iterator[Holder]:
+        for path in sorted(self.folder.glob("slot-*.lease")):
+            if self.is_locked(path.name):
+                with suppress(OSError, msgspec.DecodeError), path.open("rb") as stream:
+                    yield msgspec.json.decode(stream.readline(65536), type=Holder)
+
+    def _someone_is_ahead(self, claim: Claim) -> bool:
+        return claim.name not in self._first_for and self.is_locked(f"{slug(claim.name)}.next")
+
+    def _take(self, claim: Claim) -> list[int] | None:
+        name = slug(claim.name)
+        lease = self._lock(f"{name}.lease", fcntl.LOCK_EX if claim.seats == 1 else fcntl.LOCK_SH)
+        if lease is None:
+            return None
+        if claim.seats in (1, ANY_NUMBER):
+            return [lease]
+        for number in range(claim.seats):
+            if (seat := self._lock(f"{name}.seat{number}", fcntl.LOCK_EX)) is not None:
+                return [lease, seat]
+        os.close(lease)
+        return None
+
+    def is_locked(self, name: str) -> bool:
+        descriptor = self._lock(name, fcntl.LOCK_SH)
+        if descriptor is not None:
+            os.close(descriptor)
+        return descriptor is None
+
+    def _lock(self, name: str, mode: int) -> int | None:
+        try:
+            descriptor = self._open(f"{self.folder}/{name}")
+            try:
+                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+                # Cleaners of /tmp remove old files, and a lease's new file would have no holder.
+                os.utime(descriptor)
+            except OSError:
+                os.close(descriptor)
+                raise
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            raise HostError(
+                f"cannot take the lease {self.folder / name}: {error.strerror}. Make that folder "
+                f"writable for all users, or set {FOLDER_VARIABLE} for every runner on this host."
+            ) from error
+        return descriptor
+
+    @staticmethod
+    def _open(path: str) -> int:
+        # Every user writes here: follow no link. Linux refuses O_CREAT on another user's file.
+        flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
+        try:
+            descriptor = os.open(path, flags)
+        except FileNotFoundError:
+            previous = os.umask(0)
+            try:
+                return os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+            except FileExistsError:
+                descriptor = os.open(path, flags)
+            finally:
+                os.umask(previous)
+        facts = os.fstat(descriptor)
+        if not stat.S_ISREG(facts.st_mode) or facts.st_nlink > 1:
+            os.close(descriptor)
+            raise OSError(0, "it is not a plain file")
+        return descriptor

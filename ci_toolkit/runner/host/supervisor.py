@@ -1,0 +1,246 @@
+"""Starts steps under keepers, carries their output, and hears of their end.
+
+It decides nothing and prints nothing. The keepers' side is `ci_toolkit.inside`.
+"""
+
+import os
+import resource
+import selectors
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ci_toolkit import inside
+from ci_toolkit.inside.keeping import wire
+from ci_toolkit.model.job import WarmStart
+
+START_SCRIPT = str(Path(inside.__file__).with_name("start.py"))
+#: Seconds from TERM to KILL.
+GRACE = 3.0
+PRELOAD_LIMIT = 600.0
+_BLOCK = 1 << 16
+_CONTROL_DESCRIPTOR = 63
+_FOREVER = 1e9
+#: A running step takes about seven, so the usual limit of 1,024 would not do for a large host.
+_DESCRIPTORS = 8192
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True):
+    argv: Sequence[str]
+    cwd: str
+    env: dict[str, str]
+    timeout: float
+    grace: float = GRACE
+    #: Ask for Python stacks on a timeout.
+    stacks: bool = False
+    #: A folder to remove afterwards.
+    scratch: str | None = None
+    #: Files that may hold secrets, to remove if the toolkit is no longer there to do so.
+    unmasked: Sequence[str] = ()
+    fork: bool = False
+    fast_exit: bool = False
+    #: Give the step its first extra descriptor, under this number.
+    pass_descriptor: int = 0
+
+
+class Ending(msgspec.Struct, frozen=True):
+    end: Literal["exited", "timeout", "stopped", "unstarted", "lost"]
+    exit_code: int | None = None
+    error: str = ""
+    #: Processes that SIGKILL did not end.
+    survivors: tuple[int, ...] = ()
+
+
+class _Parent:
+    """A process that forks keepers, and its idle keepers' channels."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self.control = control
+        self.idle: list[socket.socket] = []
+
+    def keeper(self) -> socket.socket:
+        if self.idle:
+            return self.idle.pop()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            wire.send(self.control, {}, [theirs.fileno()])
+        return ours
+
+    def close(self) -> None:
+        for channel in (*self.idle, self.control):
+            channel.close()
+
+
+class _Running(msgspec.Struct):
+    parent: _Parent
+    channel: socket.socket
+    pipe: int
+    on_output: Callable[[bytes], None]
+    on_end: Callable[[Ending], None]
+    #: A warm parent, not a step.
+    hosting: bool = False
+    reusable: bool = True
+
+
+class Supervisor:
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._running: dict[socket.socket, _Running] = {}
+        self._warm: dict[WarmStart, _Parent] = {}
+        self._stuck = False
+        self.stopping = False
+        ours, theirs = socket.socketpair()
+        with theirs:
+            quiet = subprocess.DEVNULL
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", START_SCRIPT, "parent", str(theirs.fileno())],
+                stdin=quiet,
+                stdout=quiet,
+                stderr=quiet,
+                env=env,
+                pass_fds=[theirs.fileno()],
+                # Out of reach of signals to our group, so that it outlives us to clean up.
+                start_new_session=True,
+            )
+        self._cold = _Parent(ours)
+        # Only now, so that steps get the limit that we were given.
+        self._file_limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 < soft < _DESCRIPTORS:
+            most = min(hard, _DESCRIPTORS) if hard > 0 else _DESCRIPTORS
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+    def start(
+        self,
+        request: Request,
+        leases: Sequence[int],
+        on_output: Callable[[bytes], None],
+        on_end: Callable[[Ending], None],
+        warm: WarmStart | None = None,
+    ) -> None:
+        """Raises OSError where the step cannot be handed to a keeper."""
+        parent = self._cold
+        if warm and warm in self._warm:
+            parent = self._warm[warm]
+            request = msgspec.structs.replace(request, fork=True, fast_exit=warm.fast_exit)
+        channel = parent.keeper()
+        pipe, outlet = os.pipe()
+        try:
+            wire.send(channel, msgspec.structs.asdict(request), [outlet, *leases])
+        except OSError:
+            os.close(pipe)
+            channel.close()
+            raise
+        finally:
+            os.close(outlet)
+        os.set_blocking(pipe, False)
+        step = _Running(parent, channel, pipe, on_output, on_end, bool(request.pass_descriptor))
+        self._running[channel] = step
+        self._selector.register(pipe, selectors.EVENT_READ, lambda: self._relay(step))
+        self._selector.register(channel, selectors.EVENT_READ, lambda: self._finish(step))
+
+    def warm_up(self, warm: WarmStart) -> str | None:
+        """Start a warm parent and wait for its imports. Returns why it cannot be used, if so."""
+        ours, theirs = socket.socketpair()
+        argv = [warm.python, START_SCRIPT, "parent", str(_CONTROL_DESCRIPTOR), *warm.modules]
+        # Under a keeper like any step. Its grace is longer, so that its own keepers act first.
+        request = Request(
+            argv=argv,
+            cwd=warm.cwd,
+            env=dict(warm.env),
+            timeout=_FOREVER,
+            grace=GRACE + 1.5,
+            pass_descriptor=_CONTROL_DESCRIPTOR,
+        )
+        with theirs:
+            self.start(request, [theirs.fileno()], lambda output: None, lambda ending: None)
+        obstacle = self._await_preload(ours)
+        if obstacle:
+            ours.close()
+        else:
+            self._warm[warm] = _Parent(ours)
+        return obstacle
+
+    def wait(self, seconds: float) -> None:
+        """Deliver what output and endings there are, waiting up to `seconds` for the first."""
+        for key, _ in self._selector.select(max(seconds, 0)):
+            if self._selector.get_map().get(key.fd) is key:
+                key.data()
+
+    def stop_steps(self) -> None:
+        """Have every keeper end its step, all at once. A signal handler may call this."""
+        self.stopping = True
+        for step in list(self._running.values()):
+            if not step.hosting or not self._warm:
+                step.reusable = False
+                with suppress(OSError):
+                    step.channel.shutdown(socket.SHUT_WR)
+
+    def close(self, patience: float) -> None:
+        """Let go of everything, and wait up to `patience` seconds for it to be gone."""
+        for parent in (*self._warm.values(), self._cold):
+            parent.close()
+        for step in self._running.values():
+            step.channel.close()
+            if step.pipe >= 0:
+                os.close(step.pipe)
+        self._selector.close()
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(min(patience, 1) if self._stuck else patience)
+
+    def _await_preload(self, control: socket.socket) -> str | None:
+        replies = []
+        self._selector.register(
+            control, selectors.EVENT_READ, lambda: replies.append(wire.receive(control))
+        )
+        deadline = time.monotonic() + PRELOAD_LIMIT
+        while not replies and not self.stopping and time.monotonic() < deadline:
+            self.wait(0.1)
+        self._selector.unregister(control)
+        if not replies:
+            return f"the imports did not end within {PRELOAD_LIMIT:g} s"
+        if replies[0] is None:
+            return "the interpreter did not start, or crashed while importing"
+        obstacle: str | None = replies[0][0]["obstacle"]
+        return obstacle
+
+    def _relay(self, step: _Running) -> bool:
+        try:
+            data = os.read(step.pipe, _BLOCK)
+        except BlockingIOError:
+            return False
+        if data:
+            step.on_output(data)
+        else:
+            self._close_pipe(step)
+        return bool(data)
+
+    def _close_pipe(self, step: _Running) -> None:
+        self._selector.unregister(step.pipe)
+        os.close(step.pipe)
+        step.pipe = -1
+
+    def _finish(self, step: _Running) -> None:
+        message = wire.receive(step.channel)
+        ending = msgspec.convert(message[0], Ending) if message else Ending("lost")
+        # Only what the pipe holds: its end may never come, if a stranger was given a copy.
+        for _ in range(32):
+            if step.pipe < 0 or not self._relay(step):
+                break
+        if step.pipe >= 0:
+            self._close_pipe(step)
+        self._selector.unregister(step.channel)
+        del self._running[step.channel]
+        self._stuck |= bool(ending.survivors)
+        if message and step.reusable and not ending.survivors:
+            step.parent.idle.append(step.channel)
+        else:
+            step.channel.close()
+        step.on_end(ending)

@@ -1,0 +1,1 @@
+"""What the toolkit talks to: Docker, Slurm, and GitHub with its workflows."""

@@ -1,0 +1,156 @@
+"""The process that stands in for a container under a keeper: `… image SPEC` or `… run SPEC`.
+
+Its output is the container's, and its exit status the tests'. On SIGTERM it removes the container
+before it exits, so the lease that its keeper holds outlasts the container.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from ci_toolkit.devices import vendor_of
+from ci_toolkit.inside.probing import record
+from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, Device
+from ci_toolkit.repo.paths import state_folder
+from ci_toolkit.repo.writing import writing
+from ci_toolkit.services.containers import engine, owners, preflight
+from ci_toolkit.services.containers.spec import EXCHANGE, Spec
+from ci_toolkit.stop import on_stop_signal
+
+#: Within the keeper's grace for helpers, with time left for the removal.
+_TERM_TO_KILL = 2.5
+
+
+def main(action: str, encoded: str, report: str | None = None) -> NoReturn:
+    probe_file = Path(os.environ[record.VARIABLE])
+    record.begin()
+    spec = msgspec.json.decode(encoded, type=Spec)
+    try:
+        api = engine.connect()
+        if action == "image":
+            engine.provide_image(api, spec.container, _show)
+            status = 0
+        else:
+            status = _run(api, _ready(api, spec), probe_file, report)
+    except HostError as error:
+        _show(f"error: {error}")
+        record.write("verdict", "error", str(error))
+        status = error.exit_status
+    os._exit(status)  # A thread may still be waiting on the engine.
+
+
+def _show(line: str) -> None:
+    _relay([f"{line}\n".encode(errors="replace")])
+
+
+def _relay(blocks: Iterable[bytes]) -> None:
+    with suppress(OSError, *engine.FAULTS):  # The toolkit, or the engine, is gone.
+        for block in blocks:
+            sys.stdout.buffer.write(block)
+            sys.stdout.buffer.flush()
+
+
+def _ready(api: engine.Api, spec: Spec) -> Spec:
+    devices = msgspec.json.decode(os.environ.pop(HELD_DEVICES_VARIABLE, "[]"), type=list[Device])
+    for id, name in owners.abandoned(api):
+        _show(f"removing {name}, whose run is dead")
+        owners.remove(api, id)
+    vendor = vendor_of(spec.container.backend or "")
+    spec = spec.holding(devices)
+    preflight.prepare(spec, [node for d in devices if (node := vendor.node_of(d))], _show)
+    return replace(spec, by_name=(*spec.by_name, "CI_SLOT", "CI_PORT_BASE", "MASTER_PORT"))
+
+
+def _run(api: engine.Api, spec: Spec, probe_file: Path, report: str | None) -> int:
+    stops: list[int] = []
+    name = spec.name or f"ci-toolkit-{os.urandom(8).hex()}"
+    with on_stop_signal(stops.append):
+        state = state_folder(Path.cwd())  # Which the entry script does not copy.
+        with writing(state):
+            private = tempfile.TemporaryDirectory(dir=state, ignore_cleanup_errors=True)
+        with private, owners.owning(api, name) as labels, engine.explained("run the container"):
+            # Open to the container's user, inside a folder that only we may enter.
+            exchange = Path(private.name, "out")
+            exchange.mkdir()
+            exchange.chmod(0o777)
+            mounts = (*spec.container.mounts, f"{exchange}:{EXCHANGE}")
+            spec = replace(spec, container=replace(spec.container, mounts=mounts))
+            watch = _Watch(api, engine.create(api, spec, name, os.environ, labels))
+            status = watch.run(stops)
+            _bring_back(exchange / "probe", probe_file)
+            if report:
+                _bring_back(exchange / "report.xml", Path(report))
+            _explain(status, watch.out_of_memory, exchange, spec)
+    return status
+
+
+class _Watch:
+    """A container that removes itself can be asked nothing afterwards, so its events tell."""
+
+    def __init__(self, api: engine.Api, id: str) -> None:
+        self._api, self._id = api, id
+        self._ended = threading.Event()
+        self._status: int | None = None
+        self.out_of_memory = False
+
+    def run(self, stops: list[int]) -> int:
+        if stops:
+            return 128 + stops[0]
+        api, id = self._api, self._id
+        events = api.events(decode=True, filters={"container": id})
+        output = threading.Thread(target=_relay, args=[api.attach(id, stream=True)], daemon=True)
+        output.start()
+        threading.Thread(target=self._listen, args=[events], daemon=True).start()
+        api.start(id)
+        while not self._ended.is_set() and not stops:
+            time.sleep(0.05)
+        if stops:
+            with suppress(*engine.FAULTS):
+                api.kill(id, "TERM")
+            self._ended.wait(_TERM_TO_KILL)
+            return 128 + stops[0]
+        output.join(30)
+        if self._status is None:
+            raise HostError("the Docker engine went away while the container ran")
+        return self._status
+
+    def _listen(self, events: Iterable[dict[str, Any]]) -> None:
+        with suppress(OSError, *engine.FAULTS):
+            for event in events:
+                self.out_of_memory |= event.get("Action") == "oom"
+                if event.get("Action") == "die":
+                    self._status = int(event["Actor"]["Attributes"]["exitCode"])
+                if event.get("Action") == "destroy":
+                    break
+        self._ended.set()
+
+
+def _bring_back(source: Path, target: Path) -> None:
+    """A copy, which belongs to the calling user whoever wrote the original."""
+    if source.is_file() and not source.is_symlink():
+        with writing(target), source.open("rb") as original, target.open("ab") as copy:
+            shutil.copyfileobj(original, copy)
+
+
+def _explain(status: int, out_of_memory: bool, exchange: Path, spec: Spec) -> None:
+    if (exchange / "timed-out").exists():
+        record.write("verdict", "timeout", f"timed out after {spec.limit:g} s")
+    elif status and out_of_memory:
+        record.write("verdict", "failed", f"the container ran out of memory (exit status {status})")
+    elif not (exchange / "ready").exists():
+        record.write("verdict", "error", f"the container's set-up ended with exit status {status}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,152 @@
+"""Turns a step that would run on the host into one that runs in a container."""
+
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+import ci_toolkit
+from ci_toolkit.config.presets import PRESETS, SHIPPED
+from ci_toolkit.devices import vendor_of
+from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
+from ci_toolkit.model.config import Container
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.job import REPORT, Device, Evidence, Job, Pool, Step, helper_command
+from ci_toolkit.services.containers.spec import ENTRY, EXCHANGE, PACKAGE, Spec, shipped
+
+_HELPER = "ci_toolkit.services.containers.helper"
+IMAGE_LIMIT = 3600.0
+_ON_CPU = {"JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
+
+
+class ContainerRunner:
+    """One container of the config, as this host would start it."""
+
+    start_script = f"{PACKAGE}/inside/start.py"
+
+    def __init__(
+        self, name: str, container: Container, root: Path, pool: Pool | None, on_cpu: bool
+    ) -> None:
+        self._root = root
+        self._pool = pool
+        self._container = _resolved(
+            name, _without_accelerator(container) if on_cpu else container, root
+        )
+
+    def path(self, host_path: str) -> str:
+        """Where a path under the root is in the workspace."""
+        return os.path.normpath(
+            f"{self._container.workspace}/{os.path.relpath(host_path, self._root)}"
+        )
+
+    def program(self, name: str) -> str:
+        return os.path.join(self._container.workspace, name) if "/" in name else name
+
+    def image_job(self) -> Job:
+        spec = Spec(container=self._container)
+        step = Step(
+            name="image",
+            argv=helper_command(_HELPER, "image", spec),
+            cwd=str(self._root),
+            timeout=IMAGE_LIMIT,
+            pool="cpu",
+            helper=True,
+            shown=spec.image_line(),
+        )
+        return Job(id=f"image {self._container.image}", est_time=0, steps=(step,))
+
+    def around(
+        self,
+        step: Step,
+        secrets: Sequence[str],
+        setup_timeout: float,
+        setup: Sequence[str] = (),
+        host_setup: Sequence[str] = (),
+        shell_name: str | None = None,
+    ) -> Step:
+        """With `shell_name`, the container has that name and waits for a shell instead."""
+        container = self._container
+        env = {"PYTHONUNBUFFERED": "1", **container.env, **step.env}
+        hidden = {name: env.pop(name) for name in secrets if name in env}
+        mounts = [f"{self._root}:{container.source}:ro", f"{shipped('entry.sh')}:{ENTRY}:ro"]
+        if step.evidence is Evidence.PROBE:
+            mounts.append(f"{Path(ci_toolkit.__file__).parent}:{PACKAGE}:ro")
+            env[PROBE_VARIABLE] = f"{EXCHANGE}/probe"
+        partial = self._pool and step.width != self._pool.on_host
+        carried = vendor_of(container.backend or "").carried if partial else ()
+        spec = Spec(
+            container=replace(container, env=env, mounts=(*mounts, *container.mounts)),
+            command=self._entry_command(step, setup, shell=bool(shell_name)),
+            by_name=tuple(dict.fromkeys((*secrets, *carried))),
+            host_setup=tuple(host_setup),
+            name=shell_name,
+            limit=step.timeout,
+        )
+        example = (
+            self._pool.devices if self._pool else [Device(str(n), "") for n in range(step.width)]
+        )
+        return replace(
+            step,
+            argv=(
+                *helper_command(_HELPER, "run", spec),
+                *([REPORT] if step.evidence is Evidence.JUNIT else []),
+            ),
+            cwd=str(self._root),
+            env=hidden,
+            # The entry script holds the tests to their own limit.
+            timeout=step.timeout + setup_timeout + container.device_wait,
+            private_tmp=False,
+            helper=True,
+            shown="\n".join([*host_setup, spec.holding(example[: step.width]).run_line()]),
+        )
+
+    def _entry_command(self, step: Step, setup: Sequence[str], shell: bool) -> tuple[str, ...]:
+        container = self._container
+        tests = [f"{EXCHANGE}/report.xml" if word == REPORT else word for word in step.argv]
+        limits = [str(math.ceil(step.timeout)), str(max(container.stop_timeout, 1))]
+        return (
+            ENTRY,
+            *(word for line in container.setup for word in ("--do", line)),
+            *("--copy", container.source, container.workspace, "--cd", self.path(step.cwd)),
+            *(word for line in setup for word in ("--do", line)),
+            *(["--shell"] if shell else ["--run", *limits, *tests]),
+        )
+
+
+def _without_accelerator(container: Container) -> Container:
+    env = container.env | {k: v for k, v in _ON_CPU.items() if k in container.env}
+    drivers = {mount for preset in PRESETS.values() for mount in preset.get("mounts", ())}
+    mounts = tuple(mount for mount in container.mounts if mount not in drivers)
+    nothing = {"devices": (), "gpus": False, "cap_add": (), "group_add": (), "memlock": 0}
+    return replace(container, env=env, mounts=mounts, lock_file="", **nothing)
+
+
+def _resolved(name: str, container: Container, root: Path) -> Container:
+    def mount(text: str) -> str:
+        host, *rest = os.path.expanduser(os.path.expandvars(text)).split(":")
+        host = os.path.normpath(root / host)
+        return ":".join([host, *(rest or [host])])
+
+    if ":" in str(root):
+        raise InputError(f"Docker cannot mount {root}, as its path has a colon. Move the checkout.")
+    image = container.image and os.path.expandvars(container.image)
+    dockerfile = container.dockerfile
+    if dockerfile and dockerfile.startswith(SHIPPED):
+        dockerfile = None if image else str(shipped(dockerfile.removeprefix(SHIPPED)))
+    elif dockerfile:
+        dockerfile = str(root / dockerfile)
+        if not os.path.isfile(dockerfile):
+            raise InputError(f"container {name}: there is no {dockerfile}. Correct `dockerfile`.")
+    if not image and not dockerfile:
+        raise InputError(f"container {name} has no image. Set `image` in [containers.{name}].")
+    recipe = hashlib.sha256(repr((dockerfile, container.build_args)).encode()).hexdigest()[:12]
+    return replace(
+        container,
+        image=image or f"ci-toolkit:{recipe}",
+        dockerfile=dockerfile,
+        mounts=tuple(map(mount, container.mounts)),
+        caches=tuple(map(mount, container.caches)),
+    )

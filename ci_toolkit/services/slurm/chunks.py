@@ -1,0 +1,77 @@
+"""What a chunk's tries add up to: which jobs are settled, and the chunk as one part of the run."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ci_toolkit.merge.gather import with_logs
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.parsers.results import load_run
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.services.slurm.state import State, Submission, ended_jobs
+
+#: Slurm's states for a task that it, or somebody through it, ended.
+_TAKEN_AWAY = ("CANCELLED", "NODE_FAIL", "PREEMPTED", "TIMEOUT", "BOOT_FAIL")
+#: Slurm signals every process of a task at once, so these may be its doing.
+_SIGNALLED = (-15, -9, 143, 137, None)
+
+
+def _report(folder: Path, attempt: Submission) -> Run | None:
+    with suppress(InputError):
+        return load_run(folder / attempt.folder, Run)
+    return None
+
+
+def was_lost(folder: Path, attempt: Submission) -> bool:
+    """Whether the task ended other than by giving its own verdict."""
+    run = _report(folder, attempt)
+    return (
+        not run
+        or not run.finished
+        or run.reason.startswith("stopped by SIG")
+        or attempt.end in _TAKEN_AWAY
+    )
+
+
+def settled(folder: Path, tries: list[Submission]) -> dict[str, Result]:
+    """The jobs that need not run again."""
+    results = {}
+    for attempt in tries:
+        lost, run = was_lost(folder, attempt), _report(folder, attempt)
+        for result in ended_jobs(folder / attempt.folder):
+            doubtful = result.status is Status.CANCELLED or result.exit_code in _SIGNALLED
+            if result.status.green or result.status is Status.TIMEOUT or not (lost and doubtful):
+                moved = with_logs(result, f"{attempt.folder}/{{}}".format)
+                results[result.id] = replace(moved, host=run.host if run else None)
+    return results
+
+
+def as_part(state: State, folder: Path, part: str, stopped: str) -> Run:
+    """`stopped` is why the driver gave up, if it did."""
+    tries = state.tries[part]
+    done = settled(folder, tries)
+    last = _report(folder, tries[-1]) if tries else None
+    log = f"{tries[-1].folder}/slurm.log" if tries else None
+    if stopped:
+        status, reason = Status.CANCELLED, f"not run: {stopped}"
+    else:
+        why = tail(folder / log, 1) if log and not last else ""
+        reason = f"its task was lost {len(tries)} time(s), last as {tries[-1].end}. {why}".strip()
+        status = Status.ERROR
+    results = tuple(
+        done.get(id) or replace(state.pending[id], status=status, reason=reason, log=log)
+        for id in state.run.planned[part]
+    )
+    return replace(
+        last or state.run,
+        name=state.run.name,
+        part=part,
+        plan=state.run.plan,
+        planned=state.run.planned,
+        finished=True,
+        passed=all(result.status.green for result in results),
+        reason=stopped or (last.reason if last else ""),
+        results=results,
+    )

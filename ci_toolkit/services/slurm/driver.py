@@ -1,0 +1,165 @@
+"""Submits the chunks, watches them, and resubmits what was lost. It cancels only its own jobs."""
+
+import fcntl
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.model.result import Run
+from ci_toolkit.repo.writing import write_whole, writing
+from ci_toolkit.services.slurm import client
+from ci_toolkit.services.slurm.chunks import as_part, settled, was_lost
+from ci_toolkit.services.slurm.state import LONGEST_ARRAY, State, Submission, Todo, ended_jobs
+from ci_toolkit.stop import on_stop_signal, signal_name
+
+#: A controller may be restarting. After this long without an answer, the jobs are left running.
+_CONTROLLER_PATIENCE = 600.0
+_CANCEL_PATIENCE = 5.0
+
+
+class Driver:
+    def __init__(self, state: State, folder: Path, say: Callable[[str], None]) -> None:
+        self._state = state
+        self._folder = folder
+        self._say = say
+        self._reported: set[str] = set()
+        self._progress = ""
+        self.signal: int | None = None
+        #: Why the jobs were cancelled, if they were.
+        self.stopped = ""
+
+    def drive(self, detach: bool) -> list[Run] | None:
+        """The chunks as parts of one run; None if the jobs were left running."""
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            lock = (self._folder / "slurm.lock").open("w")
+        with lock, on_stop_signal(self._interrupt):
+            with suppress(OSError):  # Some shared file systems have no locks.
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InputError(
+                        f"another process is driving {self._folder}. Stop it first."
+                    ) from None
+            try:
+                self._submit([part for part, tries in self._state.tries.items() if not tries])
+            except HostError:
+                self._cancel()
+                raise
+            if detach and not self.signal:
+                return None
+            self._watch()
+            if self.signal == signal.SIGHUP:  # A lost login is no reason to lose the work.
+                return None
+            if self.signal:
+                self.stopped = f"stopped by {signal_name(self.signal)}"
+            if self.stopped:
+                self._cancel()
+            return [
+                as_part(self._state, self._folder, part, self.stopped) for part in self._state.tries
+            ]
+
+    def _interrupt(self, number: int) -> None:
+        self.signal = self.signal or number
+
+    def _submit(self, parts: Sequence[str]) -> None:
+        for start in range(0, len(parts), LONGEST_ARRAY):
+            self._submit_array(parts[start : start + LONGEST_ARRAY])
+
+    def _submit_array(self, parts: Sequence[str]) -> None:
+        state = self._state
+        new = {part: Submission(state.rounds, index, "") for index, part in enumerate(parts)}
+        for part, attempt in new.items():
+            done = settled(self._folder, state.tries[part])
+            todo = Todo(part, tuple(id for id in state.run.planned[part] if id not in done))
+            write_whole(self._folder / attempt.folder / "todo.json", msgspec.json.encode(todo))
+        job_id = client.submit(state.sbatch_options(len(parts)), state.script(self._folder))
+        for part, attempt in new.items():
+            attempt.job_id = job_id
+            state.tries[part].append(attempt)
+        state.rounds += 1
+        state.save(self._folder)
+        self._say(f"submitted Slurm job {job_id}: {len(parts)} task(s)")
+
+    def _watch(self) -> None:
+        interval, answered = 0.5, time.monotonic()
+        while self._open() and not self.signal and not self.stopped:
+            wake_at = time.monotonic() + min(interval, self._state.settings.poll)
+            while time.monotonic() < wake_at and not self.signal:
+                time.sleep(0.05)
+            interval *= 1.5
+            try:
+                tasks = {} if self.signal else client.tasks(self._state.job_name)
+            except HostError as error:
+                if time.monotonic() - answered > _CONTROLLER_PATIENCE:
+                    raise HostError(
+                        f"{error} The jobs go on; use --resume {self._folder}."
+                    ) from error
+                continue
+            answered = time.monotonic()
+            if not self.signal:
+                self._take_in(tasks)
+
+    def _open(self) -> dict[str, Submission]:
+        return {part: t[-1] for part, t in self._state.tries.items() if t and t[-1].end is None}
+
+    def _take_in(self, tasks: dict[tuple[str, int], client.Task]) -> None:
+        state, again = self._state, []
+        queue: Counter[str] = Counter()
+        for part, attempt in self._open().items():
+            task = tasks.get((attempt.job_id, attempt.index))
+            if task and task.hopeless:
+                self.stopped = f"Slurm job {attempt.job_id} can never start: {task.reason}"
+            self._report_jobs(attempt)
+            if task and not task.ended:
+                pending = task.state == "PENDING"
+                queue[f"waiting ({task.reason})" if pending else task.state.lower()] += 1
+                continue
+            attempt.end = task.state if task else "gone from the queue"
+            if self._deserves_another_try(part):
+                self._say(
+                    f"chunk {part} was lost ({attempt.end}); resubmitting what had not finished"
+                )
+                again.append(part)
+        try:
+            self._submit([] if self.stopped else again)
+        except HostError as error:
+            self.stopped = str(error)
+        state.save(self._folder)
+        progress = ", ".join(f"{count} {what}" for what, count in sorted(queue.items()))
+        if progress and progress != self._progress:
+            self._say(f"tasks: {progress}")
+        self._progress = progress
+
+    def _deserves_another_try(self, part: str) -> bool:
+        state, tries = self._state, self._state.tries[part]
+        unfinished = len(settled(self._folder, tries)) < len(state.run.planned[part])
+        tries_left = len(tries) <= state.settings.resubmits
+        return unfinished and tries_left and was_lost(self._folder, tries[-1])
+
+    def _report_jobs(self, attempt: Submission) -> None:
+        for result in ended_jobs(self._folder / attempt.folder):
+            if result.id not in self._reported and (result.status.green or result.status.at_fault):
+                self._reported.add(result.id)
+                place = f"[{len(self._reported)}/{len(self._state.run.results)}]"
+                self._say(f"{result.status:<9} {place} {result.id}")
+
+    def _cancel(self) -> None:
+        ids = {attempt.job_id for attempt in self._open().values()}
+        if not ids:
+            return
+        deadline = time.monotonic() + _CANCEL_PATIENCE
+        try:
+            client.cancel(ids)
+            while (left := deadline - time.monotonic()) > 0.5:
+                if all(task.ended for task in client.tasks(self._state.job_name, left).values()):
+                    break
+                time.sleep(0.25)
+        except HostError as error:
+            self._say(f"warning: {error} Run: scancel {' '.join(sorted(ids))}")

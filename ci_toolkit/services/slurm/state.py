@@ -1,0 +1,155 @@
+"""All that a driver knows, kept in slurm.json so that another can take over."""
+
+import math
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from ci_toolkit.model.config import Slurm
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.job import Work
+from ci_toolkit.model.result import Result, Run
+from ci_toolkit.partition.plan import MAX_PARTS, shrinking_chunks
+from ci_toolkit.repo.reading import read_text
+from ci_toolkit.repo.writing import write_whole
+from ci_toolkit.runner.execute import unstarted
+from ci_toolkit.services.slurm import TASK_VARIABLE
+
+FORMAT = 1
+FILE = "slurm.json"
+CHUNKS_PER_SLOT = 4
+#: Slurm's default MaxArraySize is 1001.
+LONGEST_ARRAY = 1000
+_SPARE_SECONDS = 600
+
+
+class Todo(msgspec.Struct, frozen=True):
+    """What one task is to run."""
+
+    part: str
+    ids: tuple[str, ...]
+    format: int = FORMAT
+
+
+class Submission(msgspec.Struct):
+    #: Its folder is tasks/<round>-<index>.
+    round: int
+    index: int
+    job_id: str
+    #: How Slurm last saw it, once it has left the queue.
+    end: str | None = None
+
+    @property
+    def folder(self) -> str:
+        return f"tasks/{self.round}-{self.index}"
+
+
+class State(msgspec.Struct, kw_only=True, dict=True):
+    format: int = FORMAT
+    #: With one part for each chunk, longest first, and every job pending.
+    run: Run
+    settings: Slurm
+    cwd: str
+    command: tuple[str, ...]
+    tries: dict[str, list[Submission]] = {}
+    rounds: int = 0
+
+    @property
+    def job_name(self) -> str:
+        return f"ci-toolkit-{self.run.run_id}"
+
+    @cached_property
+    def pending(self) -> dict[str, Result]:
+        return {result.id: result for result in self.run.results}
+
+    def save(self, folder: Path) -> None:
+        write_whole(folder / FILE, msgspec.json.encode(self))
+
+    def sbatch_options(self, count: int) -> list[str]:
+        s = self.settings
+        given = {"partition": s.partition, "account": s.account, "gres": s.gres, "time": s.time}
+        return [
+            f"--job-name={self.job_name}",
+            f"--array=0-{count - 1}" + (f"%{s.array_limit}" if s.array_limit else ""),
+            # We resubmit by ourselves, without the files that have finished.
+            "--no-requeue",
+            "--output=/dev/null",
+            *(f"--{name}={value}" for name, value in given.items() if value),
+            *s.args,
+        ]
+
+    def script(self, folder: Path) -> str:
+        task = shlex.quote(f"{folder}/tasks/{self.rounds}-") + '"$SLURM_ARRAY_TASK_ID"'
+        return (
+            f"#!/bin/sh\nexport {TASK_VARIABLE}={task}\n"
+            f'exec >"${TASK_VARIABLE}/slurm.log" 2>&1\n'
+            f"cd {shlex.quote(self.cwd)} && exec {shlex.join(self.command)}\n"
+        )
+
+
+def new_state(
+    work: Work, settings: Slurm, slots: int, arguments: Sequence[str], run_id: str
+) -> State:
+    estimates = {job.id: job.est_time for job in work.jobs if job.skip is None}
+    links = {job.id: job.cell.after for job in work.jobs if job.cell}
+    slots = min(slots, settings.chunks or slots, MAX_PARTS)
+    waves = settings.chunks // slots if settings.chunks else CHUNKS_PER_SLOT
+    listed = shrinking_chunks(estimates, links, slots, waves)
+    longest = sum(estimates[id] for id in listed[0])
+    listed[-1] += tuple(job.id for job in work.jobs if job.skip is not None)
+    chunks = {f"{number + 1}/{len(listed)}": ids for number, ids in enumerate(listed)}
+    setup = sum(step.timeout for job in work.setup for step in job.steps)
+    minutes = math.ceil((2 * longest + setup + _SPARE_SECONDS) / 60)
+    return State(
+        run=unstarted(replace(work, planned=chunks, warnings=()), run_id),
+        settings=replace(settings, time=settings.time or str(minutes)),
+        cwd=str(Path.cwd()),
+        command=(sys.executable, "-P", "-m", "ci_toolkit", *arguments),
+        tries={part: [] for part in chunks},
+    )
+
+
+def load_state(folder: Path) -> State:
+    try:
+        state = msgspec.json.decode(read_text(folder / FILE), type=State)
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{folder / FILE} cannot be resumed: {error}. Start the run again."
+        ) from error
+    if state.format != FORMAT:
+        raise InputError(f"{folder / FILE} has format {state.format}. Upgrade ci-toolkit.")
+    return state
+
+
+def narrowed(work: Work, task: Path) -> Work:
+    """The task's share of the whole command's work."""
+    todo = msgspec.json.decode(read_text(task / "todo.json"), type=Todo)
+    ids = set(todo.ids)
+    jobs = [job for job in work.jobs if job.id in ids]
+    if missing := ids - {job.id for job in jobs}:
+        raise InputError(
+            f"{min(missing)} is gone. Leave the checkout as it is while Slurm runs it."
+        )
+    # What an earlier try built is not waited for again.
+    cut = (
+        replace(job, cell=replace(job.cell, after=tuple(ids.intersection(job.cell.after))))
+        if job.cell
+        else job
+        for job in jobs
+    )
+    return replace(work, jobs=tuple(cut), part=todo.part, planned={todo.part: todo.ids})
+
+
+def ended_jobs(task: Path) -> list[Result]:
+    """From the task's journal, which a kill leaves whole but for its last line."""
+    results = []
+    with suppress(OSError, msgspec.DecodeError), (task / "events.jsonl").open("rb") as journal:
+        for line in journal:
+            results.append(msgspec.json.decode(line, type=Result))
+    return results
