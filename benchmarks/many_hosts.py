@@ -12,8 +12,8 @@ from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.model.result import Result, Run, Status, StepResult
 from ci_toolkit.partition import partition
 from ci_toolkit.partition.plan import shrinking_chunks
-from ci_toolkit.runner.order import longest_first, simulate
-from ci_toolkit.services.slurm.state import CHUNKS_PER_SLOT
+from ci_toolkit.plan.order import longest_first, simulate
+from ci_toolkit.services.slurm.state import WAVES
 
 DEVICES_PER_HOST = 8
 #: Assumed for each part and each chunk: queueing, checkout and start-up.
@@ -60,7 +60,7 @@ def compare(
 
     parts = partition(guess, devices // DEVICES_PER_HOST).parts.values()
     free_at = [0.0] * devices
-    for chunk in shrinking_chunks(guess, {}, devices, CHUNKS_PER_SLOT):
+    for chunk in shrinking_chunks(guess, {}, devices, WAVES):
         heapq.heapreplace(free_at, free_at[0] + wall(chunk, 1))
     bound = max(sum(true.values()) / devices, *true.values())
     return max(wall(ids, DEVICES_PER_HOST) for ids in parts) / bound, max(free_at) / bound

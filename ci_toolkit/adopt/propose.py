@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import cpu_count
-from ci_toolkit.kinds.suites.sizing import slots_of, wall_time
+from ci_toolkit.kinds.suites.sizing import files_at_once, wall_time
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.lexer import Code
@@ -31,7 +31,7 @@ _COMMENT_LINE = re.compile(rb"(?m)^[ \t]*#.*")
 class Saving(NamedTuple):
     suite: str
     backend: str
-    slots: int
+    at_once: int
     before: float
     after: float
 
@@ -60,9 +60,9 @@ def savings(
         suite = settings.suite(name)
         for backend in sorted({r.backend for r in members}):
             files = sorted((r for r in members if r.backend == backend), key=lambda r: -r.est_time)
-            slots = slots_of(replace(suite, devices_per_host=devices[backend]))
+            at_once = files_at_once(replace(suite, devices_per_host=devices[backend]))
             before = sum(file.est_time for file in files)
-            yield Saving(name, backend, slots, before, wall_time(files, suite, slots))
+            yield Saving(name, backend, at_once, before, wall_time(files, suite, at_once))
 
 
 def _grouped(registrations: Sequence[Registration]) -> dict[str, list[Registration]]:

@@ -9,8 +9,7 @@ from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.execution import run_work
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
-from ci_toolkit.kinds.cloud.jobs import cloud_work
-from ci_toolkit.kinds.cloud.providers import PROVIDERS
+from ci_toolkit.kinds.cloud.jobs import PROVIDERS, cloud_work
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.paths import state_folder
 

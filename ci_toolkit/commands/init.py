@@ -107,7 +107,7 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
     )
     rows = [
         (
-            *(s.suite, duration(s.before), "to", duration(s.after), f"{s.slots} at a time"),
+            *(s.suite, duration(s.before), "to", duration(s.after), f"{s.at_once} at a time"),
             "on this host"
             if here[s.backend]
             else f"given {_USUAL_HOST} {s.backend} devices; this host has none",

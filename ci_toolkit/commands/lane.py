@@ -13,11 +13,12 @@ from ci_toolkit.commands.wiring.execution import run_work
 from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.kinds.lanes.items import lane_items, store_durations
 from ci_toolkit.kinds.lanes.jobs import LaneRun, lane_work
-from ci_toolkit.kinds.lanes.split import store_durations
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
+from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.services.containers.shell import shell_in
 
@@ -79,13 +80,17 @@ def command(
     run = LaneRun(
         name=name,
         lane=lane,
-        part=Part.parse(part),
         pytest_args=passed_on,
         skip=Changes(config.root, changed_since, warn).why_skip(lane.paths),
         shell_name=f"ci-toolkit-{os.urandom(8).hex()}" if shell else None,
         rerun=shlex.join(["ci-toolkit", "lane", name, *again]),
     )
-    work = lane_work(run, config, DevicePools(device_ids, os.environ, dry_run))
+    request = PlanRequest(
+        part=Part.parse(part),
+        if_none=f"lane {name} has no test file to split. Check `tests` and `python_files`.",
+    )
+    planned = plan(lane_items(name, lane, config.root, request.part.count), request)
+    work = lane_work(run, planned, config, DevicePools(device_ids, os.environ, dry_run))
 
     def keep_durations(ended: Run) -> None:
         if store and ended.passed:

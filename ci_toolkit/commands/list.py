@@ -5,7 +5,7 @@ from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import print_json, stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.registry import scan
-from ci_toolkit.registry.select import in_suite, of_one_backend, skip_reason
+from ci_toolkit.registry.select import in_suite, of_one_backend, why_skipped
 from ci_toolkit.reports.text import columns
 
 
@@ -40,7 +40,7 @@ def command(
             r.backend,
             f"{r.est_time:g}s",
             f"{r.file}:{r.line}",
-            skip_reason(r, None) or ("nightly" if r.nightly else ""),
+            skip.text if (skip := why_skipped(r)) else "nightly" if r.nightly else "",
         )
         for r in sorted(found, key=lambda r: (r.suite, r.backend, r.file))
     ]

@@ -3,24 +3,21 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options, slurm
-from ci_toolkit.commands.wiring.history import history_of, not_green_last_time
+from ci_toolkit.commands.wiring.history import recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.history import Key
-from ci_toolkit.kinds.pipelines.cells import lay_out, split, with_needed
 from ci_toolkit.kinds.pipelines.examples import find_examples
-from ci_toolkit.kinds.pipelines.jobs import HOST_MODES, pipeline_work
-from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.kinds.pipelines.items import cell_items, lay_out
+from ci_toolkit.kinds.pipelines.jobs import HOST_MODES, PipelineJobs
+from ci_toolkit.model.errors import named
 from ci_toolkit.partition import Part
-from ci_toolkit.registry.select import matches_keyword
+from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.repo.paths import state_folder
-from ci_toolkit.runner.order import feed_first
 
 
 @click.command("pipeline")
@@ -58,7 +55,7 @@ def command(
     npu_slots: int | None,
     out: Path | None,
     dry_run: bool,
-    where: slurm.SlurmOptions,
+    cluster: slurm.SlurmOptions,
     **flags: Any,
 ) -> int:
     """Build, run and verify examples, with the three stages overlapping.
@@ -70,34 +67,26 @@ def command(
     config, own_part = load_config(), Part.parse(part)
     pipeline = options.override(named("pipeline", name, config.settings.pipelines), flags)
     cells = lay_out(pipeline, find_examples(name, pipeline, config.root), archs, modes)
-    wanted = [
-        id
-        for id, cell in cells.items()
-        if matches_keyword(id, keyword or "")
-        and (not folders or cell.folder in map(os.path.normpath, folders))
-    ]
-    if not wanted:
-        raise InputError(f"no cell of {name} matches -k or --example. --dry-run lists them all.")
-    cells = with_needed(cells, wanted)
-    plan, history = split(cells, own_part.count), history_of(config.root)
-    ids = set(plan.parts[str(own_part)])
-    if failed and not where.task:
-        ids &= not_green_last_time({id: Key(id, name, c.mode) for id, c in cells.items()}, history)
-    cells = with_needed(cells, ids)
-    if untouched := Changes(config.root, changed_since, warn).why_skip(pipeline.paths):
-        cells = {id: cell._replace(skip=untouched) for id, cell in cells.items()}
-    pools = DevicePools(device_ids, os.environ, dry_run or where.submitting)
+    items = cell_items(
+        name, cells, Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
+    )
+    request = PlanRequest(
+        keyword=keyword,
+        paths={os.path.normpath(folder) for folder in folders},
+        if_none=f"no cell of {name} matches -k or --example. --dry-run lists them all.",
+        part=own_part,
+        failed=failed,
+        share=cluster.share,
+    )
+    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):
         if npu_slots:
             pools.limit(mode, npu_slots)
     again = options.repeated(
         {"--devices": device_ids, "--npu-slots": npu_slots}, flags["allow_cpu"]
     )
-    work = pipeline_work(name, pipeline, cells, config.root, pools, again)
-    jobs = feed_first(history.with_measured_times(work.jobs), work.pools, work.limit)
-    work = replace(
-        work, jobs=tuple(jobs), part=str(own_part), plan=plan.fingerprint, planned=plan.parts
-    )
+    jobs = PipelineJobs(name, pipeline, cells, config.root, pools)
+    work = jobs.work(plan(items, request, recent_records(config.root, items), jobs.order), again)
     if not dry_run:
         state_folder(config.root)
-    return where.run_work(work, config, out, dry_run, npu_slots or 1)
+    return cluster.run_work(work, config, out, dry_run, npu_slots or 1)

@@ -8,11 +8,11 @@ import click
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
-from ci_toolkit.kinds.suites.choose import Wanted, choose
+from ci_toolkit.kinds.suites.items import Targets, find_files
 from ci_toolkit.kinds.suites.sizing import fewest_parts, seconds_in
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.partition import Plan
-from ci_toolkit.registry.select import skip_reason
+from ci_toolkit.plan import split
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import columns, duration
 from ci_toolkit.services.github import MATRIX_LIMIT
@@ -46,14 +46,16 @@ def command(
     if flags["parts"] is not None and flags["target_time"]:
         raise InputError("give --parts or --target-time, not both.")
     config = load_config()
-    chosen = choose(config, Wanted(suites=[suite], backend=backend, nightly=nightly, strict=strict))
-    settings = options.override(config.settings.suite(chosen.name), flags)
+    found = find_files(
+        config, Targets(suites=[suite], backend=backend, nightly=nightly, strict=strict)
+    )
+    settings = options.override(config.settings.suite(found.name), flags)
     if settings.target_time and flags["parts"] is None:
-        plan, warnings = fewest_parts(chosen, settings, seconds_in(settings.target_time))
+        plan, warnings = fewest_parts(found, settings, seconds_in(settings.target_time))
         for warning in warnings:
             warn(warning)
     else:
-        plan = chosen.plan(settings.parts or 1)
+        plan = split(found.items(), settings.parts or 1)
     if github_output:
         _write_matrix(plan)
     if as_json:
@@ -63,15 +65,17 @@ def command(
         ]
         print_json({"plan": plan.fingerprint, "parts": listed})
         return 0
-    screen = stdout_screen()
-    screen.line(f"{chosen.name}, plan {plan.fingerprint}", "bold")
+    screen, items = stdout_screen(), {item.id: item for item in found.items()}
+    screen.line(f"{found.name}, plan {plan.fingerprint}", "bold")
     for name, ids in plan.parts.items():
         screen.line(f"part {name}: {len(ids)} file(s), {duration(plan.est_times[name])} estimated")
-        files = [chosen.by_id[id] for id in ids]
-        rows = [(f"{r.est_time:g}s", r.file, skip_reason(r, None) or "") for r in files]
+        rows = [
+            (f"{i.est_time:g}s", i.path, i.skip.text if i.skip else "")
+            for i in map(items.__getitem__, ids)
+        ]
         for line in columns(rows, "><<"):
             screen.line(f"  {line}")
-    for note in chosen.notes:
+    for note in found.notes:
         screen.line(note)
     return 0
 

@@ -3,21 +3,19 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options, slurm
-from ci_toolkit.commands.wiring.history import history_of, not_green_last_time
+from ci_toolkit.commands.wiring.history import recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.history import Key
-from ci_toolkit.kinds.suites.choose import Wanted, choose
-from ci_toolkit.kinds.suites.jobs import Host, suite_work
+from ci_toolkit.kinds.suites.items import Targets, find_files
+from ci_toolkit.kinds.suites.jobs import Host, SuiteJobs
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.partition import Part
+from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
-from ci_toolkit.runner.order import longest_first
 
 
 @click.command("run")
@@ -76,7 +74,7 @@ def command(
     device_ids: str | None,
     out: Path | None,
     dry_run: bool,
-    where: slurm.SlurmOptions,
+    cluster: slurm.SlurmOptions,
     changed_since: str | None,
     auto_partition_id: int | None,
     auto_partition_size: int | None,
@@ -94,40 +92,31 @@ def command(
     if not files and not names:
         raise InputError("name a suite or a file to run. `ci-toolkit list` shows them.")
     config = load_config()
-    wanted = Wanted(
-        suites=names, files=files, backend=backend, nightly=nightly, keyword=keyword, strict=strict
+    found = find_files(
+        config, Targets(suites=names, files=files, backend=backend, nightly=nightly, strict=strict)
     )
-    chosen = choose(config, wanted)
-    plan = chosen.plan(own_part.count)
-    history = history_of(config.root)
-    ids, notes = plan.parts[str(own_part)], chosen.notes
-    if failed and not where.task:
-        keys = {id: Key(r.file, r.suite, r.backend) for id, r in chosen.by_id.items()}
-        ids = tuple(filter(not_green_last_time(keys, history).__contains__, ids))
-        notes += (f"--failed: {len(ids)} file(s) did not pass last time",)
     settings = {
         name: options.override(config.settings.suite(name), _as_keys(flags))
-        for name in {registration.suite for registration in chosen.by_id.values()}
+        for name in {registration.suite for registration in found.by_id.values()}
     }
-    pools = DevicePools(device_ids, os.environ, dry_run or where.submitting)
     changes = Changes(config.root, changed_since, warn)
-    untouched = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
-    rerun_flags = _rerun_flags(device_ids, flags)
-    host = Host(
-        config.root, pools, runner_label, rerun_flags, config.settings.containers, untouched
+    unchanged = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
+    items = found.items(runner_label, unchanged.get)
+    request = PlanRequest(
+        keyword=keyword,
+        if_none=f"-k {keyword!r} matches no file of {found.name}. See `ci-toolkit list`.",
+        part=own_part,
+        failed=failed,
+        share=cluster.share,
     )
-    work = suite_work(chosen, ids, settings, host)
-    jobs = longest_first(history.with_measured_times(work.jobs), work.pools, work.limit)
-    work = replace(
-        work,
-        jobs=tuple(jobs),
-        part=str(own_part),
-        plan=plan.fingerprint,
-        planned=plan.parts,
-        notes=notes,
-    )
-    width = max(suite.devices or 1 for suite in settings.values())
-    return where.run_work(work, config, out, dry_run, width)
+    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
+    host = Host(config.root, pools, config.settings.containers, _rerun_flags(device_ids, flags))
+    jobs = SuiteJobs(found, settings, host)
+    planned = plan(items, request, recent_records(config.root, items), jobs.order)
+    note = f"--failed: {len(planned.items)} file(s) did not pass last time"
+    work = jobs.work(planned, [note] if failed and not cluster.task else [])
+    width = max((settings[item.suite].devices or 1 for item in planned.items), default=1)
+    return cluster.run_work(work, config, out, dry_run, width)
 
 
 def _part(part: str | None, index: int | None, count: int | None) -> Part:

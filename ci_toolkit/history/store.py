@@ -1,23 +1,20 @@
 """The timing history: one SQLite file. Trouble with it is a warning, never the end of a run."""
 
 import sqlite3
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
-from msgspec.structs import replace
 
-from ci_toolkit.model.job import Job
-from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.history.records import Key, Record, key_of, record_of
+from ci_toolkit.model.result import Run, Status
 
 T = TypeVar("T")
 
 FORMAT = 1
 KEPT_PER_JOB = 50
-_RECENT = 5
 _SCHEMA = f"""
 BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS runs (
@@ -34,27 +31,6 @@ _TRIM = f"""
 DELETE FROM runs WHERE {_SAME_JOB} AND run_id <= (
     SELECT run_id FROM runs WHERE {_SAME_JOB} ORDER BY run_id DESC LIMIT 1 OFFSET {KEPT_PER_JOB})
 """
-
-
-class Key(NamedTuple):
-    job: str
-    suite: str
-    backend: str
-
-
-class Record(NamedTuple):
-    run_id: str
-    started: str
-    status: Status
-    duration_s: float
-    #: Seconds times devices held, over all attempts.
-    device_s: float
-    #: The seconds of each step of the last attempt.
-    steps: list[float]
-
-
-def key_of(job: Job | Result) -> Key:
-    return Key(job.id.removesuffix(f"@{job.suite}"), job.suite, job.backend)
 
 
 class History:
@@ -84,15 +60,10 @@ class History:
 
         return (self._use(read) if self._path.exists() else None) or {}
 
-    def with_measured_times(self, jobs: Sequence[Job]) -> list[Job]:
-        """The jobs, with each step's estimate replaced by the median of its recent passes."""
-        records = self.records({job.suite for job in jobs}, newest=2 * _RECENT)
-        return [_measured(job, records.get(key_of(job), [])) for job in jobs]
-
     def add(self, run: Run) -> None:
         def write(database: sqlite3.Connection) -> None:
             with database:
-                rows = (_row(run, result) for result in run.results)
+                rows = (_row(key_of(result), record_of(run, result)) for result in run.results)
                 database.executemany("INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?)", rows)
                 database.executemany(_TRIM, (key_of(result)._asdict() for result in run.results))
 
@@ -122,29 +93,6 @@ class History:
         return None
 
 
-def _row(run: Run, result: Result) -> tuple[object, ...]:
-    last = [step.duration_s for step in result.steps if step.attempt == result.attempts]
-    device_s = sum(
-        step.duration_s * len(step.slots) / step.seats
-        for step in result.steps
-        if step.pool == result.backend != "cpu"
-    )
-    steps = msgspec.json.encode(last).decode()
-    return (
-        *key_of(result),
-        result.run_id or run.run_id,
-        run.started,
-        result.status.value,
-        result.duration_s,
-        device_s,
-        steps,
-    )
-
-
-def _measured(job: Job, records: list[Record]) -> Job:
-    passes = [r.steps for r in records if r.status.succeeded and len(r.steps) == len(job.steps)]
-    if not passes:
-        return job
-    medians = map(statistics.median, zip(*passes[:_RECENT], strict=True))
-    steps = (replace(step, est_time=time) for step, time in zip(job.steps, medians, strict=True))
-    return replace(job, steps=tuple(steps))
+def _row(key: Key, record: Record) -> tuple[object, ...]:
+    times = (record.duration_s, record.device_s, msgspec.json.encode(record.steps).decode())
+    return (*key, record.run_id, record.started, record.status.value, *times)

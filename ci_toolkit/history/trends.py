@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import median
 from typing import NamedTuple
 
-from ci_toolkit.history.store import Key, Record
+from ci_toolkit.history.records import Key, Record
 from ci_toolkit.model.result import Status
 
 _RECENT = 3

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ci_toolkit.model.result import MERGED, Result, Run, Status
-
-_ON_RUNNER = "disabled on runner"
+from ci_toolkit.model.result import MERGED, Cause, Result, Run, Status
 
 
 def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) -> Run:
@@ -33,7 +31,7 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
     warnings += (
         f"{result.id} ran on no runner: {result.reason}"
         for result in results
-        if result.status is Status.SKIPPED and result.reason.startswith(_ON_RUNNER)
+        if result.cause is Cause.DISABLED_ON_RUNNER
     )
     return replace(
         model,
@@ -45,6 +43,7 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
         started=min(run.started for run in parts.values()),
         duration_s=max(run.duration_s for run in parts.values()),
         reason="",
+        cause=None,
         problems=tuple(problems),
         warnings=tuple(warnings),
         lower_bound_s=max(run.lower_bound_s for run in parts.values()),
@@ -106,7 +105,12 @@ def _each_once(model: Run, parts: dict[str, Run], problems: list[str]) -> tuple[
             reason = f"it ran nowhere; it was planned for part {planned[id]}"
             found = [
                 Result(
-                    id=id, suite=model.name, status=Status.PENDING, reason=reason, part=planned[id]
+                    id=id,
+                    suite=model.name,
+                    status=Status.PENDING,
+                    cause=Cause.MISSING,
+                    reason=reason,
+                    part=planned[id],
                 )
             ]
             if planned[id] in parts:

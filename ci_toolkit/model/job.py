@@ -1,11 +1,15 @@
 """What to run, apart from how it runs."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from importlib import import_module
+from typing import Any, Protocol
 
 from msgspec import Struct, json
 
 from ci_toolkit.model.config import HostRules
+from ci_toolkit.model.result import Cause, Result, StepResult
 
 
 class Device(Struct, frozen=True):
@@ -55,8 +59,6 @@ class Evidence(Enum):
 REPORT = "<report>"
 #: Tells a helper which devices its step holds.
 HELD_DEVICES_VARIABLE = "CI_TOOLKIT_HELD_DEVICES"
-#: Shell statements that set a step's folder and variables again, after a login profile has run.
-RESTORE_VARIABLE = "CI_TOOLKIT_RESTORE"
 
 
 class Step(Struct, frozen=True, kw_only=True):
@@ -79,15 +81,17 @@ class Step(Struct, frozen=True, kw_only=True):
     helper: bool = False
     #: It only prepares, so its failure is the environment's.
     prepares: bool = False
-    #: A pipeline's stage: build, run or verify.
+    #: Steps of one stage also write to a log of that stage.
     stage: str = ""
     #: The command as a person would type it, where that is not `argv`.
     shown: str = ""
+    #: Where the step sees the root, if that is not where we do.
+    workspace: str | None = None
 
 
-def helper_command(module: str, action: str, order: Struct) -> tuple[str, ...]:
+def helper_command(module: str, action: str, given: Struct) -> tuple[str, ...]:
     """The `argv` of a helper step. -P, so that nothing in the user's folder shadows our imports."""
-    return (sys.executable, "-P", "-m", module, action, json.encode(order).decode())
+    return (sys.executable, "-P", "-m", module, action, json.encode(given).decode())
 
 
 class Retry(Struct, frozen=True):
@@ -105,17 +109,43 @@ class OnFailure(Enum):
     KILL = auto()
 
 
-class Cell(Struct, frozen=True):
-    example: str
-    arch: str
-    mode: str
-    #: Made before its first step, and removed after a pass unless it is to be kept.
-    build_folder: str | None = None
-    keep: bool = False
-    #: The cells whose builds it waits for.
-    after: tuple[str, ...] = ()
-    #: The most cells of its mode that may be building, or built and waiting to run.
-    ahead: int = 0
+class Group(Struct, frozen=True):
+    """At most `limit` jobs of this name may be under way at once."""
+
+    name: str
+    limit: int
+    #: A job gives up its place when it starts a step after this many. None means when it ends.
+    steps: int | None = None
+
+
+class Hooks:
+    """What a kind of work adds to the run of one job. These defaults add nothing."""
+
+    def prepare(self) -> None:
+        """Called once, before the job's first step. It may raise HostError."""
+
+    def variables(self, step: Step, own: Mapping[str, str]) -> dict[str, str]:
+        """More variables for a step, given those that name its devices or come from `step.env`."""
+        return {}
+
+    def first_line(self, step: Step) -> str | None:
+        """A line for the log, before a step's output."""
+        return None
+
+    def last_line(self, result: StepResult, devices: Sequence[str]) -> str | None:
+        """A line for the log, after a step's output."""
+        return None
+
+    def complete(self, result: Result) -> Result:
+        """The result with the kind's own fields. It also gets the result of a pending job."""
+        return result
+
+    def close(self, wait: bool) -> None:
+        """Called when the run ends, if `prepare` was. After a signal it must not wait."""
+
+
+class JobExtension(Protocol):
+    def applied_to(self, job: "Job") -> "Job": ...
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -127,6 +157,7 @@ class Job(Struct, frozen=True, kw_only=True):
     backend: str = ""
     #: Why it does not run.
     skip: str | None = None
+    skip_cause: Cause = Cause.OTHER
     #: Host-wide names that it holds from its first step to its last.
     locks: tuple[str, ...] = ()
     exclusive: bool = False
@@ -134,11 +165,18 @@ class Job(Struct, frozen=True, kw_only=True):
     on_failure: OnFailure = OnFailure.CONTINUE
     #: The command that runs this job alone.
     rerun: str = ""
-    cell: Cell | None = None
+    #: The jobs that it waits for. If one of them does not get far enough, it is cancelled.
+    after: tuple[str, ...] = ()
+    #: How many of its steps must pass before the jobs that wait for it start. None means all.
+    awaited_steps: int | None = None
+    group: Group | None = None
+    hooks: Hooks | None = None
+    #: A pipeline's `Cell`, which `execute` turns into the four fields above.
+    cell: JobExtension | None = None
 
     @property
     def build_steps(self) -> int:
-        """How many steps must pass before it counts as built."""
+        """The number of steps up to the last one of the stage `build`."""
         return max((n + 1 for n, step in enumerate(self.steps) if step.stage == "build"), default=0)
 
 
@@ -164,3 +202,10 @@ class Work(Struct, frozen=True, kw_only=True):
     #: What the plan should tell the user.
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+
+def __getattr__(name: str) -> Any:
+    """`Cell` was released in this module, so programs still import it from here."""
+    if name == "Cell":
+        return import_module("ci_toolkit.kinds.pipelines.cell").Cell
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

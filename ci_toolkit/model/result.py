@@ -1,8 +1,8 @@
 """What happened. `Run` is the content of results.json."""
 
 from collections.abc import Iterable
-from enum import StrEnum
-from typing import Literal
+from enum import StrEnum, auto
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -48,6 +48,53 @@ class Status(StrEnum):
         return "failed" if self.at_fault and self is not Status.ERROR else "error"
 
 
+class Cause(StrEnum):
+    """Why a job did not pass, or a run was cut short. Code branches on this, never on a reason."""
+
+    DISABLED = auto()
+    DISABLED_ON_RUNNER = auto()
+    UNCHANGED = auto()
+    UNSUPPORTED = auto()
+    SKIPPED_ITSELF = auto()
+    TESTS_FAILED = auto()
+    EXCEPTION = auto()
+    EXIT_STATUS = auto()
+    CRASH = auto()
+    UNFINISHED = auto()
+    OUT_OF_MEMORY = auto()
+    TIME_LIMIT = auto()
+    NO_TESTS = auto()
+    NOT_STARTED = auto()
+    SETUP_FAILED = auto()
+    NO_DEVICE = auto()
+    ENVIRONMENT = auto()
+    TASK_LOST = auto()
+    SIGNAL = auto()
+    OTHER_JOB_FAILED = auto()
+    DEPENDENCY_FAILED = auto()
+    MISSING = auto()
+    OTHER = auto()
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Cause":
+        """A later version may add causes within the same format."""
+        return cls.OTHER
+
+
+class Reason(NamedTuple):
+    """Why something is skipped or stopped, as a value and in words."""
+
+    cause: Cause
+    text: str
+
+
+class Verdict(NamedTuple):
+    status: Status
+    #: None for a pass.
+    cause: Cause | None
+    reason: str
+
+
 class Case(Struct, frozen=True, omit_defaults=True):
     """One test."""
 
@@ -57,6 +104,10 @@ class Case(Struct, frozen=True, omit_defaults=True):
     message: str = ""
     file: str = ""
     line: int = 0
+    #: Its name in every kind of run: the path from the root, then pytest's names.
+    test: str = ""
+    #: It passed, but had failed before in this run.
+    flaky: bool = False
 
     @property
     def red(self) -> bool:
@@ -99,6 +150,9 @@ class StepResult(Struct, frozen=True, kw_only=True):
     seats: int = 1
     log: str
     stage: str = ""
+    cause: Cause | None = None
+    #: Set where another attempt followed. The last attempt's tests are in the Result.
+    cases: tuple[Case, ...] = ()
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -108,6 +162,7 @@ class Result(Struct, frozen=True, kw_only=True):
     backend: str = ""
     status: Status
     reason: str = ""
+    cause: Cause | None = None
     exit_code: int | None = None
     est_time: float = 0
     start_s: float | None = None
@@ -166,6 +221,7 @@ class Run(Struct, frozen=True, kw_only=True):
     duration_s: float = 0.0
     #: Why the run was cut short, if it was.
     reason: str = ""
+    cause: Cause | None = None
     #: In a merged run, each way in which the parts do not add up.
     problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -210,11 +210,27 @@ class _Reader:
             yield Timing(path, seconds, status=status, at=epoch(self._timestamp))
 
 
-def _python_file(file_or_class: str) -> str | None:
+def node_id(case: Case) -> str:
+    """A case's id as pytest spells it. In JUnit, the file and the classes are one dotted name."""
+    group, separator, name = case.id.partition("::")
+    if not separator or group.endswith(".py"):
+        return case.id if separator else case.file or case.id
+    # `file` is where the test is defined, which for an inherited test is another module.
+    own = case.file and f"{group}.".startswith(case.file.removesuffix("py").replace("/", "."))
+    file = case.file if own else _module_of(group).replace(".", "/") + ".py"
+    classes = group[len(file.removesuffix("py")) :].split(".")
+    return "::".join(filter(None, [file, *classes, name]))
+
+
+def _module_of(dotted: str) -> str:
     """pytest names a test's class as its dotted module path, and then any class names."""
+    return re.sub(r"(\.[A-Z]\w*)+$", "", dotted)
+
+
+def _python_file(file_or_class: str) -> str | None:
     if file_or_class.endswith(".py"):
         return file_or_class
-    module = re.sub(r"(\.[A-Z]\w*)+$", "", file_or_class)
+    module = _module_of(file_or_class)
     is_test = re.fullmatch(r"(?:[\w-]+\.)*(?:test_\w+|\w+_test)", module)
     return f"{module.replace('.', '/')}.py" if is_test else None
 

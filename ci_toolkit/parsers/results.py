@@ -10,6 +10,7 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import RESULTS_FORMAT, Run
 from ci_toolkit.parsers.inputs import as_utf8, inputs
 from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch
+from ci_toolkit.parsers.released import run_with_causes
 
 LARGEST = 2**30
 
@@ -57,6 +58,6 @@ def _decode(name: str, blocks: Iterable[bytes], kind: type[R]) -> R:
             raise ForeignFile(f"{name} is JSON, but not a results.json of ours. Name a report.")
         if header.format > RESULTS_FORMAT:
             raise InputError(f"{name} has format {header.format}. Upgrade ci-toolkit to read it.")
-        return msgspec.json.decode(data, type=kind)
+        return run_with_causes(msgspec.json.decode(data, type=kind))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{name} is damaged: {error}. Fetch it again.") from error

@@ -78,24 +78,26 @@ def partition_linked(
 
 
 def shrinking_chunks(
-    estimates: Mapping[str, float], links: Mapping[str, Collection[str]], slots: int, waves: int
+    estimates: Mapping[str, float], links: Mapping[str, Collection[str]], at_once: int, waves: int
 ) -> list[tuple[str, ...]]:
-    """Chunks for a queue that runs `slots` at once, longest first, with linked ids together.
+    """Chunks for a queue that runs `at_once` at a time, longest first, with linked ids together.
 
-    Each wave of `slots` chunks takes the longest of what is left, and is shorter than the last. So
-    the small chunks at the end even out whatever the estimates got wrong.
+    Each wave of that many chunks takes the longest of what is left. Early chunks therefore get much
+    work and later ones little, so that all nodes finish at about the same time.
     """
     members, totals = _grouped(estimates, links)
     whole = sum(totals.values()) or 1
     by_wave: list[dict[str, float]] = [{} for _ in range(waves)]
     left, wave = 1.0, 0
     for key in sorted(totals, key=lambda key: (-totals[key], key)):
-        full = left <= _LEFT_BY_A_WAVE ** (wave + 1) and len(by_wave[wave]) >= slots
+        full = left <= _LEFT_BY_A_WAVE ** (wave + 1) and len(by_wave[wave]) >= at_once
         if full and wave < waves - 1:
             wave += 1
         by_wave[wave][key] = totals[key]
         left -= totals[key] / whole
-    chunks = [keys for share in by_wave for keys in partition(share, slots).parts.values() if keys]
+    chunks = [
+        keys for share in by_wave for keys in partition(share, at_once).parts.values() if keys
+    ]
     chunks.sort(key=lambda keys: -sum(totals[key] for key in keys))
     return [tuple(id for key in keys for id in members[key]) for keys in chunks]
 

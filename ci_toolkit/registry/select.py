@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ci_toolkit.model.errors import InputError, nearest
 from ci_toolkit.model.registration import Registration
+from ci_toolkit.model.result import Cause, Reason
 
 
 class Selection(Struct, frozen=True):
@@ -55,17 +56,12 @@ def of_one_backend(
     return [r for r in registrations if backend in (None, r.backend)]
 
 
-def matches_keyword(name: str, pattern: str) -> bool:
-    """The meaning of -k: a part of the name, as text or as a glob."""
-    return pattern in name or fnmatchcase(name, f"*{pattern}*")
-
-
-def skip_reason(registration: Registration, runner_label: str | None) -> str | None:
+def why_skipped(registration: Registration, runner_label: str | None = None) -> Reason | None:
     if registration.disabled is not None:
-        return f"disabled: {registration.disabled or 'no reason given'}"
+        return Reason(Cause.DISABLED, f"disabled: {registration.disabled or 'no reason given'}")
     for pattern in registration.disabled_on_runners if runner_label else ():
         if fnmatchcase(runner_label or "", pattern):
             why = registration.disabled_on_runners_reason
             where = f"disabled on runner {runner_label!r} by pattern {pattern!r}"
-            return f"{where}: {why}" if why else where
+            return Reason(Cause.DISABLED_ON_RUNNER, f"{where}: {why}" if why else where)
     return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from ci_toolkit.model.result import Cause, Reason
 from ci_toolkit.repo.git import git
 from ci_toolkit.repo.globs import matcher
 
@@ -15,10 +16,11 @@ class Changes:
         self._since = since
         self._warn = warn
 
-    def why_skip(self, paths: Sequence[str]) -> str | None:
+    def why_skip(self, paths: Sequence[str]) -> Reason | None:
         if self._since is None or not paths or self._files is None or touches(self._files, paths):
             return None
-        return f"nothing in {', '.join(paths)} has changed since {self._since}"
+        text = f"nothing in {', '.join(paths)} has changed since {self._since}"
+        return Reason(Cause.UNCHANGED, text)
 
     @cached_property
     def _files(self) -> list[str] | None:

@@ -3,7 +3,6 @@
 import getpass
 import os
 import re
-import shlex
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,20 +11,21 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, Output
-from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, REPORT, RESTORE_VARIABLE, Evidence, Pool
-from ci_toolkit.model.result import Status, StepResult
+from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, REPORT, Evidence, Hooks, Pool
+from ci_toolkit.model.result import Cause, Reason, Status, StepResult, Verdict
 from ci_toolkit.repo.paths import slug
-from ci_toolkit.runner.host.admission import Grant
-from ci_toolkit.runner.host.supervisor import GRACE, Ending, Request
-from ci_toolkit.runner.judge import Verdict, judge
+from ci_toolkit.runner.host.admission import StepLeases
+from ci_toolkit.runner.host.supervisor import GRACE, Command, Ending
+from ci_toolkit.runner.judge import judge
 from ci_toolkit.runner.log import Log, stage_log
 from ci_toolkit.runner.mask import Mask
-from ci_toolkit.runner.probe_report import ProbeReport, add_report, name_from_root, read_probe
+from ci_toolkit.runner.probe_report import ProbeReport, add_junit, name_from_root, read_probe
 from ci_toolkit.runner.scheduler import Start
 
 #: A Unix socket's whole path must fit in about 100 bytes.
@@ -72,13 +72,14 @@ class Attempt:
         self.number = number
         self.slots = tuple(device.id for device in start.devices)
         self.log = f"logs/{slug(self.job.id)}{f'.attempt{number}' if number > 1 else ''}.log"
-        self.report: ProbeReport | None = None
+        self.report = ProbeReport()
+        self._hooks = self.job.hooks or Hooks()
         self._pool = pool
         self._ready_at, self._started_at = times
         self._run = run
         self._probe_file = f"{run.out}/{self.log}.probe"
-        self._report = f"{run.out}/{self.log}.xml"
-        self._remove_evidence()
+        self._junit_file = f"{run.out}/{self.log}.xml"
+        self._remove_reports()
         earlier = self.job.steps[: start.ready.position]
         # Each log, and whether an earlier step has begun it.
         logs = {self.log: bool(earlier)}
@@ -90,28 +91,24 @@ class Attempt:
         )
         self.output = self._log.write
 
-    def request(self, grant: Grant) -> Request:
+    def command(self, leases: StepLeases) -> Command:
         step, inherited = self.step, self._run.env
-        if step.stage:
-            self._log.line(f"$ {step.shown}")
-        env = {"PYTHONUNBUFFERED": inherited.get("PYTHONUNBUFFERED", "1"), **grant.env}
+        if line := self._hooks.first_line(step):
+            self._log.line(line)
+        env = {"PYTHONUNBUFFERED": inherited.get("PYTHONUNBUFFERED", "1"), **leases.env}
         scratch = None
         if step.private_tmp:
             env["TMPDIR"] = scratch = tempfile.mkdtemp(prefix="ci-", dir=self._run.scratch_parent)
             if "TORCHINDUCTOR_CACHE_DIR" not in inherited:
                 env["TORCHINDUCTOR_CACHE_DIR"] = self._run.inductor_cache
         own = step.env | self._device_environment()
-        if step.stage:
-            exports = (
-                f"export {shlex.quote(f'{k}={v}')}" for k, v in own.items() if k.isidentifier()
-            )
-            env[RESTORE_VARIABLE] = "; ".join([*exports, f"cd {shlex.quote(step.cwd)}"])
+        env |= self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
         argv = step.argv
         if step.evidence is Evidence.JUNIT:
-            argv = tuple(self._report if word == REPORT else word for word in argv)
-        return Request(
+            argv = tuple(self._junit_file if word == REPORT else word for word in argv)
+        return Command(
             argv=argv,
             cwd=step.cwd,
             env=env | own,
@@ -119,47 +116,48 @@ class Attempt:
             grace=HELPER_GRACE if step.helper else GRACE,
             stacks=step.evidence is Evidence.PROBE,
             scratch=scratch,
-            unmasked=(self._probe_file, self._report),
+            unmasked=(self._probe_file, self._junit_file),
         )
 
-    def finish(self, ending: Ending, now: float, stopped: str | None) -> StepResult:
+    def finish(self, ending: Ending, now: float, stopped: Reason | None) -> StepResult:
         """`stopped` is why the run ended this step, if it did."""
-        step, mask = self.step, self._run.mask
+        step = self.step
         if step.evidence is not Evidence.NONE or step.helper:
-            self.report = read_probe(Path(self._probe_file), mask)
-            if step.evidence is Evidence.JUNIT:
-                add_report(self.report, Path(self._report), mask)
-            name_from_root(self.report, step.cwd, self._run.root)
-            self._remove_evidence()
+            self._read_report()
         verdict = (
-            Verdict(Status.CANCELLED, stopped) if stopped else judge(step, ending, self.report)
+            Verdict(Status.CANCELLED, *stopped) if stopped else judge(step, ending, self.report)
         )
         code = _TIMED_OUT if verdict.status is Status.TIMEOUT else ending.exit_code
-        code = _NOT_STARTED if ending.end == "unstarted" else code
-        duration, wait = now - self._started_at, self._started_at - self._ready_at
-        if step.stage:
-            held = ",".join(self.slots) if self._pool.backend else "-"
-            self._log.line(
-                f"[STEP] rc={code} duration_s={duration:.3f} wait_s={wait:.3f} npu_slot={held}"
-            )
-        self._log.close()
-        if self._log.fault:
-            verdict = Verdict(Status.ERROR, str(self._log.fault))
-        return StepResult(
+        result = StepResult(
             name=step.name,
             attempt=self.number,
             status=verdict.status,
-            reason=mask.text(verdict.reason),
-            exit_code=code,
+            cause=verdict.cause,
+            reason=self._run.mask.text(verdict.reason),
+            exit_code=_NOT_STARTED if ending.end == "unstarted" else code,
             start_s=round(self._started_at, 3),
-            duration_s=round(duration, 3),
-            wait_s=round(wait, 3),
+            duration_s=round(now - self._started_at, 3),
+            wait_s=round(self._started_at - self._ready_at, 3),
             pool=self._pool.name,
             slots=self.slots,
             seats=step.seats,
             log=self.log,
             stage=step.stage,
         )
+        if line := self._hooks.last_line(result, self.slots if self._pool.backend else ()):
+            self._log.line(line)
+        self._log.close()
+        if fault := self._log.fault:
+            reason = self._run.mask.text(str(fault))
+            return replace(result, status=Status.ERROR, cause=Cause.ENVIRONMENT, reason=reason)
+        return result
+
+    def _read_report(self) -> None:
+        self.report = read_probe(Path(self._probe_file), self._run.mask)
+        if self.step.evidence is Evidence.JUNIT:
+            add_junit(self.report, Path(self._junit_file), self._run.mask)
+        name_from_root(self.report, self.step, self._run.root)
+        self._remove_reports()
 
     def _device_environment(self) -> dict[str, str]:
         if not (backend := self._pool.backend):
@@ -169,7 +167,7 @@ class Attempt:
             env[HELD_DEVICES_VARIABLE] = msgspec.json.encode(self.start.devices).decode()
         return env
 
-    def _remove_evidence(self) -> None:
-        for path in (self._probe_file, self._report):
+    def _remove_reports(self) -> None:
+        for path in (self._probe_file, self._junit_file):
             with suppress(OSError):
                 os.unlink(path)

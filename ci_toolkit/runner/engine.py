@@ -10,18 +10,18 @@ from pathlib import Path
 
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
-from ci_toolkit.model.job import Evidence, Job, OnFailure, Work
-from ci_toolkit.model.result import Result, Status, StepResult
+from ci_toolkit.model.job import Evidence, Hooks, Job, OnFailure, Work
+from ci_toolkit.model.result import Cause, Reason, Result, Status, StepResult, Verdict
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.runner.attempt import Attempt, RunContext
-from ci_toolkit.runner.folders import BuildFolders
-from ci_toolkit.runner.host.admission import Admission, Grant
+from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
+from ci_toolkit.runner.host.memory import MemoryGuard
 from ci_toolkit.runner.host.supervisor import Ending, Supervisor
-from ci_toolkit.runner.judge import worth_retrying
 from ci_toolkit.runner.mask import Mask
-from ci_toolkit.runner.progress import Progress
-from ci_toolkit.runner.scheduler import HOST, Claim, Ready, Scheduler, Start
+from ci_toolkit.runner.progress import JobProgress
+from ci_toolkit.runner.retry import TAIL_LINES, next_attempt
+from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
 from ci_toolkit.stop import signal_name
 
 _TICK = 0.2
@@ -38,20 +38,23 @@ class Engine:
         self._pools = {pool.name: pool for pool in work.pools}
         self._device_pools = {pool.name for pool in work.pools if pool.backend}
         self._scheduler = Scheduler(work.pools, work.limit)
-        self._admission = Admission(self._pools, work.rules, env, emit)
+        self._memory = MemoryGuard(work.rules, emit)
+        self._admission = Admission(self._pools, work.rules, env, self._memory, emit)
         self._supervisor = Supervisor(env)
         self._context = RunContext(
             Path(work.root).absolute(), out, env, Mask.of(work, env), emit, self.fail
         )
-        self._folders = BuildFolders()
-        self._open: dict[str, Progress] = {}
-        self._running: dict[str, tuple[Attempt, Grant]] = {}
-        self._retries: list[tuple[float, int, str]] = []
+        self._prepared: list[Hooks] = []
+        self._awaited = {id for job in work.jobs for id in job.after}
+        self._open: dict[str, JobProgress] = {}
+        self._running: dict[str, tuple[Attempt, StepLeases]] = {}
+        #: When each is due, the job's rank and id, and the attempt's number.
+        self._retries: list[tuple[float, int, str, int]] = []
         self._results: list[Result] = []
         self._dispatch_at = 0.0
         self._stopped_at: float | None = None
         #: Why no further job may start.
-        self.halted = ""
+        self.halted: Reason | None = None
         self.signal: int | None = None
         self.fault: HostError | None = None
 
@@ -61,29 +64,34 @@ class Engine:
     def interrupt(self, number: int) -> None:
         """For a signal handler: the keepers act at once, even if this loop is held up."""
         self.signal = number
-        self.halted = f"stopped by {signal_name(number)}"
+        self.halted = Reason(Cause.SIGNAL, f"stopped by {signal_name(number)}")
         self._supervisor.stop_steps()
 
     def fail(self, fault: HostError) -> None:
         """The host has failed: stop everything."""
         self.fault = self.fault or fault
-        self.halted = self.halted or str(fault)
+        self.halted = self.halted or Reason(Cause.ENVIRONMENT, str(fault))
         self._supervisor.stop_steps()
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         """Run jobs, given in rank order. Each gets exactly one result."""
         self._results = []
         self._warm_up(jobs)
-        self._open = {job.id: Progress(job, n, ready_at=self.now()) for n, job in enumerate(jobs)}
-        for progress in list(self._open.values()):
-            if progress.job.skip is not None:
-                self._end(progress, Status.SKIPPED, progress.job.skip)
-            else:
-                self._submit(progress, 0)
+        self._open = {
+            job.id: JobProgress(job, n, ready_at=self.now()) for n, job in enumerate(jobs)
+        }
+        # All are queued before any ends, so that an end reaches the jobs that wait for it.
+        for rank, job in enumerate(jobs):
+            if job.skip is None:
+                self._scheduler.submit(Ready(rank, job, 0))
+        for job in jobs:
+            if job.skip is not None:
+                self._end(self._open[job.id], Verdict(Status.SKIPPED, job.skip_cause, job.skip))
+        self._end_what_cannot_fit()
         tick_at = self._dispatch_at = 0.0
         while self._open:
             if self.halted:
-                self._wind_down()
+                self._wind_down(self.halted)
             elif self.now() >= self._dispatch_at:
                 self._dispatch()
             if self.now() >= tick_at:
@@ -95,11 +103,12 @@ class Engine:
         return self._results
 
     def close(self) -> None:
-        for _, grant in self._running.values():
-            release(grant.descriptors)
+        for _, leases in self._running.values():
+            release(leases.descriptors)
         self._admission.close()
         self._supervisor.close(patience=60 if self.signal is None else 1)
-        self._folders.close(wait=self.signal is None)
+        for hooks in self._prepared:
+            hooks.close(wait=self.signal is None)
 
     def _warm_up(self, jobs: Sequence[Job]) -> None:
         for warm in dict.fromkeys(step.warm for job in jobs for step in job.steps):
@@ -109,7 +118,7 @@ class Engine:
                     why = self._context.mask.text(obstacle)
                     self._emit(Notice(f"no warm start, so files run cold: {why}", warning=True))
 
-    def _submit(self, progress: Progress, position: int) -> None:
+    def _submit(self, progress: JobProgress, position: int) -> None:
         ready = Ready(progress.rank, progress.job, position)
         if self._scheduler.fits(ready.step):
             progress.ready_at = self.now()
@@ -119,9 +128,9 @@ class Engine:
 
     def _dispatch(self) -> None:
         while self._retries and self._retries[0][0] <= self.now():
-            progress = self._open[heapq.heappop(self._retries)[2]]
-            progress.attempt += 1
-            self._submit(progress, 0)
+            *_, id, number = heapq.heappop(self._retries)
+            self._open[id].begin_attempt(number)
+            self._submit(self._open[id], 0)
         try:
             refused = self._start_what_can_start()
         except HostError as fault:
@@ -130,15 +139,15 @@ class Engine:
         next_retry = self._retries[0][0] if self._retries else float("inf")
         self._dispatch_at = min(next_retry, self.now() + (_POLL if refused else 1))
 
-    def _start_what_can_start(self) -> set[Claim]:
-        refused = self._admission.begin_round(self.now())
+    def _start_what_can_start(self) -> set[LeaseRequest]:
+        refused = {LeaseRequest(key, 1) for key in self._memory.begin_round(self.now())}
         while not self.halted and (start := self._scheduler.next(self.now(), refused)):
             answer = self._admission.admit(start, self.now())
-            if isinstance(answer, Grant):
+            if isinstance(answer, StepLeases):
                 self._start(start, answer)
                 continue
             refused.add(answer)
-            if answer == Claim(HOST, 1):
+            if answer == LeaseRequest(HOST, 1):
                 self._scheduler.postpone(start.ready)
         self._retire_devices()
         wanted = self._scheduler.next(self.now()) if refused and not self._running else None
@@ -147,31 +156,35 @@ class Engine:
         return refused
 
     def _retire_devices(self) -> None:
-        while self._admission.set_aside:
-            self._scheduler.retire(self._admission.set_aside.pop())
-            for ready in [r for r in self._scheduler.waiting() if not self._scheduler.fits(r.step)]:
-                if ready.job.id in self._open:  # Else it needed one that has just ended.
-                    self._scheduler.withdraw(ready)
-                    self._end_unfit(ready)
+        while self._memory.set_aside:
+            self._scheduler.retire(self._memory.set_aside.pop())
+            self._end_what_cannot_fit()
 
-    def _start(self, start: Start, grant: Grant) -> None:
+    def _end_what_cannot_fit(self) -> None:
+        for ready in [r for r in self._scheduler.waiting() if not self._scheduler.fits(r.step)]:
+            if ready.job.id in self._open:  # Otherwise it waited for one that has just ended.
+                self._scheduler.withdraw(ready)
+                self._end_unfit(ready)
+
+    def _start(self, start: Start, leases: StepLeases) -> None:
         job, step = start.ready.job, start.ready.step
         progress = self._open[job.id]
         times = (progress.ready_at, self.now())
         try:
-            if job.cell and not progress.steps:
-                self._folders.make(job.cell)
+            if job.hooks and not progress.steps:
+                job.hooks.prepare()
+                self._prepared.append(job.hooks)
             attempt = Attempt(start, self._pools[step.pool], progress.attempt, times, self._context)
         except HostError:
-            release(grant.descriptors)
+            release(leases.descriptors)
             raise
         self._scheduler.started(start, self.now())
-        self._running[job.id] = (attempt, grant)
+        self._running[job.id] = (attempt, leases)
         self._emit(StepStarted(job, step, attempt.slots, attempt.number, attempt.log))
         try:
             self._supervisor.start(
-                attempt.request(grant),
-                [*grant.descriptors, *grant.job_descriptors],
+                attempt.command(leases),
+                [*leases.descriptors, *leases.job_descriptors],
                 attempt.output,
                 lambda ending: self._step_ended(job, ending),
                 step.warm,
@@ -182,8 +195,8 @@ class Engine:
     def _step_ended(self, job: Job, ending: Ending) -> None:
         if job.id not in self._running:
             return
-        attempt, grant = self._running.pop(job.id)
-        release(grant.descriptors)
+        attempt, leases = self._running.pop(job.id)
+        release(leases.descriptors)
         self._scheduler.ended(attempt.start)
         self._dispatch_at = 0.0
         # A signal may have reached the step as well, so how it ended then says nothing.
@@ -191,7 +204,7 @@ class Engine:
         result = attempt.finish(ending, self.now(), stopped)
         progress = self._open[job.id]
         progress.steps.append(result)
-        if attempt.report and attempt.step.evidence is not Evidence.NONE:
+        if attempt.step.evidence is not Evidence.NONE:
             progress.report = attempt.report
         self._announce_stop()
         self._emit(StepEnded(job, result))
@@ -199,60 +212,64 @@ class Engine:
         if result.status is Status.PASSED and following < len(job.steps):
             self._submit(progress, following)
         elif not self._retry_later(progress, attempt, result):
-            self._end(progress, result.status, result.reason)
+            self._end(progress, Verdict(result.status, result.cause, result.reason))
 
-    def _retry_later(self, progress: Progress, attempt: Attempt, result: StepResult) -> bool:
-        job, retry = progress.job, progress.job.retry
-        if not retry or progress.attempt >= retry.max_attempts or self.halted:
+    def _retry_later(self, progress: JobProgress, attempt: Attempt, result: StepResult) -> bool:
+        job = progress.job
+        if not job.retry or self.halted:
             return False
-        failures = attempt.report.failures if attempt.report else []
-        log_tail = tail(self._context.out / result.log, 200)
-        if not worth_retrying(retry, result.status, result.exit_code, failures, log_tail):
+        log_tail = tail(self._context.out / result.log, TAIL_LINES)
+        again = next_attempt(job.retry, result, attempt.report.failures, log_tail)
+        if not again:
             return False
         self._release(job, passed=False)
-        heapq.heappush(self._retries, (self.now() + retry.wait, progress.rank, job.id))
-        again = f"attempt {progress.attempt + 1} of {retry.max_attempts} in {retry.wait:g} s"
-        self._emit(Notice(f"{job.id} failed ({result.reason}); {again}"))
+        heapq.heappush(
+            self._retries, (self.now() + again.wait, progress.rank, job.id, again.number)
+        )
+        when = f"attempt {again.number} of {job.retry.max_attempts} in {again.wait:g} s"
+        self._emit(Notice(f"{job.id} failed ({result.reason}); {when}"))
         return True
 
     def _end_unfit(self, ready: Ready) -> None:
         step = ready.step
         reason = f"it needs {step.width} {step.pool} device(s), which the pool can no longer give"
-        self._end(self._open[ready.job.id], Status.ERROR, reason, may_halt=False)
+        self._end(self._open[ready.job.id], Verdict(Status.ERROR, Cause.NO_DEVICE, reason))
 
-    def _end(self, progress: Progress, status: Status, reason: str, may_halt: bool = True) -> None:
-        job = progress.job
+    def _end(self, progress: JobProgress, verdict: Verdict) -> None:
+        job, status = progress.job, verdict.status
         del self._open[job.id]
         self._release(job, passed=status.succeeded)
-        if job.cell and progress.steps and status.succeeded:
-            self._folders.discard(job.cell)
-        result = progress.result(status, reason, self._device_pools)
+        result = progress.result(verdict, self._device_pools)
         self._results.append(result)
         self._emit(JobEnded(result))
-        if may_halt and status.at_fault and job.on_failure is not OnFailure.CONTINUE:
-            self.halted = self.halted or f"stopped after {job.id} ended as {status}"
+        # Narrower jobs may still fit a pool that has lost a device, so that stops no other job.
+        stops_others = status.at_fault and verdict.cause is not Cause.NO_DEVICE
+        if stops_others and job.on_failure is not OnFailure.CONTINUE:
+            why = Reason(Cause.OTHER_JOB_FAILED, f"stopped after {job.id} ended as {status}")
+            self.halted = self.halted or why
             if job.on_failure is OnFailure.KILL:
                 self._supervisor.stop_steps()
-        if job.cell and not (status.green or self.halted or self._scheduler.is_built(job)):
+        if job.id in self._awaited and not (self.halted or self._scheduler.has_delivered(job)):
             self._cancel_dependents(job)
 
     def _cancel_dependents(self, job: Job) -> None:
+        reason = f"not run: {job.id}, which it needs, was not built"
         for ready in list(self._scheduler.waiting()):
-            if ready.job.cell and job.id in ready.job.cell.after and ready.job.id in self._open:
+            if job.id in ready.job.after and ready.job.id in self._open:
                 self._scheduler.withdraw(ready)
-                reason = f"not run: {job.id}, which it needs, was not built"
-                self._end(self._open[ready.job.id], Status.CANCELLED, reason)
+                verdict = Verdict(Status.CANCELLED, Cause.DEPENDENCY_FAILED, reason)
+                self._end(self._open[ready.job.id], verdict)
 
     def _release(self, job: Job, passed: bool) -> None:
         self._scheduler.finished(job, passed)
         self._admission.unlock(job)
 
     def _announce_stop(self) -> None:
-        if self._stopped_at is None and (self.signal or self.fault):
+        if self.halted and self._stopped_at is None and (self.signal or self.fault):
             self._stopped_at = self.now()
-            self._emit(Stopping(self.halted))
+            self._emit(Stopping(self.halted.text))
 
-    def _wind_down(self) -> None:
+    def _wind_down(self, why: Reason) -> None:
         self._announce_stop()
         self._admission.stop_waiting()
         if self._supervisor.stopping:
@@ -265,6 +282,6 @@ class Engine:
         for progress in [p for id, p in self._open.items() if id not in self._running]:
             last = progress.steps[-1] if progress.steps else None
             if last and last.status.at_fault:
-                self._end(progress, last.status, f"{last.reason}; not retried")
+                self._end(progress, Verdict(last.status, last.cause, f"{last.reason}; not retried"))
             else:
-                self._end(progress, Status.CANCELLED, f"not run: {self.halted}")
+                self._end(progress, Verdict(Status.CANCELLED, why.cause, f"not run: {why.text}"))

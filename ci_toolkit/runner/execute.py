@@ -2,22 +2,23 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ci_toolkit.model.errors import HostError, ToolkitError
+from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
 from ci_toolkit.model.job import Job, Work
-from ci_toolkit.model.result import Run, Status
+from ci_toolkit.model.result import Cause, Reason, Run, Status, Verdict
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.runner.device_use import device_use, lower_bound
 from ci_toolkit.runner.engine import Engine
-from ci_toolkit.runner.progress import Progress
+from ci_toolkit.runner.progress import JobProgress
 from ci_toolkit.stop import on_stop_signal
 
 
@@ -38,9 +39,15 @@ def execute(
     env: Mapping[str, str] | None = None,
     run_id: str | None = None,
     on_signal: Callable[[], None] = lambda: None,
+    host: str | None = None,
 ) -> Execution:
-    """Run `work` with its logs under `out`. A stop signal ends it early, with results."""
-    run = unstarted(work, run_id or new_run_id())
+    """Run `work` with its logs under `out`. A stop signal ends it early, with results.
+
+    `host` is the name that the results give this host, if that is not its own.
+    """
+    work = replace(work, jobs=tuple(j.cell.applied_to(j) if j.cell else j for j in work.jobs))
+    _check_dependencies(work.jobs)
+    run = unstarted(work, run_id or new_run_id(), host)
     warnings = list(work.warnings)
     with writing(out / "logs"):
         (out / "logs").mkdir(parents=True, exist_ok=True)
@@ -67,12 +74,16 @@ def execute(
             results = tuple(sorted(engine.run(work.jobs), key=lambda result: result.id))
             wall = round(engine.now(), 3)
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
+        why = engine.halted if cut_short else None
+        if engine.fault and not engine.signal:
+            why = Reason(Cause.ENVIRONMENT, str(engine.fault))
         run = replace(
             run,
             finished=True,
             passed=not engine.halted and all(result.status.green for result in results),
             duration_s=wall,
-            reason=str(engine.fault or (engine.halted if cut_short else "")),
+            reason=why.text if why else "",
+            cause=why.cause if why else None,
             warnings=tuple(warnings),
             lower_bound_s=round(setting_up + lower_bound(results, work.pools), 3),
             device_use=device_use(results, work.pools, wall),
@@ -91,7 +102,7 @@ def exit_status(run: Run) -> int:
     return HostError.exit_status if faults == {Status.ERROR} else ToolkitError.exit_status
 
 
-def unstarted(work: Work, run_id: str) -> Run:
+def unstarted(work: Work, run_id: str, host: str | None = None) -> Run:
     jobs = sorted(work.jobs, key=lambda job: job.id)
     return Run(
         name=work.name,
@@ -100,12 +111,26 @@ def unstarted(work: Work, run_id: str) -> Run:
         part=work.part,
         plan=work.plan,
         run_id=run_id,
-        host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        host=host or socket.gethostname(),
         planned=work.planned or {work.part: tuple(job.id for job in jobs)},
         started=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         warnings=work.warnings,
-        results=tuple(Progress(job, 0).result(Status.PENDING, "") for job in jobs),
+        results=tuple(
+            JobProgress(job, 0).result(Verdict(Status.PENDING, None, "")) for job in jobs
+        ),
     )
+
+
+def _check_dependencies(jobs: Sequence[Job]) -> None:
+    """A job that waits for an unknown one, or in a circle, would wait for ever."""
+    awaited = {job.id: job.after for job in jobs if job.after}
+    if unknown := {id for ids in awaited.values() for id in ids} - {job.id for job in jobs}:
+        raise InputError(f"a job waits for {min(unknown)!r}, which is no job. Correct `after`.")
+    try:
+        TopologicalSorter(awaited).prepare()
+    except CycleError as error:
+        cycle = " waits for ".join(reversed(error.args[1]))
+        raise InputError(f"{cycle}. Remove one of these from `after`.") from error
 
 
 def _set_up(engine: Engine, commands: tuple[Job, ...]) -> None:

@@ -11,7 +11,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Status
+from ci_toolkit.model.job import Step
+from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, Status, Verdict
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.runner.mask import Mask
 
@@ -30,9 +31,9 @@ class ProbeReport(Struct):
     uncaught: str = ""
     module_skipped: str | None = None
     #: From one of our own processes, which knows better than the exit status.
-    verdict: tuple[Status, str] | None = None
-    remote_id: str | None = None
-    attachments: list[str] = []
+    verdict: Verdict | None = None
+    #: Fields of the Result that a helper has filled in.
+    fields: dict[str, Any] = {}
 
 
 def read_probe(path: Path, mask: Mask) -> ProbeReport:
@@ -46,9 +47,10 @@ def read_probe(path: Path, mask: Mask) -> ProbeReport:
     return report
 
 
-def add_report(report: ProbeReport, path: Path, mask: Mask) -> None:
+def add_junit(report: ProbeReport, path: Path, mask: Mask) -> None:
     """A report that is missing or cut short leaves the session unfinished."""
     from ci_toolkit.parsers import parse
+    from ci_toolkit.parsers.junit import node_id
 
     report.sessions += 1
     with suppress(InputError):
@@ -56,21 +58,25 @@ def add_report(report: ProbeReport, path: Path, mask: Mask) -> None:
             # pytest counts this line from 0.
             line = case.line + 1 if case.file else 0
             clean = replace(case, id=mask.text(case.id), message=mask.text(case.message), line=line)
-            report.cases.append(clean)
+            report.cases.append(replace(clean, test=node_id(clean)))
         report.finished_sessions += 1
 
 
-def name_from_root(report: ProbeReport, cwd: str, root: Path) -> None:
+def name_from_root(report: ProbeReport, step: Step, root: Path) -> None:
     """Test runners name files absolutely, or from a rootdir at or above their folder."""
+    above = [f for f in (Path(step.cwd), *Path(step.cwd).parents) if f.is_relative_to(root)]
 
     @cache
     def located(file: str) -> str:
         if file.startswith("/"):
-            return shown(Path(file), root)
-        above = (f for f in (Path(cwd), *Path(cwd).parents) if f.is_relative_to(root))
+            return shown(Path(os.path.normpath(file)), Path(step.workspace or root))
         return next((shown(f / file, root) for f in above if os.path.isfile(f / file)), file)
 
-    report.cases = [replace(c, file=located(c.file)) if c.file else c for c in report.cases]
+    def renamed(case: Case) -> Case:
+        path, separator, names = case.test.partition("::")
+        return replace(case, file=located(case.file), test=located(path) + separator + names)
+
+    report.cases = [renamed(case) for case in report.cases]
 
 
 def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
@@ -81,9 +87,10 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.sessions += 1
         case ("test", id):
             report.running = mask.text(id)
-        case ("case", id, status, seconds, kinds, message, file, line):
+        case ("case", id, test, status, seconds, kinds, message, file, line):
             texts = _failure_texts(kinds, message, mask)
-            case = Case(mask.text(id), status, round(seconds, 4), texts[0], mask.text(file), line)
+            place = (mask.text(file), line, mask.text(test))
+            case = Case(mask.text(id), status, round(seconds, 4), texts[0], *place)
             report.cases.append(case)
             report.running = ""
             if case.red:
@@ -98,12 +105,10 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.uncaught = report.failures[-1][0]
         case ("module-skipped", reason):
             report.module_skipped = mask.text(reason)
-        case ("remote", id):
-            report.remote_id = id
-        case ("attachment", path):
-            report.attachments.append(path)
-        case ("verdict", status, reason):
-            report.verdict = (Status(status), mask.text(reason))
+        case ("field", name, value):
+            report.fields[name] = value
+        case ("verdict", status, cause, reason):
+            report.verdict = Verdict(Status(status), Cause(cause), mask.text(reason))
 
 
 def _failure_texts(kinds: list[str], message: str, mask: Mask) -> list[str]:

@@ -3,24 +3,31 @@
 from collections.abc import Collection
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from ci_toolkit.model.job import Job
-from ci_toolkit.model.result import Counts, Result, Status, StepResult
+from ci_toolkit.model.result import Case, Counts, Result, Status, StepResult, Verdict
 from ci_toolkit.runner.log import stage_log
 from ci_toolkit.runner.probe_report import ProbeReport
 
 
-class Progress(Struct):
+class JobProgress(Struct):
     job: Job
     rank: int
     attempt: int = 1
     #: When its next step became ready.
     ready_at: float = 0.0
     steps: list[StepResult] = []
+    #: Of the last step that ran tests.
     report: ProbeReport = field(default_factory=ProbeReport)
 
-    def result(self, status: Status, reason: str, device_pools: Collection[str] = ()) -> Result:
-        job, cell = self.job, self.job.cell
+    def begin_attempt(self, number: int) -> None:
+        """The tests of the attempt before stay with its last step."""
+        self.steps[-1] = replace(self.steps[-1], cases=tuple(self.report.cases))
+        self.attempt = number
+
+    def result(self, verdict: Verdict, device_pools: Collection[str] = ()) -> Result:
+        job, (status, cause, reason) = self.job, verdict
         last = [step for step in self.steps if step.attempt == self.steps[-1].attempt]
         held = (slot for step in last if step.pool in device_pools for slot in step.slots)
         if status is Status.PASSED and self.attempt > 1:
@@ -28,14 +35,14 @@ class Progress(Struct):
             status, reason = Status.FLAKY, f"passed on attempt {self.attempt}, after: {earlier}"
         if status.at_fault and last and len(job.steps) > 1 and last[-1].status is status:
             reason = f"{last[-1].name}: {reason}"
-        folder_stays = last and cell and (cell.keep or not status.succeeded)
-        return Result(
+        result = Result(
             id=job.id,
             file=job.file,
             suite=job.suite,
             backend=job.backend,
             status=status,
             reason=reason,
+            cause=cause,
             exit_code=last[-1].exit_code if last else None,
             est_time=job.est_time,
             start_s=last[0].start_s if last else None,
@@ -47,13 +54,18 @@ class Progress(Struct):
             rerun=job.rerun,
             counts=Counts.of(self.report.cases),
             steps=tuple(self.steps),
-            cases=tuple(self.report.cases),
-            remote_id=self.report.remote_id,
-            attachments=tuple(self.report.attachments),
+            cases=self._cases(),
             failing_step=last[-1].name if last and last[-1].status.at_fault else None,
-            example=cell.example if cell else None,
-            arch=cell.arch if cell else None,
-            mode=cell.mode if cell else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
-            build_folder=cell.build_folder if cell and folder_stays else None,
+            **self.report.fields,
+        )
+        return job.hooks.complete(result) if job.hooks else result
+
+    def _cases(self) -> tuple[Case, ...]:
+        failed_before = {case.test for step in self.steps for case in step.cases if case.red}
+        return tuple(
+            replace(case, flaky=True)
+            if case.status == "passed" and case.test in failed_before
+            else case
+            for case in self.report.cases
         )

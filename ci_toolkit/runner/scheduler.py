@@ -17,8 +17,8 @@ HOST = "host"
 ANY_NUMBER = 0
 
 
-class Claim(NamedTuple):
-    """A hold on a named thing, which `seats` holders may share."""
+class LeaseRequest(NamedTuple):
+    """Asks for a lease on a named thing, which `seats` holders may share."""
 
     name: str
     seats: int
@@ -41,11 +41,11 @@ class Start(NamedTuple):
     devices: tuple[Device, ...]
 
     @property
-    def device_claims(self) -> list[Claim]:
-        return [Claim(device.key, self.ready.step.seats) for device in self.devices]
+    def device_requests(self) -> list[LeaseRequest]:
+        return [LeaseRequest(device.key, self.ready.step.seats) for device in self.devices]
 
 
-class _Hold(NamedTuple):
+class _Lease(NamedTuple):
     job_id: str
     seats: int
     until: float
@@ -56,12 +56,12 @@ class _Reservation(NamedTuple):
     at: float
 
 
-def host_claim(job: Job) -> Claim:
-    return Claim(HOST, 1 if job.exclusive else ANY_NUMBER)
+def host_request(job: Job) -> LeaseRequest:
+    return LeaseRequest(HOST, 1 if job.exclusive else ANY_NUMBER)
 
 
-def lock_claims(job: Job) -> list[Claim]:
-    return [Claim(f"lock {name}", 1) for name in job.locks]
+def lock_requests(job: Job) -> list[LeaseRequest]:
+    return [LeaseRequest(f"lock {name}", 1) for name in job.locks]
 
 
 class Scheduler:
@@ -70,16 +70,17 @@ class Scheduler:
         self._usable = {name: list(pool.devices) for name, pool in self._pools.items()}
         self._limit = limit or math.inf
         self._ready: dict[str, list[Ready]] = {name: [] for name in self._pools}
-        self._holds: dict[str, list[_Hold]] = {HOST: []}
+        self._leases: dict[str, list[_Lease]] = {HOST: []}
         self._locked: dict[str, str] = {}
         self._postponed = 0
-        self._built: set[str] = set()
-        #: For each mode, the cells that have begun and have yet to run.
-        self._ahead: dict[str, set[str]] = {}
+        #: The jobs that are far enough for those that wait for them.
+        self._delivered: set[str] = set()
+        #: The jobs that have a place in each group.
+        self._groups: dict[str, set[str]] = {}
 
     def submit(self, ready: Ready) -> None:
-        if ready.position >= ready.job.build_steps:
-            self._built.add(ready.job.id)
+        if ready.job.awaited_steps is not None and ready.position >= ready.job.awaited_steps:
+            self._delivered.add(ready.job.id)
         insort(self._ready[ready.step.pool], ready, key=lambda other: other.rank)
 
     def waiting(self) -> Iterator[Ready]:
@@ -103,49 +104,52 @@ class Scheduler:
         """Whether the step could start on an idle host."""
         return _pick(self._pools[step.pool], self._usable[step.pool], step.width) is not None
 
-    def next(self, now: float, refused: Collection[Claim] = ()) -> Start | None:
-        """What should start now. `refused` are the claims that the host has turned down."""
-        running = self._holds[HOST]
+    def next(self, now: float, refused: Collection[LeaseRequest] = ()) -> Start | None:
+        """What should start now. `refused` are the requests that the host has turned down."""
+        running = self._leases[HOST]
         head = next(self.waiting(), None)
         if head is None or len(running) >= self._limit:
             return None
         horizon = math.inf
         if head.job.exclusive and running:
-            horizon = max(hold.until for hold in running)
+            horizon = max(lease.until for lease in running)
         starts = (self._next_in(pool, now, horizon, refused) for pool in self._pools.values())
         return min(filter(None, starts), key=lambda start: start.ready.rank, default=None)
 
     def started(self, start: Start, now: float) -> None:
         job = start.ready.job
         self.withdraw(start.ready)
-        for claim in (host_claim(job), *start.device_claims):
-            hold = _Hold(job.id, claim.seats, now + start.ready.step.est_time)
-            self._holds.setdefault(claim.name, []).append(hold)
+        for request in (host_request(job), *start.device_requests):
+            lease = _Lease(job.id, request.seats, now + start.ready.step.est_time)
+            self._leases.setdefault(request.name, []).append(lease)
         self._locked.update(dict.fromkeys(job.locks, job.id))
-        if job.cell and start.ready.position == 0:
-            self._ahead.setdefault(job.cell.mode, set()).add(job.id)
-        if job.cell and start.ready.position >= job.build_steps:
-            self._ahead[job.cell.mode].discard(job.id)
+        if group := job.group:
+            members = self._groups.setdefault(group.name, set())
+            if group.steps is None or start.ready.position < group.steps:
+                members.add(job.id)
+            else:
+                members.discard(job.id)
 
     def ended(self, start: Start) -> None:
         for name in (HOST, *(device.key for device in start.devices)):
-            self._holds[name] = [h for h in self._holds[name] if h.job_id != start.ready.job.id]
+            self._leases[name] = [h for h in self._leases[name] if h.job_id != start.ready.job.id]
 
-    def is_built(self, job: Job) -> bool:
-        return job.id in self._built
+    def has_delivered(self, job: Job) -> bool:
+        """Whether the jobs that wait for this one may start."""
+        return job.id in self._delivered
 
     def finished(self, job: Job, passed: bool) -> None:
         """The job, or this attempt at it, is over."""
         if passed:
-            self._built.add(job.id)
-        if job.cell:
-            self._ahead.get(job.cell.mode, set()).discard(job.id)
+            self._delivered.add(job.id)
+        if job.group:
+            self._groups.get(job.group.name, set()).discard(job.id)
         for name in job.locks:
             if self._locked.get(name) == job.id:
                 del self._locked[name]
 
     def _next_in(
-        self, pool: Pool, now: float, horizon: float, refused: Collection[Claim]
+        self, pool: Pool, now: float, horizon: float, refused: Collection[LeaseRequest]
     ) -> Start | None:
         free_for: dict[int, list[Device]] = {}
         reservation = None
@@ -166,47 +170,51 @@ class Scheduler:
             reservation = reservation or self._reserve(pool, step, now, refused)
         return None
 
-    def _may_start(self, ready: Ready, refused: Collection[Claim]) -> bool:
+    def _may_start(self, ready: Ready, refused: Collection[LeaseRequest]) -> bool:
         job = ready.job
-        if (cell := job.cell) and ready.position == 0:
-            if cell.ahead and len(self._ahead.get(cell.mode, ())) >= cell.ahead:
+        if ready.position == 0:
+            if job.group and len(self._groups.get(job.group.name, ())) >= job.group.limit:
                 return False
-            if not self._built.issuperset(cell.after):
+            if job.after and not self._delivered.issuperset(job.after):
                 return False
         if any(self._locked.get(name, job.id) != job.id for name in job.locks):
             return False
-        if refused and any(claim in refused for claim in lock_claims(job)):
+        if refused and any(request in refused for request in lock_requests(job)):
             return False
-        return self._available(host_claim(job), refused)
+        return self._available(host_request(job), refused)
 
-    def _available(self, claim: Claim, refused: Collection[Claim]) -> bool:
-        if claim in refused:
+    def _available(self, request: LeaseRequest, refused: Collection[LeaseRequest]) -> bool:
+        if request in refused:
             return False
-        holds = self._holds.get(claim.name, ())
-        return not holds or all(
-            seats == ANY_NUMBER or len(holds) < seats
-            for seats in (claim.seats, *(hold.seats for hold in holds))
+        leases = self._leases.get(request.name, ())
+        return not leases or all(
+            seats == ANY_NUMBER or len(leases) < seats
+            for seats in (request.seats, *(lease.seats for lease in leases))
         )
 
-    def _free(self, pool: Pool, seats: int, refused: Collection[Claim]) -> list[Device]:
-        free = [d for d in self._usable[pool.name] if self._available(Claim(d.key, seats), refused)]
-        return free if seats == 1 else sorted(free, key=lambda d: len(self._holds.get(d.key, ())))
+    def _free(self, pool: Pool, seats: int, refused: Collection[LeaseRequest]) -> list[Device]:
+        free = [
+            d
+            for d in self._usable[pool.name]
+            if self._available(LeaseRequest(d.key, seats), refused)
+        ]
+        return free if seats == 1 else sorted(free, key=lambda d: len(self._leases.get(d.key, ())))
 
-    def _any_seat_free(self, pool: Pool, refused: Collection[Claim]) -> bool:
+    def _any_seat_free(self, pool: Pool, refused: Collection[LeaseRequest]) -> bool:
         keys = (device.key for device in self._usable[pool.name])
-        return any(self._available(Claim(key, ANY_NUMBER), refused) for key in keys)
+        return any(self._available(LeaseRequest(key, ANY_NUMBER), refused) for key in keys)
 
     def _reserve(
-        self, pool: Pool, step: Step, now: float, refused: Collection[Claim]
+        self, pool: Pool, step: Step, now: float, refused: Collection[LeaseRequest]
     ) -> _Reservation | None:
         """Nothing is reserved where another run is in the way: its end cannot be foreseen."""
         free_at = {}
         for device in self._usable[pool.name]:
-            claim = Claim(device.key, step.seats)
-            if self._available(claim, refused):
+            request = LeaseRequest(device.key, step.seats)
+            if self._available(request, refused):
                 free_at[device] = -math.inf
-            elif claim not in refused:
-                free_at[device] = max(now, *(hold.until for hold in self._holds[device.key]))
+            elif request not in refused:
+                free_at[device] = max(now, *(lease.until for lease in self._leases[device.key]))
         # Of those free in time, take the last to come free, which leaves idle ones to others.
         latest_first = sorted(free_at, key=lambda device: -free_at[device])
         for moment in sorted(set(free_at.values())):

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_toolkit.model.job import Job, Pool, Step
-from ci_toolkit.runner.order import longest_first, simulate
+from ci_toolkit.plan.order import longest_first, simulate
 from ci_toolkit.runner.scheduler import Ready, Scheduler
 
 

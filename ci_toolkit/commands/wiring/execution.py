@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from ci_toolkit.commands.wiring.history import remember
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.commands.wiring.publishing import results_folder, summarise, write_page
@@ -22,6 +20,7 @@ from ci_toolkit.reports.results import ResultFiles
 from ci_toolkit.runner import Execution, execute
 from ci_toolkit.runner.execute import new_run_id
 from ci_toolkit.runner.mask import Mask
+from ci_toolkit.services.slurm import node_name
 
 _CONSOLE_PATIENCE = 5.5
 
@@ -71,8 +70,7 @@ def run_here(
                     conclude(event.run)
 
         with _console_deadline() as start_countdown:
-            work = replace(work, root=str(root))
-            return execute(work, folder, emit, run_id=run_id, on_signal=start_countdown)
+            return execute(work, folder, emit, None, run_id, start_countdown, node_name())
 
 
 def _heartbeat() -> float:

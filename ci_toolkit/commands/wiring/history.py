@@ -1,14 +1,18 @@
 """This checkout's timing history, as the commands use it."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.commands.wiring.output import warn
-from ci_toolkit.history import History, Key
-from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.history import History, Records
+from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Run
 from ci_toolkit.repo.paths import STATE_FOLDER, state_folder
+
+_RECENT_RUNS = 10
 
 
 def history_of(root: Path) -> History:
@@ -17,13 +21,9 @@ def history_of(root: Path) -> History:
     )
 
 
-def not_green_last_time(keys: dict[str, Key], history: History) -> set[str]:
-    """The ids, among `keys`, that --failed selects."""
-    records = history.records({key.suite for key in keys.values()}, newest=1)
-    last = {id: records[key][0] for id, key in keys.items() if key in records}
-    if not last:
-        raise InputError("--failed needs an earlier run of these jobs here. Run without it first.")
-    return {id for id, record in last.items() if not record.status.green}
+def recent_records(root: Path, items: Iterable[Item]) -> Records:
+    """What `plan` needs to know about earlier runs of these items."""
+    return history_of(root).records({item.suite for item in items}, newest=_RECENT_RUNS)
 
 
 def remember(run: Run, root: Path) -> None:

@@ -19,6 +19,7 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import Work
+from ci_toolkit.plan import Share
 from ci_toolkit.runner.execute import exit_status, new_run_id
 from ci_toolkit.services.slurm import TASK_VARIABLE
 
@@ -32,15 +33,21 @@ class SlurmOptions(NamedTuple):
     #: The folder of the Slurm task that this process is.
     task: Path | None
 
+    @property
+    def share(self) -> Share | None:
+        """What this process is to run, if it is a Slurm task."""
+        if not self.task:
+            return None
+        from ci_toolkit.services.slurm.state import share_of
+
+        return share_of(self.task)
+
     def run_work(
         self, work: Work, config: Config, out: Path | None, dry_run: bool, width: int
     ) -> int:
         """`width` is the most devices that one job needs."""
         if self.task:
-            from ci_toolkit.services.slurm.state import narrowed
-
-            own = narrowed(work, self.task)
-            return execution.run_here(own, config.root, self.task, new_run_id()).exit_status
+            return execution.run_here(work, config.root, self.task, new_run_id()).exit_status
         if self.submitting and any(job.skip is None for job in work.jobs):
             return self._submit(work, config, out, dry_run, width)
         return execution.run_work(work, config.root, out, dry_run)
@@ -56,13 +63,13 @@ class SlurmOptions(NamedTuple):
         if settings.gres is None and kind:
             settings = replace(settings, gres=f"{kind}:{width}")
         try:
-            slots = client.capacity(settings.partition, settings.gres)
+            tasks_at_once = client.capacity(settings.partition, settings.gres)
         except HostError:
             if not dry_run:
                 raise
-            slots = 1
-        slots = min(slots, settings.array_limit or slots)
-        state = new_state(work, settings, slots, click.get_current_context().obj, run_id)
+            tasks_at_once = 1
+        tasks_at_once = min(tasks_at_once, settings.array_limit or tasks_at_once)
+        state = new_state(work, settings, tasks_at_once, click.get_current_context().obj, run_id)
         if dry_run:
             first_array = state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))
             click.echo(f"# sbatch {shlex.join(first_array)}")
@@ -75,13 +82,13 @@ class SlurmOptions(NamedTuple):
 
 
 def flags(command: Callable[..., int]) -> Callable[..., int]:
-    """Adds the flags, and gives the command a `where` in their place."""
+    """Adds the flags, and gives the command a `cluster` in their place."""
 
     @click.option("--slurm", is_flag=True, help="Send it out as Slurm job arrays.")
     @click.option("--detach", is_flag=True, help="With --slurm: submit and return.")
     @click.option("--resume", type=Path, metavar="DIR", help="Take a Slurm run up again.")
     @functools.wraps(command)
-    def with_where(slurm: bool, detach: bool, resume: Path | None, **others: Any) -> int:
+    def with_options(slurm: bool, detach: bool, resume: Path | None, **others: Any) -> int:
         # Taken out, so that a run nested in a job is not a task too.
         task = os.environ.pop(TASK_VARIABLE, None)
         if resume:
@@ -97,10 +104,10 @@ def flags(command: Callable[..., int]) -> Callable[..., int]:
                 "--detach needs --slurm, and --slurm takes no --devices: Slurm grants them."
             )
         return command(
-            where=SlurmOptions(slurm and not task, detach, Path(task) if task else None), **others
+            cluster=SlurmOptions(slurm and not task, detach, Path(task) if task else None), **others
         )
 
-    return with_where
+    return with_options
 
 
 def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -> int:
@@ -117,7 +124,8 @@ def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -
         return 128 + driver.signal if driver.signal else 0
     run = combine(parts, state.run.run_id)
     if driver.stopped:
-        run = replace(run, passed=False, reason=driver.stopped, problems=())
+        cause, text = driver.stopped
+        run = replace(run, passed=False, reason=text, cause=cause, problems=())
     publish(run, root, folder, page and not driver.signal)
     remember(run, root)
     if driver.signal:

@@ -1,6 +1,6 @@
 """A keeper runs one step at a time, and answers only when the step's last descendant is gone.
 
-A request brings the output pipe and then the step's leases, as descriptors. When the channel
+A command brings the output pipe and then the step's leases, as descriptors. When the channel
 closes, whether by the toolkit's choice or by its death, the keeper ends its step and exits.
 """
 
@@ -24,26 +24,26 @@ _MOST_STACKS = 8
 
 
 def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
-    """Serve until the channel closes. Returns only in a forked step, with its request."""
+    """Serve until the channel closes. Returns only in a forked step, with its command."""
     os.setsid()
     adopting = libc.adopt_orphans()
     wakeup = Wakeup()
     while message := wire.receive(channel):
-        request, descriptors = message
+        command, descriptors = message
         try:
-            os.chdir(request["cwd"])
-            pid = os.fork() if request["fork"] else _spawn(request, descriptors, inherited)
+            os.chdir(command["cwd"])
+            pid = os.fork() if command["fork"] else _spawn(command, descriptors, inherited)
         except (OSError, ValueError) as error:
             report: dict[str, Any] = {"end": "unstarted", "error": str(error)}
         else:
             if pid == 0:
                 channel.close()
                 wakeup.remove()
-                warm.become_step(request, descriptors, inherited)
-                return request
+                warm.become_step(command, descriptors, inherited)
+                return command
             step = tree.Tree(pid, wakeup, adopting)
-            report = _watch(step, request, wakeup, channel)
-            report["survivors"] = step.end(request["grace"])
+            report = _watch(step, command, wakeup, channel)
+            report["survivors"] = step.end(command["grace"])
             report["exit_code"] = step.exit_code
             if report["survivors"]:
                 _send_report(channel, report)
@@ -52,43 +52,43 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
         for descriptor in descriptors:
             os.close(descriptor)
         if not _send_report(channel, report):
-            for path in request["unmasked"]:
+            for path in command["unmasked"]:
                 with suppress(OSError):
                     os.unlink(path)
-        _remove(request["scratch"])
+        _remove(command["scratch"])
     os._exit(0)
 
 
-def _spawn(request: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> int:
-    env = {**inherited, **request["env"]}
+def _spawn(command: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> int:
+    env = {**inherited, **command["env"]}
     actions = [(os.POSIX_SPAWN_DUP2, descriptors[0], target) for target in (1, 2)]
-    if request["pass_descriptor"]:
-        actions.append((os.POSIX_SPAWN_DUP2, descriptors[1], request["pass_descriptor"]))
+    if command["pass_descriptor"]:
+        actions.append((os.POSIX_SPAWN_DUP2, descriptors[1], command["pass_descriptor"]))
     os.environ["PATH"] = env.get("PATH", os.defpath)  # posix_spawnp searches our own.
     pid = os.posix_spawnp(
-        request["argv"][0],
-        request["argv"],
+        command["argv"][0],
+        command["argv"],
         env,
         file_actions=actions,
         setpgroup=0,
         setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
     )
-    if request["pass_descriptor"]:
+    if command["pass_descriptor"]:
         os.close(descriptors.pop(1))
     return pid
 
 
 def _watch(
-    step: tree.Tree, request: dict[str, Any], wakeup: Wakeup, channel: socket.socket
+    step: tree.Tree, command: dict[str, Any], wakeup: Wakeup, channel: socket.socket
 ) -> dict[str, Any]:
-    deadline = time.monotonic() + request["timeout"]
+    deadline = time.monotonic() + command["timeout"]
     while True:
         step.reap()
         if step.exit_code is not None:
             return {"end": "exited"}
         left = deadline - time.monotonic()
         if left <= 0:
-            if request["stacks"]:
+            if command["stacks"]:
                 _dump_stacks(step)
             return {"end": "timeout"}
         if wakeup.wait(left, channel):

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 
 
 def main(arguments: list[str]) -> None:
-    request = _serve(int(arguments[1]), arguments[2:])
+    command = _serve(int(arguments[1]), arguments[2:])
     # Only a forked test file gets here.
-    status = run_file(*request["argv"][2:])
-    if request["fast_exit"]:
+    status = run_file(*command["argv"][2:])
+    if command["fast_exit"]:
         warm.exit_without_teardown(status)
     raise SystemExit(status)
 

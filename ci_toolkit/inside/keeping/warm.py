@@ -69,7 +69,7 @@ def _unforkable() -> str | None:
     return None
 
 
-def become_step(request: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> None:
+def become_step(command: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> None:
     """In a new fork: take on the step's output, environment and randomness."""
     os.setpgid(0, 0)
     for target in (1, 2):
@@ -77,14 +77,14 @@ def become_step(request: dict[str, Any], descriptors: list[int], inherited: dict
     for descriptor in descriptors:
         os.close(descriptor)
     # What the parent began with is left alone, since a preloaded module may have added to it.
-    os.environ.update({k: v for k, v in request["env"].items() if inherited.get(k) != v})
+    os.environ.update({k: v for k, v in command["env"].items() if inherited.get(k) != v})
     loaded = sys.modules
     # A new main module, as the parent's is frozen and would never be finalised.
     main = type(sys)("__main__")
     vars(main).update({k: v for k, v in vars(loaded["__main__"]).items() if k.startswith("__")})
     loaded.update({name: main for name in ("__main__", "__mp_main__") if name in loaded})
     if hasattr(sys, "orig_argv"):
-        sys.orig_argv = request["argv"]
+        sys.orig_argv = command["argv"]
     if "tempfile" in loaded:
         loaded["tempfile"].tempdir = None  # type: ignore[attr-defined]
     # `random` reseeds itself in a fork.

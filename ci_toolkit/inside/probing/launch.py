@@ -57,7 +57,8 @@ def _run_pytest() -> int:
     except ModuleNotFoundError as error:
         if error.name != "pytest":
             raise
-        record.write("verdict", "error", f"it needs pytest; install that for {sys.executable}")
+        reason = f"it needs pytest; install that for {sys.executable}"
+        record.write("verdict", "error", "not_started", reason)
         return 1
     # A spawned process would otherwise run start.py again as its main module.
     del sys.modules["__main__"].__file__

@@ -42,15 +42,25 @@ class _Plugin:
         self._reports: dict[str, list[Any]] = {}
         self._kinds: dict[str, list[str]] = {}
         self._cut_short = False
+        self._rootdir = ""
+        self._paths: dict[str, str] = {}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: Any) -> None:
         record.write("session", "pytest")
+        self._rootdir = str(session.config.rootpath)
         record.depth += 1
         session.config.add_cleanup(self._leave)
 
     def _leave(self) -> None:
         record.depth -= 1
+
+    def pytest_collectstart(self, collector: Any) -> None:
+        # The id of a file outside the rootdir does not say where the file is.
+        if isinstance(collector, pytest.File):
+            self._paths[collector.nodeid] = str(
+                getattr(collector, "path", None) or collector.fspath
+            )
 
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:
@@ -93,7 +103,9 @@ class _Plugin:
             return
         worst = max(final, key=lambda report: _BEST_TO_WORST.index(_status(report)))
         seconds = float(sum(getattr(r, "duration", 0) for r in final if not hasattr(r, "context")))
-        record.write("case", str(nodeid), _status(worst), seconds, *_details(worst, kinds))
+        path, separator, names = nodeid.partition("::")
+        test = self._paths.get(path, f"{self._rootdir}/{path}") + separator + names
+        record.write("case", str(nodeid), test, _status(worst), seconds, *_details(worst, kinds))
 
 
 def _status(report: Any) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial, wraps
+import sys
+from functools import cache, partial, wraps
 from time import perf_counter
 
 from ci_toolkit.inside.probing import record
@@ -79,7 +80,8 @@ class _Listener:
     def _stop(self, test: Any) -> None:
         if self._id is not None and self._worst:
             status, *details = self._worst
-            record.write("case", self._id, status, perf_counter() - self._began, *details)
+            seconds = perf_counter() - self._began
+            record.write("case", self._id, _test_of(test), status, seconds, *details)
         self._id = None
 
     def _subtest(self, test: Any, subtest: Any, caught: Any) -> None:
@@ -108,7 +110,7 @@ class _Listener:
     ) -> None:
         details = (kinds or [], record.message_of(message), *place)
         if self._id is None:  # setUpClass and its kin report outside any test.
-            record.write("case", _id_of(test), status, 0.0, *details)
+            record.write("case", _id_of(test), _test_of(test), status, 0.0, *details)
         elif not self._worst or _BEST_TO_WORST.index(status) > _BEST_TO_WORST.index(self._worst[0]):
             self._worst = (status, *details)
 
@@ -122,3 +124,32 @@ def _both(
 
 def _id_of(test: Any) -> str:
     return str(test.id() if hasattr(test, "id") else test).replace("__main__.", "")
+
+
+def _test_of(test: Any) -> str:
+    """The test's file and names, as pytest would give them."""
+    kind: Any = type(test)
+    method = getattr(test, "_testMethodName", "")
+    if method and kind.__module__.partition(".")[0] not in ("unittest", "doctest"):
+        return f"{_class_of(kind)}::{method}"
+    # A failed set-up stands in as "setUpClass (module.Class)" or "setUpModule (module)".
+    fixture, _, owner = str(getattr(test, "description", "")).rstrip(")").partition(" (")
+    if fixture.endswith("Module"):
+        return _file_of(owner)
+    module, _, name = owner.rpartition(".")
+    if fixture.endswith("Class") and (found := getattr(sys.modules.get(module), name, None)):
+        return _class_of(found)
+    return f"{_file_of('__main__')}::{name or _id_of(test)}"
+
+
+@cache
+def _class_of(kind: type) -> str:
+    """pytest names a class by the file and the variable in which it finds it."""
+    names = [name for name, value in list(vars(sys.modules["__main__"]).items()) if value is kind]
+    if not names:
+        return f"{_file_of(kind.__module__)}::{kind.__name__}"
+    return f"{_file_of('__main__')}::{kind.__name__ if kind.__name__ in names else names[0]}"
+
+
+def _file_of(module: str) -> str:
+    return str(getattr(sys.modules.get(module), "__file__", None) or module)

@@ -3,11 +3,11 @@
 ("began",)                   the interpreter has come as far as the file
 ("session", FRAMEWORK)       a test session begins
 ("test", ID)                 a test begins
-("case", ID, STATUS, SECONDS, KINDS, MESSAGE, FILE, LINE)
+("case", ID, TEST, STATUS, SECONDS, KINDS, MESSAGE, FILE, LINE)     TEST is PATH::NAMES
 ("end", EXIT STATUS)         the session came to its end
 ("returned", EXIT STATUS)    what pytest.main() gave back
 ("uncaught", KINDS, MESSAGE), ("module-skipped", REASON)
-("verdict", STATUS, REASON), ("remote", ID), ("attachment", PATH)     from our own helpers
+("verdict", STATUS, CAUSE, REASON), ("field", NAME, VALUE)     from our own helpers
 """
 
 from __future__ import annotations

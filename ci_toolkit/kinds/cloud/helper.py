@@ -16,11 +16,11 @@ import msgspec
 
 from ci_toolkit.inside.probing import record
 from ci_toolkit.kinds.cloud import logs
-from ci_toolkit.kinds.cloud.jobs import HelperInput
+from ci_toolkit.kinds.cloud.jobs import PROVIDERS, HelperInput
 from ci_toolkit.kinds.cloud.provider import JobState
-from ci_toolkit.kinds.cloud.providers import PROVIDERS
 from ci_toolkit.kinds.cloud.remote_job import RemoteJob
 from ci_toolkit.model.errors import HostError, Interrupted, ToolkitError
+from ci_toolkit.parsers.junit import node_id
 from ci_toolkit.repo.paths import slug
 from ci_toolkit.repo.writing import write_whole, writing
 from ci_toolkit.runner.mask import Mask
@@ -43,7 +43,7 @@ def main(action: str, encoded: str) -> NoReturn:
                 _run(remote, given, out)
         except ToolkitError as error:
             _say(f"error: {error}")
-            record.write("verdict", "error", str(error))
+            record.write("verdict", "error", "environment", str(error))
             status = error.exit_status
         except Interrupted as stop:
             status = 128 + stop.number
@@ -51,7 +51,7 @@ def main(action: str, encoded: str) -> NoReturn:
             _hold_off_signals()
             if remote:
                 remote.leave()
-                record.write("remote", remote.job)
+                record.write("field", "remote_id", remote.job)
     os._exit(status)  # A thread may still be waiting on the provider.
 
 
@@ -88,7 +88,7 @@ def _run(remote: RemoteJob, given: HelperInput, out: Path) -> None:
             raise HostError(f"there is no device {device}. Check --device")
         remote.wait_for_capacity()
         job = remote.submit(target, Path(f"{given.bundle}.id").read_text())
-    record.write("remote", job)
+    record.write("field", "remote_id", job)
     if not (state := remote.wait_for_end(job, settings.job_timeout)):
         remote.abort(job)
     folder = out / "cloud" / slug(device)
@@ -109,22 +109,26 @@ def _record_results(
     cases = logs.read_cases(fetched, given.settings)
     record.write("session", "cloud")
     for case in cases:
-        record.write("case", case.id, case.status, case.duration_s, [], case.message, "", 0)
+        facts: tuple[object, ...] = (case.status, case.duration_s, [], case.message, "", 0)
+        record.write("case", case.id, node_id(case), *facts)
         if case.red:
             _say(f"{case.status} {case.id}: {case.message}")
     record.write("end", 0)
-    for path in logs.worth_showing(fetched, given.settings):
-        record.write("attachment", str(path.relative_to(out)))
+    shown = logs.worth_showing(fetched, given.settings)
+    record.write("field", "attachments", tuple(str(path.relative_to(out)) for path in shown))
     for fault in fetched.faults:
         _say(f"warning: {fault}")
     if state is None:
-        record.write("verdict", "timeout", f"timed out after {given.settings.job_timeout:g} s")
+        reason = f"timed out after {given.settings.job_timeout:g} s"
+        record.write("verdict", "timeout", "time_limit", reason)
     elif red := sum(case.red for case in cases):
-        record.write("verdict", "failed", f"{red} of {len(cases)} tests failed")
+        record.write("verdict", "failed", "tests_failed", f"{red} of {len(cases)} tests failed")
     elif state.fault:
-        record.write("verdict", state.fault, f"the job ended as: {state.text}")
+        cause = "tests_failed" if state.fault == "failed" else "environment"
+        record.write("verdict", state.fault, cause, f"the job ended as: {state.text}")
     elif fetched.faults:
-        record.write("verdict", "error", f"a log could not be read: {fetched.faults[0]}")
+        reason = f"a log could not be read: {fetched.faults[0]}"
+        record.write("verdict", "error", "environment", reason)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,20 @@
 """Builds the jobs that run one bundle on several devices, from one upload."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from ci_toolkit.kinds.cloud.qdc import KEY_VARIABLE
+from ci_toolkit.kinds.cloud.local import Local
+from ci_toolkit.kinds.cloud.provider import Provider
+from ci_toolkit.kinds.cloud.qdc import KEY_VARIABLE, Qdc
 from ci_toolkit.model.config import A_YEAR, Cloud, HostRules
 from ci_toolkit.model.job import Evidence, Job, Pool, Step, Work, helper_command
 from ci_toolkit.repo.paths import interpreter
 
+#: Each raises HostError where it cannot be used here, and makes no request.
+PROVIDERS: dict[str, Callable[[Cloud], Provider]] = {"qdc": Qdc, "local": Local}
 _LOCAL_POLL = 0.1
 
 
@@ -61,6 +65,7 @@ def cloud_work(
     return Work(
         name=name,
         kind="cloud",
+        root=str(root),
         title=settings.title.replace("{name}", name).replace("{device}", ", ".join(devices)),
         jobs=tuple(job(device, resume) for device, resume in devices.items()),
         pools=(Pool.of_slots("remote", len(devices)),),

@@ -15,7 +15,7 @@ from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.result import Case
 from ci_toolkit.parsers import parse
 from ci_toolkit.parsers.records import ForeignFile
-from ci_toolkit.registry.select import matches_keyword
+from ci_toolkit.plan.select import matches_keyword
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.runner.mask import Mask
 

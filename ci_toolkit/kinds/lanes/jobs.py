@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.kinds.lanes.commands import pytest_command, setup_commands
-from ci_toolkit.kinds.lanes.split import split
 from ci_toolkit.model.config import A_YEAR, Config, Lane, combined_rules
-from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.model.errors import named
 from ci_toolkit.model.job import REPORT, Evidence, Job, Pool, Step, Work
-from ci_toolkit.partition import Part
+from ci_toolkit.model.result import Reason
+from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.services.containers.steps import ContainerRunner
 
@@ -25,40 +25,46 @@ _REPORTING = ("-o", "junit_family=xunit1", "--junitxml", REPORT)
 class LaneRun(Struct, frozen=True, kw_only=True):
     name: str
     lane: Lane
-    part: Part = Part()
     pytest_args: Sequence[str] = ()
-    skip: str | None = None
+    skip: Reason | None = None
     #: The name for a container that waits for a shell instead of running the tests.
     shell_name: str | None = None
     rerun: str = ""
 
 
-def lane_work(run: LaneRun, config: Config, pools: DevicePools) -> Work:
-    lane, cpu = run.lane, Pool.of_slots("cpu", 1)
-    work = Work(name=run.name, kind="lane", jobs=(), pools=(cpu,), part=str(run.part))
-    job = Job(
-        id=run.name, est_time=0, suite=run.name, backend="cpu", skip=run.skip, rerun=run.rerun
+def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -> Work:
+    """All the files of a part run in one job, so it is jobs that `merge` counts."""
+    whole = len(plan.planned) == 1
+    planned: dict[str, tuple[str, ...]] = {
+        part: (run.name if whole else f"{run.name}[{part}]",) if files else ()
+        for part, files in plan.planned.items()
+    }
+    work = Work(
+        name=run.name,
+        kind="lane",
+        root=str(config.root),
+        jobs=(),
+        pools=(Pool.of_slots("cpu", 1),),
+        part=plan.part,
+        plan="" if whole else plan.partition.fingerprint,
+        planned=planned,
     )
-    if not (config.root / lane.cwd).is_dir():
-        raise InputError(f"lane {run.name}: cwd {lane.cwd!r} is not a folder in {config.root}.")
-    if run.part.count > 1:
-        plan = split(lane, config.root / lane.cwd, run.part.count)
-        if not any(plan.parts.values()):
-            raise InputError(
-                f"lane {run.name} has no test file to split. Check `tests` and `python_files`."
-            )
-        planned: dict[str, tuple[str, ...]] = {
-            p: (f"{run.name}[{p}]",) if files else () for p, files in plan.parts.items()
-        }
-        work = replace(work, plan=plan.fingerprint, planned=planned)
-        if not planned[work.part]:
-            return work
-        job = replace(job, id=planned[work.part][0], est_time=plan.est_times[work.part])
-        others = {file for part, files in plan.parts.items() if part != work.part for file in files}
-        # The others are ignored, rather than ours named, so that pytest's own rules still apply.
-        tests = tuple(t for t in lane.tests if os.path.normpath(t.partition("::")[0]) not in others)
-        run = replace(run, lane=replace(lane, tests=tests, ignore=(*lane.ignore, *sorted(others))))
-    return replace(work, jobs=(job,)) if run.skip else _runnable(work, job, run, config, pools)
+    if not plan.items:
+        return work
+    job = Job(
+        id=planned[plan.part][0],
+        est_time=plan.partition.est_times[plan.part],
+        suite=run.name,
+        backend="cpu",
+        rerun=run.rerun,
+    )
+    if run.skip:
+        return replace(work, jobs=(replace(job, skip=run.skip.text, skip_cause=run.skip.cause),))
+    others = {file for part, files in plan.planned.items() if part != plan.part for file in files}
+    # The others are ignored, rather than ours named, so that pytest's own rules still apply.
+    tests = [t for t in run.lane.tests if os.path.normpath(t.partition("::")[0]) not in others]
+    lane = replace(run.lane, tests=tuple(tests), ignore=(*run.lane.ignore, *sorted(others)))
+    return _runnable(work, job, replace(run, lane=lane), config, pools)
 
 
 def _runnable(work: Work, job: Job, run: LaneRun, config: Config, pools: DevicePools) -> Work:
@@ -71,13 +77,13 @@ def _runnable(work: Work, job: Job, run: LaneRun, config: Config, pools: DeviceP
     pool = (
         pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}") if lane.devices else None
     )
-    box = container and ContainerRunner(
+    runner = container and ContainerRunner(
         str(lane.container), container, root, pool, lane.allow_cpu and not pool
     )
     name = lane.python or "python3"
-    python = box.program(name) if box else interpreter(name, root, lane.env)
+    python = runner.program(name) if runner else interpreter(name, root, lane.env)
     setup = setup_commands(lane, python, root)
-    hidden = pools.hidden(backend) if lane.devices and not box else {}
+    hidden = pools.hidden(backend) if lane.devices and not runner else {}
     command = pytest_command(lane, python, run.pytest_args)
     test = Step(
         name="test",
@@ -95,9 +101,9 @@ def _runnable(work: Work, job: Job, run: LaneRun, config: Config, pools: DeviceP
     secrets = (*lane.secrets, *(container.secrets if container else ()))
     if run.shell_name:
         test = replace(test, name="shell", evidence=Evidence.NONE, timeout=A_YEAR)
-    if box:
+    if runner:
         steps = [
-            box.around(test, secrets, lane.setup_timeout, setup, lane.host_setup, run.shell_name)
+            runner.around(test, secrets, lane.setup_timeout, setup, lane.host_setup, run.shell_name)
         ]
         if container and container.backend and not lane.devices:
             pools.warnings.append(f"lane {run.name} has no `devices` key, so it leases no device.")
@@ -107,7 +113,7 @@ def _runnable(work: Work, job: Job, run: LaneRun, config: Config, pools: DeviceP
         work,
         jobs=(replace(job, steps=tuple(steps), backend=backend if lane.devices else "cpu"),),
         pools=(*([pool] if pool else []), *work.pools),
-        setup=(box.image_job(),) if box else (),
+        setup=(runner.image_job(),) if runner else (),
         rules=combined_rules([replace(lane, secrets=secrets)]),
         warnings=tuple(pools.warnings),
     )

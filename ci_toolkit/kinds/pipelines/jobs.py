@@ -1,4 +1,4 @@
-"""Builds the jobs and pools that run a pipeline's cells."""
+"""Builds the jobs and pools that run a plan's cells."""
 
 import re
 import shlex
@@ -8,10 +8,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools, cpu_count
-from ci_toolkit.kinds.pipelines.cells import LaidOutCell
-from ci_toolkit.kinds.pipelines.placeholders import fill_command, fill_text
+from ci_toolkit.kinds.pipelines.cell import RESTORE_VARIABLE, Cell
+from ci_toolkit.kinds.pipelines.feed_order import feed_first
+from ci_toolkit.kinds.pipelines.items import LaidOutCell
 from ci_toolkit.model.config import Pipeline, PipelineStep, combined_rules
-from ci_toolkit.model.job import RESTORE_VARIABLE, Cell, Job, Pool, Step, Work
+from ci_toolkit.model.item import Item
+from ci_toolkit.model.job import Job, Pool, Step, Work
+from ci_toolkit.plan import RunPlan
+from ci_toolkit.quoting import fill_shell
 from ci_toolkit.repo.paths import STATE_FOLDER, slug
 from ci_toolkit.runner.execute import new_run_id
 
@@ -19,114 +23,107 @@ from ci_toolkit.runner.execute import new_run_id
 HOST_MODES = ("cpu", "sim")
 _STAGES = {"run": "run", "package_run": "run", "verify": "verify"}
 _OUT_OF_SOURCE = ("cmake", "make", "package_run")
-#: By default, this many built cells may wait for each slot that runs them.
-_QUEUED_PER_SLOT = 8
+#: By default, this many built cells may wait for each device or slot that runs them.
+_QUEUED_PER_RUNNER = 8
+_PLACEHOLDER = r"(?<!\$)\{(arch|mode|source|build)\}"
 
 
-def pipeline_work(
-    name: str,
-    pipeline: Pipeline,
-    cells: Mapping[str, LaidOutCell],
-    root: Path,
-    pools: DevicePools,
-    rerun_flags: Sequence[str] = (),
-) -> Work:
-    modes = dict.fromkeys(cell.mode for cell in cells.values() if not cell.skip)
-    devices = {
-        mode: pools.devices(mode, 1, pipeline.allow_cpu, f"pipeline {name}")
-        for mode in modes
-        if mode not in HOST_MODES
-    }
-    builder = _Builder(pipeline, root, devices, {mode: pools.hidden(mode) for mode in devices})
-    jobs = []
-    for id, cell in cells.items():
-        narrowing = ["--example", cell.folder, "--arch", cell.arch, "--mode", cell.mode]
-        job = Job(
-            id=id,
-            est_time=cell.example.est_time,
-            suite=name,
-            backend=cell.mode,
-            skip=cell.skip,
-            rerun=shlex.join(["ci-toolkit", "pipeline", name, *narrowing, *rerun_flags]),
-            cell=Cell(cell.folder, cell.arch, cell.mode),
-        )
-        jobs.append(job if cell.skip else builder.runnable(job, cell))
-    return Work(
-        name=name,
-        kind="pipeline",
-        jobs=tuple(jobs),
-        pools=(*filter(None, devices.values()), builder.host_runs, builder.builds),
-        rules=combined_rules([pipeline]),
-        limit=1 if pipeline.jobs == 1 else None,
-        warnings=tuple(pools.warnings),
-    )
+class PipelineJobs:
+    """Orders a part's cells for this host, and then builds their jobs."""
 
-
-class _Builder:
     def __init__(
         self,
+        name: str,
         pipeline: Pipeline,
+        cells: Mapping[str, LaidOutCell],
         root: Path,
-        devices: Mapping[str, Pool | None],
-        hidden: Mapping[str, dict[str, str]],
+        pools: DevicePools,
     ) -> None:
+        self._name = name
         self._pipeline = pipeline
+        self._cells = cells
         self._root = root
-        self._devices = devices
-        self._hidden = hidden
+        self._device_pools = pools
+        #: For each device mode that has a cell to run. None where CPU slots stand in.
+        self._devices: dict[str, Pool | None] = {}
         self._build_root = root / STATE_FOLDER / "build" / new_run_id()
-        self.builds = Pool.of_slots("build", pipeline.jobs or cpu_count())
-        self.host_runs = Pool.of_slots(
-            "cpu-run", pipeline.cpu_run_slots or len(self.builds.devices)
+        self._builds = Pool.of_slots("build", pipeline.jobs or cpu_count())
+        run_slots = pipeline.cpu_run_slots or len(self._builds.devices)
+        self._host_runs = Pool.of_slots("cpu-run", run_slots)
+        self._limit = 1 if pipeline.jobs == 1 else None
+
+    def order(self, items: Sequence[Item]) -> list[str]:
+        # Cells that are equally long go in the order of their names, as they are laid out.
+        position = {id: number for number, id in enumerate(self._cells)}
+        items = sorted(items, key=lambda item: position[item.id])
+        pools = self._pools(items)
+        outlines = [self._outline(item) for item in items]
+        return [job.id for job in feed_first(outlines, pools, self._limit)]
+
+    def work(self, plan: RunPlan, rerun_flags: Sequence[str] = ()) -> Work:
+        pools = self._pools(plan.items)
+        return Work(
+            name=self._name,
+            kind="pipeline",
+            root=str(self._root),
+            jobs=tuple(self._job(item, rerun_flags) for item in plan.items),
+            pools=pools,
+            rules=combined_rules([self._pipeline]),
+            limit=self._limit,
+            part=plan.part,
+            plan=plan.partition.fingerprint,
+            planned=plan.planned,
+            warnings=tuple(self._device_pools.warnings),
         )
 
-    def runnable(self, job: Job, cell: LaidOutCell) -> Job:
-        pipeline, example = self._pipeline, cell.example
-        apart = not example.in_source and any(step.kind in _OUT_OF_SOURCE for step in cell.steps)
+    def _pools(self, items: Sequence[Item]) -> tuple[Pool, ...]:
+        for mode in (item.backend for item in items if not item.skip):
+            if mode not in HOST_MODES and mode not in self._devices:
+                self._devices[mode] = self._device_pools.devices(
+                    mode, 1, self._pipeline.allow_cpu, f"pipeline {self._name}"
+                )
+        return (*filter(None, self._devices.values()), self._host_runs, self._builds)
+
+    def _outline(self, item: Item) -> Job:
+        """With all that the scheduler looks at."""
+        pipeline, cell = self._pipeline, self._cells[item.id]
+        job = Job(id=item.id, est_time=item.est_time, suite=self._name, backend=cell.mode)
+        if item.skip:
+            job = replace(job, skip=item.skip.text, skip_cause=item.skip.cause)
+            return Cell(cell.folder, cell.arch, cell.mode).applied_to(job)
         source = str(self._root / cell.folder)
-        build = str(self._build_root / slug(cell.id)) if apart else source
-        values = {"arch": cell.arch, "mode": cell.mode, "source": source, "build": build}
-        runners = len((self._devices.get(cell.mode) or self.host_runs).devices)
-        return replace(
-            job,
-            steps=tuple(self._step(step, cell, values) for step in cell.steps),
-            locks=() if apart else (f"folder {source}",),
-            cell=Cell(
-                example=cell.folder,
-                arch=cell.arch,
-                mode=cell.mode,
-                build_folder=build if apart else None,
-                keep=pipeline.keep_artifacts or example.keep_artifacts,
-                after=cell.after,
-                ahead=pipeline.build_ahead or len(self.builds.devices) + _QUEUED_PER_SLOT * runners,
-            ),
-        )
+        apart = not cell.example.in_source and any(s.kind in _OUT_OF_SOURCE for s in cell.steps)
+        build = str(self._build_root / slug(item.id)) if apart else source
+        timed = zip(cell.steps, item.step_times, strict=True)
+        steps = tuple(self._step_outline(step, cell.mode, build, time) for step, time in timed)
+        runners = len((self._devices.get(cell.mode) or self._host_runs).devices)
+        return Cell(
+            example=cell.folder,
+            arch=cell.arch,
+            mode=cell.mode,
+            build_folder=build if apart else None,
+            keep=pipeline.keep_artifacts or cell.example.keep_artifacts,
+            after=item.after,
+            ahead=pipeline.build_ahead or len(self._builds.devices) + _QUEUED_PER_RUNNER * runners,
+        ).applied_to(replace(job, steps=steps, locks=() if apart else (f"folder {source}",)))
 
-    def _step(self, step: PipelineStep, cell: LaidOutCell, values: dict[str, str]) -> Step:
+    def _step_outline(self, step: PipelineStep, mode: str, cwd: str, seconds: float) -> Step:
         pipeline, stage = self._pipeline, _STAGES.get(step.kind, "build")
-        on_device = cell.mode in self._devices and self._wants_device(step, stage)
-        if on_device:
-            pool, limit = self._devices[cell.mode] or self.host_runs, pipeline.timeout
+        if mode in self._devices and self._wants_device(step, stage):
+            pool, limit = self._devices[mode] or self._host_runs, pipeline.timeout
         elif stage == "run":
-            pool = self.host_runs
-            limit = pipeline.timeout if cell.mode == "sim" else pipeline.cpu_run_timeout
+            pool = self._host_runs
+            limit = pipeline.timeout if mode == "sim" else pipeline.cpu_run_timeout
         else:
-            pool, limit = self.builds, pipeline.build_timeout
-        env = {
-            k: fill_text(v, values) for k, v in (pipeline.env | cell.example.env | step.env).items()
-        }
-        command = fill_command(step.command, values)
+            pool, limit = self._builds, pipeline.build_timeout
         return Step(
             name=step.kind,
-            argv=(*pipeline.shell, f'eval "${RESTORE_VARIABLE}"; {command}'),
-            cwd=values["build"],
-            env=env if pool.backend else env | self._hidden.get(cell.mode, {}),
+            argv=(),
+            cwd=cwd,
             timeout=step.timeout or limit,
             pool=pool.name,
-            est_time=cell.example.est_time / len(cell.steps),
-            private_tmp=pipeline.private_tmp and "TMPDIR" not in env,
+            est_time=seconds,
             stage=stage,
-            shown=command,
         )
 
     def _wants_device(self, step: PipelineStep, stage: str) -> bool:
@@ -134,3 +131,34 @@ class _Builder:
             return step.device
         command = step.command.lstrip()
         return stage == "run" or any(re.search(p, command) for p in self._pipeline.device_commands)
+
+    def _job(self, item: Item, rerun_flags: Sequence[str]) -> Job:
+        job, cell = self._outline(item), self._cells[item.id]
+        narrowing = ["--example", cell.folder, "--arch", cell.arch, "--mode", cell.mode]
+        rerun = shlex.join(["ci-toolkit", "pipeline", self._name, *narrowing, *rerun_flags])
+        steps = (self._step(outline, cell.steps[n], cell) for n, outline in enumerate(job.steps))
+        return replace(job, steps=tuple(steps), rerun=rerun)
+
+    def _step(self, outline: Step, step: PipelineStep, cell: LaidOutCell) -> Step:
+        pipeline, source = self._pipeline, str(self._root / cell.folder)
+        values = {"arch": cell.arch, "mode": cell.mode, "source": source, "build": outline.cwd}
+        env = {
+            name: re.sub(_PLACEHOLDER, lambda found: values[found[1]], value)
+            for name, value in (pipeline.env | cell.example.env | step.env).items()
+        }
+        devices = self._devices.get(cell.mode)
+        if cell.mode in self._devices and not (devices and outline.pool == devices.name):
+            env |= self._device_pools.hidden(cell.mode)
+        command = fill_command(step.command, values)
+        return replace(
+            outline,
+            argv=(*pipeline.shell, f'eval "${RESTORE_VARIABLE}"; {command}'),
+            env=env,
+            private_tmp=pipeline.private_tmp and "TMPDIR" not in env,
+            shown=command,
+        )
+
+
+def fill_command(command: str, values: Mapping[str, str]) -> str:
+    """Fills {arch}, {mode}, {source} and {build}, so that a value stays one piece of text."""
+    return fill_shell(command, _PLACEHOLDER, values)

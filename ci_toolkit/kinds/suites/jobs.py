@@ -1,24 +1,29 @@
-"""Builds the jobs and pools that run a choice of registered files."""
+"""Builds the jobs and pools that run a plan's registered files."""
 
 import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools, cpu_count
-from ci_toolkit.kinds.suites.choose import Chosen
+from ci_toolkit.kinds.suites.items import SuiteFiles
 from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Evidence, Job, OnFailure, Pool, Retry, Step, WarmStart, Work
-from ci_toolkit.model.registration import Registration
+from ci_toolkit.plan import RunPlan
+from ci_toolkit.plan.order import longest_first
 from ci_toolkit.registry.entry import needs_pytest
-from ci_toolkit.registry.select import skip_reason
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.runner.host.supervisor import START_SCRIPT
+
+if TYPE_CHECKING:
+    from ci_toolkit.services.containers.steps import ContainerRunner
 
 DEFAULT_TIMEOUT = 1800
 #: A suite's `args` are written for its scripts; these mean something else to pytest.
@@ -30,58 +35,83 @@ class Host(Struct, frozen=True):
 
     root: Path
     pools: DevicePools
-    runner_label: str | None = None
+    containers: Mapping[str, Container] = {}
     #: Flags that a rerun of one file needs too.
     rerun_flags: Sequence[str] = ()
-    containers: Mapping[str, Container] = {}
-    #: Why a suite need not run at all, by its name.
-    untouched: Mapping[str, str | None] = {}
 
 
-def suite_work(chosen: Chosen, ids: Sequence[str], suites: Mapping[str, Suite], host: Host) -> Work:
-    """The work of running `ids`, each under the settings that `suites` gives its suite."""
-    skips = {
-        id: skip_reason(chosen.by_id[id], host.runner_label)
-        or host.untouched.get(chosen.by_id[id].suite)
-        for id in ids
-    }
-    live = [chosen.by_id[id] for id in ids if skips[id] is None]
-    runners = {
-        key: _SuiteRunner(*key, suites[key[0]], host)
-        for key in dict.fromkeys((r.suite, r.backend) for r in live)
-    }
-    cpu = Pool.of_slots("cpu", max((r.cpu_slots for r in runners.values()), default=1))
-    jobs = []
-    for id in ids:
-        file = chosen.by_id[id]
-        job = Job(
-            id=id,
-            est_time=file.est_time,
-            file=file.file,
-            suite=file.suite,
-            backend=file.backend,
-            skip=skips[id],
-            rerun=_rerun(file, file.file in chosen.ambiguous, host.rerun_flags),
+class SuiteJobs:
+    """Orders a part's files for this host, and then builds their jobs."""
+
+    def __init__(self, files: SuiteFiles, suites: Mapping[str, Suite], host: Host) -> None:
+        self._files = files
+        self._suites = suites
+        self._host = host
+        self._builders: dict[tuple[str, str], _JobBuilder] = {}
+
+    def order(self, items: Sequence[Item]) -> list[str]:
+        pools = self._pools(items)
+        outlines = [self._outline(item, pools[-1]) for item in items]
+        return [job.id for job in longest_first(outlines, pools, self._limit())]
+
+    def work(self, plan: RunPlan, notes: Sequence[str] = ()) -> Work:
+        pools = self._pools(plan.items)
+        jobs = tuple(self._job(item, pools[-1]) for item in plan.items)
+        builders = self._builders.values()
+        return Work(
+            name=self._files.name,
+            root=str(self._host.root),
+            jobs=jobs,
+            pools=pools,
+            setup=tuple({job.id: job for builder in builders for job in builder.setup()}.values()),
+            rules=combined_rules([builder.suite for builder in builders]),
+            limit=self._limit(),
+            part=plan.part,
+            plan=plan.partition.fingerprint,
+            planned=plan.planned,
+            notes=(*self._files.notes, *notes),
+            warnings=(*self._host.pools.warnings, *_tight_limits(jobs)),
         )
-        runs = job.skip is None
-        jobs.append(runners[file.suite, file.backend].runnable(job, cpu) if runs else job)
-    used = [runner.suite for runner in runners.values()]
-    limits = [suite.jobs or 0 for suite in used]
-    device_pools = {runner.pool.name: runner.pool for runner in runners.values() if runner.pool}
-    return Work(
-        name=chosen.name,
-        jobs=tuple(jobs),
-        pools=(*device_pools.values(), cpu),
-        setup=tuple({job.id: job for r in runners.values() for job in r.setup()}.values()),
-        rules=combined_rules(used),
-        limit=max(limits) if limits and all(limits) else None,
-        notes=chosen.notes,
-        warnings=(*host.pools.warnings, *_tight_limits(jobs)),
-    )
+
+    def _pools(self, items: Sequence[Item]) -> tuple[Pool, ...]:
+        """The CPU's comes last. A suite whose files are all skipped asks for no device."""
+        builders = [self._builder(item) for item in items if not item.skip]
+        devices = {builder.pool.name: builder.pool for builder in builders if builder.pool}
+        slots = max((builder.cpu_slots for builder in builders), default=1)
+        return (*devices.values(), Pool.of_slots("cpu", slots))
+
+    def _limit(self) -> int | None:
+        limits = [builder.suite.jobs or 0 for builder in self._builders.values()]
+        return max(limits) if limits and all(limits) else None
+
+    def _builder(self, item: Item) -> "_JobBuilder":
+        key = (item.suite, item.backend)
+        if key not in self._builders:
+            self._builders[key] = _JobBuilder(*key, self._suites[item.suite], self._host)
+        return self._builders[key]
+
+    def _outline(self, item: Item, cpu: Pool) -> Job:
+        job = Job(
+            id=item.id,
+            est_time=item.est_time,
+            file=item.path,
+            suite=item.suite,
+            backend=item.backend,
+        )
+        if item.skip:
+            return replace(job, skip=item.skip.text, skip_cause=item.skip.cause)
+        return self._builder(item).with_needs(job, item.step_times[0], cpu)
+
+    def _job(self, item: Item, cpu: Pool) -> Job:
+        ambiguous = item.path in self._files.ambiguous
+        which = ["--suite", item.suite, "--device", item.backend] if ambiguous else []
+        rerun = shlex.join(["ci-toolkit", "run", item.path, *which, *self._host.rerun_flags])
+        job = replace(self._outline(item, cpu), rerun=rerun)
+        return job if item.skip else self._builder(item).with_command(job)
 
 
-class _SuiteRunner:
-    """How one suite's files run on this host."""
+class _JobBuilder:
+    """Knows how one suite's files run on this host."""
 
     def __init__(self, name: str, backend: str, suite: Suite, host: Host) -> None:
         self.name, self.suite, self._root = name, suite, host.root
@@ -93,16 +123,7 @@ class _SuiteRunner:
         if not os.path.isdir(self._cwd):
             raise InputError(f"suite {name}: cwd {suite.cwd!r} is not a folder in {host.root}.")
         self._python = interpreter(suite.python, host.root, suite.env)
-        self._box = None
-        if suite.container:
-            from ci_toolkit.services.containers.steps import ContainerRunner
-
-            container = named("container", suite.container, host.containers)
-            on_cpu = not self.pool and (suite.allow_cpu or backend == "cpu")
-            self._box = ContainerRunner(suite.container, container, host.root, self.pool, on_cpu)
-            self.suite = replace(suite, secrets=(*suite.secrets, *container.secrets))
-            if suite.preload:
-                host.pools.warnings.append(f"suite {name} runs in containers, so files run cold.")
+        self._container = self._container_runner(backend, host)
         self._locks = {lock: file_matcher(globs) for lock, globs in suite.locks.items()}
         self._exclusive = file_matcher(suite.exclusive)
         self._cold = file_matcher(suite.preload_exclude)
@@ -111,7 +132,28 @@ class _SuiteRunner:
             self._python, suite.preload, self._cwd, tuple(sorted(env.items())), suite.fast_exit
         )
 
-    def runnable(self, job: Job, cpu: Pool) -> Job:
+    def with_needs(self, job: Job, seconds: float, cpu: Pool) -> Job:
+        """With all that the scheduler looks at."""
+        suite = self.suite
+        if self.pool:
+            width = suite.devices or len(self.pool.devices)
+        else:
+            width = 1 if suite.devices or suite.jobs else len(cpu.devices)
+        extra_time = suite.retry_timeout_increase if suite.enable_retry else 0
+        step = Step(
+            name="test",
+            argv=(),
+            cwd=self._cwd,
+            timeout=time_limit(suite, job.est_time) + extra_time,
+            pool=(self.pool or cpu).name,
+            width=width,
+            seats=suite.jobs_per_device if self.pool else 1,
+            est_time=seconds,
+        )
+        locks = tuple(lock for lock, matches in self._locks.items() if matches(job.file))
+        return replace(job, steps=(step,), locks=locks, exclusive=self._exclusive(job.file))
+
+    def with_command(self, job: Job) -> Job:
         suite = self.suite
         retry = Retry(
             suite.max_attempts, suite.retry_wait_seconds, suite.retry_on, suite.retry_never
@@ -119,9 +161,7 @@ class _SuiteRunner:
         stop = OnFailure.KILL if suite.kill_on_failure else OnFailure.STOP
         return replace(
             job,
-            steps=(self._contained(self._step(job, cpu)),),
-            locks=tuple(lock for lock, matches in self._locks.items() if matches(job.file)),
-            exclusive=self._exclusive(job.file),
+            steps=(self._step(job.steps[0], job.file),),
             retry=retry if suite.enable_retry else None,
             on_failure=OnFailure.CONTINUE if suite.continue_on_error else stop,
         )
@@ -138,58 +178,44 @@ class _SuiteRunner:
             )
             return Job(id=f"setup: {command}", est_time=0, steps=(step,), locks=("setup",))
 
-        return [*map(job, self.suite.setup), *([self._box.image_job()] if self._box else [])]
+        images = [self._container.image_job()] if self._container else []
+        return [*map(job, self.suite.setup), *images]
 
-    def _contained(self, step: Step) -> Step:
-        if not self._box:
-            return step
-        _, _, mode, path, *arguments = step.argv
-        inner = (
-            self._box.program(self.suite.python),
-            self._box.start_script,
-            mode,
-            self._box.path(path),
-        )
-        step = replace(step, argv=(*inner, *arguments), env=self.suite.env, warm=None)
-        return self._box.around(step, self.suite.secrets, self.suite.setup_timeout)
-
-    def _step(self, job: Job, cpu: Pool) -> Step:
+    def _container_runner(self, backend: str, host: Host) -> "ContainerRunner | None":
         suite = self.suite
-        timeout = time_limit(suite, job.est_time)
-        if self.pool:
-            width = suite.devices or len(self.pool.devices)
-        else:
-            width = 1 if suite.devices or suite.jobs else len(cpu.devices)
-        return Step(
-            name="test",
-            argv=self._argv(f"{self._root}/{job.file}"),
-            cwd=self._cwd,
+        if not suite.container:
+            return None
+        from ci_toolkit.services.containers.steps import ContainerRunner
+
+        container = named("container", suite.container, host.containers)
+        self.suite = replace(suite, secrets=(*suite.secrets, *container.secrets))
+        if suite.preload:
+            host.pools.warnings.append(f"suite {self.name} runs in containers, so files run cold.")
+        on_cpu = not self.pool and (suite.allow_cpu or backend == "cpu")
+        return ContainerRunner(suite.container, container, host.root, self.pool, on_cpu)
+
+    def _step(self, outline: Step, file: str) -> Step:
+        suite, path = self.suite, f"{self._root}/{file}"
+        with open(path, "rb") as source:
+            mode = "pytest" if needs_pytest(source.read()) else "script"
+        arguments = [_PYTEST_SPELLING.get(a, a) if mode == "pytest" else a for a in suite.args]
+        if container := self._container:
+            start = (container.program(suite.python), container.start_script)
+            argv = (*start, mode, container.path(path), *arguments)
+            step = replace(outline, argv=argv, env=suite.env, evidence=Evidence.PROBE)
+            return container.around(step, suite.secrets, suite.setup_timeout)
+        return replace(
+            outline,
+            argv=(self._python, START_SCRIPT, mode, path, *arguments),
             env=self._env,
-            timeout=timeout + (suite.retry_timeout_increase if suite.enable_retry else 0),
-            pool=(self.pool or cpu).name,
-            width=width,
-            seats=suite.jobs_per_device if self.pool else 1,
-            est_time=job.est_time,
             evidence=Evidence.PROBE,
             private_tmp=suite.private_tmp and "TMPDIR" not in suite.env,
-            warm=self._warm if suite.preload and not self._cold(job.file) else None,
+            warm=self._warm if suite.preload and not self._cold(file) else None,
         )
-
-    def _argv(self, path: str) -> tuple[str, ...]:
-        with open(path, "rb") as source:
-            if not needs_pytest(source.read()):
-                return (self._python, START_SCRIPT, "script", path, *self.suite.args)
-        arguments = (_PYTEST_SPELLING.get(argument, argument) for argument in self.suite.args)
-        return (self._python, START_SCRIPT, "pytest", path, *arguments)
 
 
 def time_limit(suite: Suite, est_time: float) -> float:
     return suite.timeout or max(DEFAULT_TIMEOUT, 2 * est_time)
-
-
-def _rerun(file: Registration, ambiguous: bool, flags: Sequence[str]) -> str:
-    which = ["--suite", file.suite, "--device", file.backend] if ambiguous else []
-    return shlex.join(["ci-toolkit", "run", file.file, *which, *flags])
 
 
 def _tight_limits(jobs: Sequence[Job]) -> list[str]:

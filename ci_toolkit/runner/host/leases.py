@@ -2,7 +2,8 @@
 
 For a thing NAME, `NAME.lease` is locked exclusively or shared, `NAME.seatN` bounds how many share
 it, and whoever locks `NAME.next` is first in line for it. Each running step also locks one
-`slot-N.lease`, which stands for a port range and says what the step holds.
+`slot-N.lease`, which stands for a range of ports and says what the step holds. Other versions of
+the toolkit may run on the same host, so these names must not change.
 """
 
 import fcntl
@@ -17,16 +18,12 @@ import msgspec
 
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.repo.paths import slug
-from ci_toolkit.runner.scheduler import ANY_NUMBER, Claim
+from ci_toolkit.runner.scheduler import ANY_NUMBER, LeaseRequest
 
 FOLDER_VARIABLE = "CI_TOOLKIT_LEASE_DIR"
 #: Tells a nested run which leases its job already holds.
 HELD_VARIABLE = "CI_TOOLKIT_LEASES"
 DEFAULT_FOLDER = "/tmp/ci-toolkit-leases"
-
-PORTS_PER_SLOT = 100
-#: Those outside Linux's ephemeral range (32768-60999) come first.
-_PORT_BASES = [*range(61000, 65500, 100), *range(30100, 61000, 100), *range(2000, 30100, 100)]
 
 
 class Holder(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,12 +35,6 @@ class Holder(msgspec.Struct, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return f"{self.job} (pid {self.pid}, user {self.user})"
-
-
-class Slot(msgspec.Struct, frozen=True):
-    number: int
-    port_base: int
-    descriptor: int
 
 
 def lease_folder(env: Mapping[str, str]) -> Path:
@@ -66,29 +57,29 @@ class Leases:
             self.folder.mkdir(parents=True)
             self.folder.chmod(0o1777)
 
-    def acquire(self, claims: Sequence[Claim], in_turn: bool = True) -> list[int] | Claim:
-        """Descriptors for all the claims, or, holding nothing, the first that was refused."""
+    def acquire(
+        self, requests: Sequence[LeaseRequest], in_turn: bool = True
+    ) -> list[int] | LeaseRequest:
+        """Descriptors for all the requests, or, holding nothing, the first that was refused."""
         held: list[int] = []
-        for claim in claims:
-            if claim.name in self.inherited:
+        for request in requests:
+            if request.name in self.inherited:
                 continue
-            ahead = in_turn and not self.inherited and self._someone_is_ahead(claim)
-            taken = None if ahead else self._take(claim)
+            ahead = in_turn and not self.inherited and self._someone_is_ahead(request)
+            taken = None if ahead else self._take(request)
             if taken is None:
                 release(held)
-                return claim
+                return request
             held += taken
         return held
 
-    def slot(self, reserved: Sequence[tuple[int, int]], holder: Holder) -> Slot:
-        for number, base in enumerate(_PORT_BASES):
-            if any(low < base + PORTS_PER_SLOT and base <= high for low, high in reserved):
-                continue
-            if (descriptor := self._lock(f"slot-{number}.lease", fcntl.LOCK_EX)) is not None:
-                with suppress(OSError):  # Only others' messages depend on it.
-                    os.pwrite(descriptor, msgspec.json.encode(holder) + b"\n", 0)
-                return Slot(number, base, descriptor)
-        raise HostError("no port range is free. Narrow reserved_ports, or run fewer jobs at once.")
+    def port_range(self, number: int, holder: Holder) -> int | None:
+        """The descriptor for that range of ports, if it is free."""
+        descriptor = self._lock(f"slot-{number}.lease", fcntl.LOCK_EX)
+        if descriptor is not None:
+            with suppress(OSError):  # Only other runs' messages depend on it.
+                os.pwrite(descriptor, msgspec.json.encode(holder) + b"\n", 0)
+        return descriptor
 
     def hold(self, name: str) -> int:
         """Lock a file of a name that nobody else takes, though others may be looking at it."""
@@ -96,21 +87,21 @@ class Leases:
             time.sleep(0.001)
         return descriptor
 
-    def for_nested_run(self, claims: Iterable[Claim]) -> dict[str, str]:
-        names = sorted(self.inherited | {claim.name for claim in claims})
+    def for_nested_run(self, requests: Iterable[LeaseRequest]) -> dict[str, str]:
+        names = sorted(self.inherited | {request.name for request in requests})
         return {HELD_VARIABLE: "\n".join([str(self.folder), *names])}
 
-    def join_line(self, claims: Sequence[Claim]) -> None:
-        """Become first in line for all the claims or none, so that no busy run starves this one."""
+    def join_line(self, requests: Sequence[LeaseRequest]) -> None:
+        """Get first in line for all of them or none, so that no busy run starves this one."""
         if self._first_for:
             return
-        for claim in claims:
-            if claim.seats != ANY_NUMBER and claim.name not in self.inherited:
-                descriptor = self._lock(f"{slug(claim.name)}.next", fcntl.LOCK_EX)
+        for request in requests:
+            if request.seats != ANY_NUMBER and request.name not in self.inherited:
+                descriptor = self._lock(f"{slug(request.name)}.next", fcntl.LOCK_EX)
                 if descriptor is None:
                     self.leave_line()
                     return
-                self._first_for[claim.name] = descriptor
+                self._first_for[request.name] = descriptor
 
     def leave_line(self) -> None:
         release(self._first_for.values())
@@ -122,17 +113,17 @@ class Leases:
                 with suppress(OSError, msgspec.DecodeError), path.open("rb") as stream:
                     yield msgspec.json.decode(stream.readline(65536), type=Holder)
 
-    def _someone_is_ahead(self, claim: Claim) -> bool:
-        return claim.name not in self._first_for and self.is_locked(f"{slug(claim.name)}.next")
+    def _someone_is_ahead(self, request: LeaseRequest) -> bool:
+        return request.name not in self._first_for and self.is_locked(f"{slug(request.name)}.next")
 
-    def _take(self, claim: Claim) -> list[int] | None:
-        name = slug(claim.name)
-        lease = self._lock(f"{name}.lease", fcntl.LOCK_EX if claim.seats == 1 else fcntl.LOCK_SH)
+    def _take(self, request: LeaseRequest) -> list[int] | None:
+        name = slug(request.name)
+        lease = self._lock(f"{name}.lease", fcntl.LOCK_EX if request.seats == 1 else fcntl.LOCK_SH)
         if lease is None:
             return None
-        if claim.seats in (1, ANY_NUMBER):
+        if request.seats in (1, ANY_NUMBER):
             return [lease]
-        for number in range(claim.seats):
+        for number in range(request.seats):
             if (seat := self._lock(f"{name}.seat{number}", fcntl.LOCK_EX)) is not None:
                 return [lease, seat]
         os.close(lease)

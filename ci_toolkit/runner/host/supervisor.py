@@ -32,7 +32,7 @@ _FOREVER = 1e9
 _DESCRIPTORS = 8192
 
 
-class Request(msgspec.Struct, frozen=True, kw_only=True):
+class Command(msgspec.Struct, frozen=True, kw_only=True):
     argv: Sequence[str]
     cwd: str
     env: dict[str, str]
@@ -118,7 +118,7 @@ class Supervisor:
 
     def start(
         self,
-        request: Request,
+        command: Command,
         leases: Sequence[int],
         on_output: Callable[[bytes], None],
         on_end: Callable[[Ending], None],
@@ -128,11 +128,11 @@ class Supervisor:
         parent = self._cold
         if warm and warm in self._warm:
             parent = self._warm[warm]
-            request = msgspec.structs.replace(request, fork=True, fast_exit=warm.fast_exit)
+            command = msgspec.structs.replace(command, fork=True, fast_exit=warm.fast_exit)
         channel = parent.keeper()
         pipe, outlet = os.pipe()
         try:
-            wire.send(channel, msgspec.structs.asdict(request), [outlet, *leases])
+            wire.send(channel, msgspec.structs.asdict(command), [outlet, *leases])
         except OSError:
             os.close(pipe)
             channel.close()
@@ -140,7 +140,7 @@ class Supervisor:
         finally:
             os.close(outlet)
         os.set_blocking(pipe, False)
-        step = _Running(parent, channel, pipe, on_output, on_end, bool(request.pass_descriptor))
+        step = _Running(parent, channel, pipe, on_output, on_end, bool(command.pass_descriptor))
         self._running[channel] = step
         self._selector.register(pipe, selectors.EVENT_READ, lambda: self._relay(step))
         self._selector.register(channel, selectors.EVENT_READ, lambda: self._finish(step))
@@ -150,7 +150,7 @@ class Supervisor:
         ours, theirs = socket.socketpair()
         argv = [warm.python, START_SCRIPT, "parent", str(_CONTROL_DESCRIPTOR), *warm.modules]
         # Under a keeper like any step. Its grace is longer, so that its own keepers act first.
-        request = Request(
+        command = Command(
             argv=argv,
             cwd=warm.cwd,
             env=dict(warm.env),
@@ -159,7 +159,7 @@ class Supervisor:
             pass_descriptor=_CONTROL_DESCRIPTOR,
         )
         with theirs:
-            self.start(request, [theirs.fileno()], lambda output: None, lambda ending: None)
+            self.start(command, [theirs.fileno()], lambda output: None, lambda ending: None)
         obstacle = self._await_preload(ours)
         if obstacle:
             ours.close()

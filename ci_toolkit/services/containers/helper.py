@@ -45,7 +45,7 @@ def main(action: str, encoded: str, report: str | None = None) -> NoReturn:
             status = _run(api, _ready(api, spec), probe_file, report)
     except HostError as error:
         _show(f"error: {error}")
-        record.write("verdict", "error", str(error))
+        record.write("verdict", "error", "environment", str(error))
         status = error.exit_status
     os._exit(status)  # A thread may still be waiting on the engine.
 
@@ -145,11 +145,13 @@ def _bring_back(source: Path, target: Path) -> None:
 
 def _explain(status: int, out_of_memory: bool, exchange: Path, spec: Spec) -> None:
     if (exchange / "timed-out").exists():
-        record.write("verdict", "timeout", f"timed out after {spec.limit:g} s")
+        record.write("verdict", "timeout", "time_limit", f"timed out after {spec.limit:g} s")
     elif status and out_of_memory:
-        record.write("verdict", "failed", f"the container ran out of memory (exit status {status})")
+        reason = f"the container ran out of memory (exit status {status})"
+        record.write("verdict", "failed", "out_of_memory", reason)
     elif not (exchange / "ready").exists():
-        record.write("verdict", "error", f"the container's set-up ended with exit status {status}")
+        reason = f"the container's set-up ended with exit status {status}"
+        record.write("verdict", "error", "setup_failed", reason)
 
 
 if __name__ == "__main__":

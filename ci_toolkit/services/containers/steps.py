@@ -100,6 +100,7 @@ class ContainerRunner:
             timeout=step.timeout + setup_timeout + container.device_wait,
             private_tmp=False,
             helper=True,
+            workspace=container.workspace,
             shown="\n".join([*host_setup, spec.holding(example[: step.width]).run_line()]),
         )
 

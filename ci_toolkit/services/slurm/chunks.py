@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.merge.gather import with_logs
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.model.result import Cause, Reason, Result, Run, Status
 from ci_toolkit.parsers.results import load_run
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.services.slurm.state import State, Submission, ended_jobs
@@ -18,50 +18,50 @@ _TAKEN_AWAY = ("CANCELLED", "NODE_FAIL", "PREEMPTED", "TIMEOUT", "BOOT_FAIL")
 _SIGNALLED = (-15, -9, 143, 137, None)
 
 
-def _report(folder: Path, attempt: Submission) -> Run | None:
+def _report(folder: Path, submission: Submission) -> Run | None:
     with suppress(InputError):
-        return load_run(folder / attempt.folder, Run)
+        return load_run(folder / submission.folder, Run)
     return None
 
 
-def was_lost(folder: Path, attempt: Submission) -> bool:
+def was_lost(folder: Path, submission: Submission) -> bool:
     """Whether the task ended other than by giving its own verdict."""
-    run = _report(folder, attempt)
-    return (
-        not run
-        or not run.finished
-        or run.reason.startswith("stopped by SIG")
-        or attempt.end in _TAKEN_AWAY
-    )
+    return _is_lost(submission, _report(folder, submission))
+
+
+def _is_lost(submission: Submission, run: Run | None) -> bool:
+    return not run or not run.finished or run.cause is Cause.SIGNAL or submission.end in _TAKEN_AWAY
 
 
 def settled(folder: Path, tries: list[Submission]) -> dict[str, Result]:
     """The jobs that need not run again."""
     results = {}
-    for attempt in tries:
-        lost, run = was_lost(folder, attempt), _report(folder, attempt)
-        for result in ended_jobs(folder / attempt.folder):
+    for submission in tries:
+        run = _report(folder, submission)
+        lost = _is_lost(submission, run)
+        for result in ended_jobs(folder / submission.folder):
             doubtful = result.status is Status.CANCELLED or result.exit_code in _SIGNALLED
             if result.status.green or result.status is Status.TIMEOUT or not (lost and doubtful):
-                moved = with_logs(result, f"{attempt.folder}/{{}}".format)
+                moved = with_logs(result, f"{submission.folder}/{{}}".format)
                 results[result.id] = replace(moved, host=run.host if run else None)
     return results
 
 
-def as_part(state: State, folder: Path, part: str, stopped: str) -> Run:
+def as_part(state: State, folder: Path, part: str, stopped: Reason | None) -> Run:
     """`stopped` is why the driver gave up, if it did."""
     tries = state.tries[part]
     done = settled(folder, tries)
     last = _report(folder, tries[-1]) if tries else None
     log = f"{tries[-1].folder}/slurm.log" if tries else None
     if stopped:
-        status, reason = Status.CANCELLED, f"not run: {stopped}"
+        status, cause, reason = Status.CANCELLED, stopped.cause, f"not run: {stopped.text}"
     else:
         why = tail(folder / log, 1) if log and not last else ""
         reason = f"its task was lost {len(tries)} time(s), last as {tries[-1].end}. {why}".strip()
-        status = Status.ERROR
+        status, cause = Status.ERROR, Cause.TASK_LOST
     results = tuple(
-        done.get(id) or replace(state.pending[id], status=status, reason=reason, log=log)
+        done.get(id)
+        or replace(state.pending[id], status=status, cause=cause, reason=reason, log=log)
         for id in state.run.planned[part]
     )
     return replace(
@@ -72,6 +72,7 @@ def as_part(state: State, folder: Path, part: str, stopped: str) -> Run:
         planned=state.run.planned,
         finished=True,
         passed=all(result.status.green for result in results),
-        reason=stopped or (last.reason if last else ""),
+        reason=stopped.text if stopped else (last or state.run).reason,
+        cause=stopped.cause if stopped else (last or state.run).cause,
         results=results,
     )

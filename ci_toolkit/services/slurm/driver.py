@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ci_toolkit.model.errors import HostError, InputError
-from ci_toolkit.model.result import Run
+from ci_toolkit.model.result import Cause, Reason, Run
 from ci_toolkit.repo.writing import write_whole, writing
 from ci_toolkit.services.slurm import client
 from ci_toolkit.services.slurm.chunks import as_part, settled, was_lost
@@ -32,7 +32,7 @@ class Driver:
         self._progress = ""
         self.signal: int | None = None
         #: Why the jobs were cancelled, if they were.
-        self.stopped = ""
+        self.stopped: Reason | None = None
 
     def drive(self, detach: bool) -> list[Run] | None:
         """The chunks as parts of one run; None if the jobs were left running."""
@@ -58,7 +58,7 @@ class Driver:
             if self.signal == signal.SIGHUP:  # A lost login is no reason to lose the work.
                 return None
             if self.signal:
-                self.stopped = f"stopped by {signal_name(self.signal)}"
+                self.stopped = Reason(Cause.SIGNAL, f"stopped by {signal_name(self.signal)}")
             if self.stopped:
                 self._cancel()
             return [
@@ -75,14 +75,14 @@ class Driver:
     def _submit_array(self, parts: Sequence[str]) -> None:
         state = self._state
         new = {part: Submission(state.rounds, index, "") for index, part in enumerate(parts)}
-        for part, attempt in new.items():
+        for part, submission in new.items():
             done = settled(self._folder, state.tries[part])
             todo = Todo(part, tuple(id for id in state.run.planned[part] if id not in done))
-            write_whole(self._folder / attempt.folder / "todo.json", msgspec.json.encode(todo))
+            write_whole(self._folder / submission.folder / "todo.json", msgspec.json.encode(todo))
         job_id = client.submit(state.sbatch_options(len(parts)), state.script(self._folder))
-        for part, attempt in new.items():
-            attempt.job_id = job_id
-            state.tries[part].append(attempt)
+        for part, submission in new.items():
+            submission.job_id = job_id
+            state.tries[part].append(submission)
         state.rounds += 1
         state.save(self._folder)
         self._say(f"submitted Slurm job {job_id}: {len(parts)} task(s)")
@@ -112,25 +112,26 @@ class Driver:
     def _take_in(self, tasks: dict[tuple[str, int], client.Task]) -> None:
         state, again = self._state, []
         queue: Counter[str] = Counter()
-        for part, attempt in self._open().items():
-            task = tasks.get((attempt.job_id, attempt.index))
+        for part, submission in self._open().items():
+            task = tasks.get((submission.job_id, submission.index))
             if task and task.hopeless:
-                self.stopped = f"Slurm job {attempt.job_id} can never start: {task.reason}"
-            self._report_jobs(attempt)
+                why = f"Slurm job {submission.job_id} can never start: {task.reason}"
+                self.stopped = Reason(Cause.ENVIRONMENT, why)
+            self._report_jobs(submission)
             if task and not task.ended:
                 pending = task.state == "PENDING"
                 queue[f"waiting ({task.reason})" if pending else task.state.lower()] += 1
                 continue
-            attempt.end = task.state if task else "gone from the queue"
+            submission.end = task.state if task else "gone from the queue"
             if self._deserves_another_try(part):
                 self._say(
-                    f"chunk {part} was lost ({attempt.end}); resubmitting what had not finished"
+                    f"chunk {part} was lost ({submission.end}); resubmitting what had not finished"
                 )
                 again.append(part)
         try:
             self._submit([] if self.stopped else again)
         except HostError as error:
-            self.stopped = str(error)
+            self.stopped = Reason(Cause.ENVIRONMENT, str(error))
         state.save(self._folder)
         progress = ", ".join(f"{count} {what}" for what, count in sorted(queue.items()))
         if progress and progress != self._progress:
@@ -143,17 +144,20 @@ class Driver:
         tries_left = len(tries) <= state.settings.resubmits
         return unfinished and tries_left and was_lost(self._folder, tries[-1])
 
-    def _report_jobs(self, attempt: Submission) -> None:
-        for result in ended_jobs(self._folder / attempt.folder):
+    def _report_jobs(self, submission: Submission) -> None:
+        for result in ended_jobs(self._folder / submission.folder):
             if result.id not in self._reported and (result.status.green or result.status.at_fault):
                 self._reported.add(result.id)
                 place = f"[{len(self._reported)}/{len(self._state.run.results)}]"
                 self._say(f"{result.status:<9} {place} {result.id}")
 
     def _cancel(self) -> None:
-        ids = {attempt.job_id for attempt in self._open().values()}
+        ids = {submission.job_id for submission in self._open().values()}
         if not ids:
             return
+        # Slurm may signal a test before its task, which then takes the test's death for a failure.
+        for submission in self._open().values():
+            submission.end = "CANCELLED"
         deadline = time.monotonic() + _CANCEL_PATIENCE
         try:
             client.cancel(ids)

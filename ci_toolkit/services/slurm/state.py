@@ -15,15 +15,18 @@ from ci_toolkit.model.config import Slurm
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Result, Run
+from ci_toolkit.parsers.released import result_with_cause
 from ci_toolkit.partition.plan import MAX_PARTS, shrinking_chunks
+from ci_toolkit.plan import Share
 from ci_toolkit.repo.reading import read_text
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.runner.execute import unstarted
-from ci_toolkit.services.slurm import TASK_VARIABLE
+from ci_toolkit.services.slurm import TASK_VARIABLE, node_name
 
 FORMAT = 1
 FILE = "slurm.json"
-CHUNKS_PER_SLOT = 4
+#: By default, there are this many chunks for each task that can run at once.
+WAVES = 4
 #: Slurm's default MaxArraySize is 1001.
 LONGEST_ARRAY = 1000
 _SPARE_SECONDS = 600
@@ -94,20 +97,20 @@ class State(msgspec.Struct, kw_only=True, dict=True):
 
 
 def new_state(
-    work: Work, settings: Slurm, slots: int, arguments: Sequence[str], run_id: str
+    work: Work, settings: Slurm, tasks_at_once: int, arguments: Sequence[str], run_id: str
 ) -> State:
     estimates = {job.id: job.est_time for job in work.jobs if job.skip is None}
-    links = {job.id: job.cell.after for job in work.jobs if job.cell}
-    slots = min(slots, settings.chunks or slots, MAX_PARTS)
-    waves = settings.chunks // slots if settings.chunks else CHUNKS_PER_SLOT
-    listed = shrinking_chunks(estimates, links, slots, waves)
+    links = {job.id: job.after for job in work.jobs}
+    tasks_at_once = min(tasks_at_once, settings.chunks or tasks_at_once, MAX_PARTS)
+    waves = settings.chunks // tasks_at_once if settings.chunks else WAVES
+    listed = shrinking_chunks(estimates, links, tasks_at_once, waves)
     longest = sum(estimates[id] for id in listed[0])
     listed[-1] += tuple(job.id for job in work.jobs if job.skip is not None)
     chunks = {f"{number + 1}/{len(listed)}": ids for number, ids in enumerate(listed)}
     setup = sum(step.timeout for job in work.setup for step in job.steps)
     minutes = math.ceil((2 * longest + setup + _SPARE_SECONDS) / 60)
     return State(
-        run=unstarted(replace(work, planned=chunks, warnings=()), run_id),
+        run=unstarted(replace(work, planned=chunks, warnings=()), run_id, node_name()),
         settings=replace(settings, time=settings.time or str(minutes)),
         cwd=str(Path.cwd()),
         command=(sys.executable, "-P", "-m", "ci_toolkit", *arguments),
@@ -127,23 +130,9 @@ def load_state(folder: Path) -> State:
     return state
 
 
-def narrowed(work: Work, task: Path) -> Work:
-    """The task's share of the whole command's work."""
+def share_of(task: Path) -> Share:
     todo = msgspec.json.decode(read_text(task / "todo.json"), type=Todo)
-    ids = set(todo.ids)
-    jobs = [job for job in work.jobs if job.id in ids]
-    if missing := ids - {job.id for job in jobs}:
-        raise InputError(
-            f"{min(missing)} is gone. Leave the checkout as it is while Slurm runs it."
-        )
-    # What an earlier try built is not waited for again.
-    cut = (
-        replace(job, cell=replace(job.cell, after=tuple(ids.intersection(job.cell.after))))
-        if job.cell
-        else job
-        for job in jobs
-    )
-    return replace(work, jobs=tuple(cut), part=todo.part, planned={todo.part: todo.ids})
+    return Share(todo.part, todo.ids)
 
 
 def ended_jobs(task: Path) -> list[Result]:
@@ -151,5 +140,5 @@ def ended_jobs(task: Path) -> list[Result]:
     results = []
     with suppress(OSError, msgspec.DecodeError), (task / "events.jsonl").open("rb") as journal:
         for line in journal:
-            results.append(msgspec.json.decode(line, type=Result))
+            results.append(result_with_cause(msgspec.json.decode(line, type=Result)))
     return results

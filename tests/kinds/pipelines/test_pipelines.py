@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_toolkit.kinds.pipelines.placeholders import fill_command
+from ci_toolkit.kinds.pipelines.jobs import fill_command
 from tests.harness import PROJECT, alive, need, overlap
 
 UNTIL = "until [ -e {source}/../../%s ]; do sleep 0.02; done"

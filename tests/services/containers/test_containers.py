@@ -18,8 +18,10 @@ import pytest
 
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.kinds.lanes.items import lane_items
 from ci_toolkit.kinds.lanes.jobs import LaneRun, lane_work
 from ci_toolkit.model.job import Device
+from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.services.containers import engine as sdk
 from ci_toolkit.services.containers.spec import Spec
 from tests.harness import PROJECT, TASKS, wait_until
@@ -250,7 +252,8 @@ def test_a_suite_runs_each_file_in_a_container_under_the_probe(repo, tpu):
 def inspected(engine, root, name, devices, env=None):
     config = load_config(root)
     run = LaneRun(name=name, lane=config.settings.lanes[name])
-    (step,) = lane_work(run, config, DevicePools("0,1", {})).jobs[0].steps
+    planned = plan(lane_items(name, run.lane, config.root, 1), PlanRequest())
+    (step,) = lane_work(run, planned, config, DevicePools("0,1", {})).jobs[0].steps
     spec = msgspec.json.decode(step.argv[-2], type=Spec).holding(devices)
     id = sdk.create(engine, spec, "inspected", env or {}, {})
     details = engine.inspect_container(id)

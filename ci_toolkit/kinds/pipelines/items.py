@@ -1,12 +1,13 @@
-"""Lays out example x arch x mode, and picks among the cells. Pure."""
+"""Lays out example x arch x mode as cells, and makes an item of each. Pure."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
 from ci_toolkit.model.config import Example, Pipeline, PipelineStep
 from ci_toolkit.model.errors import InputError, nearest
-from ci_toolkit.partition import Plan, partition_linked
+from ci_toolkit.model.item import Item
+from ci_toolkit.model.result import Cause, Reason
 
 
 class LaidOutCell(NamedTuple):
@@ -54,21 +55,22 @@ def lay_out(
     return cells
 
 
-def with_needed(cells: Mapping[str, LaidOutCell], ids: Collection[str]) -> dict[str, LaidOutCell]:
-    """Those cells, and the ones whose builds they wait for."""
-    chosen, fresh = set(ids), set(ids)
-    while fresh := {needed for id in fresh for needed in cells[id].after} - chosen:
-        chosen |= fresh
-    return {id: cell for id, cell in cells.items() if id in chosen}
-
-
-def split(cells: Mapping[str, LaidOutCell], count: int) -> Plan:
-    """Cells that wait for one another stay in one part."""
-    estimates = {id: cell.example.est_time for id, cell in cells.items()}
-    links = {id: cell.after for id, cell in cells.items()}
-    return partition_linked(
-        estimates, links, count, [id for id, cell in cells.items() if cell.skip]
-    )
+def cell_items(name: str, cells: Mapping[str, LaidOutCell], unchanged: Reason | None) -> list[Item]:
+    """`unchanged` says why the whole pipeline need not run."""
+    return [
+        Item(
+            id=id,
+            path=cell.folder,
+            est_time=cell.example.est_time,
+            suite=name,
+            backend=cell.mode,
+            step_times=tuple(cell.example.est_time / len(cell.steps) for _ in cell.steps),
+            after=cell.after,
+            skip=unchanged or (Reason(Cause.UNSUPPORTED, cell.skip) if cell.skip else None),
+            weightless=bool(cell.skip),
+        )
+        for id, cell in cells.items()
+    ]
 
 
 def _narrowed(what: str, wanted: Sequence[str], known: Sequence[str]) -> list[str]:

@@ -1,74 +1,84 @@
-"""Turns what the user named, suites or files, into registrations under their job ids."""
+"""Turns what the user named, suites or files, into items."""
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.item import Item
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.partition import Plan, partition
+from ci_toolkit.model.result import Reason
 from ci_toolkit.registry import scan, scan_files
-from ci_toolkit.registry.select import in_suite, matches_keyword, of_one_backend, select_suite
+from ci_toolkit.registry.select import in_suite, of_one_backend, select_suite, why_skipped
 
 
-class Wanted(Struct, frozen=True, kw_only=True):
+class Targets(Struct, frozen=True, kw_only=True):
     suites: Sequence[str] = ()
     files: Sequence[str] = ()
     backend: str | None = None
     nightly: bool = False
-    keyword: str | None = None
     strict: bool = False
 
 
-class Chosen(Struct, frozen=True):
+class SuiteFiles(Struct, frozen=True):
     name: str
     by_id: dict[str, Registration]
     #: Files whose rerun command must name the suite and backend.
     ambiguous: set[str]
     notes: tuple[str, ...]
 
-    def plan(self, parts: int) -> Plan:
-        # Only `disabled` counts. A skip that depends on the runner must not move other files.
-        idle = [id for id, chosen in self.by_id.items() if chosen.disabled is not None]
-        return partition({id: chosen.est_time for id, chosen in self.by_id.items()}, parts, idle)
+    def items(
+        self,
+        runner_label: str | None = None,
+        unchanged: Callable[[str], Reason | None] = lambda suite: None,
+    ) -> list[Item]:
+        """`unchanged` says why a whole suite need not run."""
+        return [
+            Item(
+                id=id,
+                path=r.file,
+                est_time=r.est_time,
+                suite=r.suite,
+                backend=r.backend,
+                step_times=(r.est_time,),
+                skip=why_skipped(r, runner_label) or unchanged(r.suite),
+                # A skip that depends on the runner or on a diff must not move other files.
+                weightless=r.disabled is not None,
+            )
+            for id, r in self.by_id.items()
+        ]
 
 
-def choose(config: Config, wanted: Wanted) -> Chosen:
+def find_files(config: Config, targets: Targets) -> SuiteFiles:
     notes: list[str] = []
-    if wanted.files:
-        files = list(dict.fromkeys(_relative(file, config.root) for file in wanted.files))
+    if targets.files:
+        files = list(dict.fromkeys(_relative(file, config.root) for file in targets.files))
         everything = scan_files(config.root, files).checked()
-        picked = [r for file in files for r in _of_file(file, everything, config, wanted)]
+        picked = [r for file in files for r in _of_file(file, everything, config, targets)]
     else:
         registry = config.settings.registry
-        everything = scan(config.root, registry).checked(wanted.strict or registry.strict)
-        suites = dict.fromkeys(in_suite(everything, name)[0].suite for name in wanted.suites)
+        everything = scan(config.root, registry).checked(targets.strict or registry.strict)
+        suites = dict.fromkeys(in_suite(everything, name)[0].suite for name in targets.suites)
         picked = [
-            r for suite in suites for r in _of_suite(suite, everything, config, wanted, notes)
+            r for suite in suites for r in _of_suite(suite, everything, config, targets, notes)
         ]
     name = "+".join(dict.fromkeys(r.suite for r in picked if r.suite)) or "files"
     times_picked = Counter(r.file for r in picked)
     by_id = {r.file if times_picked[r.file] == 1 else f"{r.file}@{r.suite}": r for r in picked}
-    if wanted.keyword is not None:
-        by_id = {id: r for id, r in by_id.items() if matches_keyword(id, wanted.keyword)}
-        if not by_id:
-            raise InputError(
-                f"-k {wanted.keyword!r} matches no file of {name}. See `ci-toolkit list`."
-            )
     ambiguous = {file for file, count in Counter(r.file for r in everything).items() if count > 1}
-    return Chosen(name, by_id, ambiguous, tuple(notes))
+    return SuiteFiles(name, by_id, ambiguous, tuple(notes))
 
 
 def _of_suite(
-    name: str, everything: list[Registration], config: Config, wanted: Wanted, notes: list[str]
+    name: str, everything: list[Registration], config: Config, targets: Targets, notes: list[str]
 ) -> list[Registration]:
     suite = config.settings.suite(name)
-    nightly = wanted.nightly or suite.nightly
-    selection = select_suite(everything, name, wanted.backend or suite.backend, nightly)
+    nightly = targets.nightly or suite.nightly
+    selection = select_suite(everything, name, targets.backend or suite.backend, nightly)
     if selection.left_out:
         kind = "that are not nightly" if nightly else "that run only with --nightly"
         notes.append(f"{name}: left out {selection.left_out} file(s) {kind}")
@@ -76,20 +86,20 @@ def _of_suite(
 
 
 def _of_file(
-    file: str, everything: list[Registration], config: Config, wanted: Wanted
+    file: str, everything: list[Registration], config: Config, targets: Targets
 ) -> list[Registration]:
     own = [r for r in everything if r.file == file]
     if not own:
         raise InputError(
             f'{file} is not registered. Add register_cuda_ci(est_time=60, suite="…") to it.'
         )
-    if not (inside := [r for r in own if not wanted.suites or r.suite in wanted.suites]):
+    if not (inside := [r for r in own if not targets.suites or r.suite in targets.suites]):
         suites = ", ".join(r.suite for r in own)
         raise InputError(f"{file} is registered in {suites}. Change or drop --suite.")
-    if wanted.backend is None:
+    if targets.backend is None:
         usual = [r for r in inside if config.settings.suite(r.suite).backend in (None, r.backend)]
         inside = [r for r in usual if r.suite] or inside
-    return of_one_backend(inside, wanted.backend, file)
+    return of_one_backend(inside, targets.backend, file)
 
 
 def _relative(file: str, root: Path) -> str:

@@ -1,4 +1,4 @@
-"""Splits a lane by test file, from a committed file of durations."""
+"""Makes an item of each of a lane's test files, weighed by a committed file of durations."""
 
 import os
 import statistics
@@ -10,8 +10,8 @@ import msgspec
 
 from ci_toolkit.model.config import Lane, Registry
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Case
-from ci_toolkit.partition import Plan, partition
 from ci_toolkit.registry.candidates import candidate_files
 from ci_toolkit.repo.reading import read_text
 from ci_toolkit.repo.writing import write_whole
@@ -24,12 +24,20 @@ class _Ours(msgspec.Struct):
     files: dict[str, float]
 
 
-def split(lane: Lane, folder: Path, count: int) -> Plan:
-    """Parts of files, named from the lane's folder. One with no duration counts as average."""
+def lane_items(name: str, lane: Lane, root: Path, parts: int) -> list[Item]:
+    """Files are named from the lane's folder, and one with no duration counts as average.
+
+    A lane that is not split is one item, since only pytest need know its files.
+    """
+    folder = root / lane.cwd
+    if not folder.is_dir():
+        raise InputError(f"lane {name}: cwd {lane.cwd!r} is not a folder in {root}.")
+    if parts == 1:
+        return [Item(id=name, path=".", est_time=0)]
     files = _test_files(lane, folder)
     known = _by_file(read_durations(folder / lane.durations).items(), files)
     average = statistics.fmean(known.values()) if known else 1.0
-    return partition({file: known.get(file, average) for file in files}, count)
+    return [Item(id=file, path=file, est_time=known.get(file, average)) for file in files]
 
 
 def read_durations(path: Path) -> dict[str, float]:

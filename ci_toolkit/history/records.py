@@ -1,0 +1,43 @@
+"""What the history knows about one run of one job."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ci_toolkit.model.item import Item
+from ci_toolkit.model.result import Result, Run, Status
+
+
+class Key(NamedTuple):
+    job: str
+    suite: str
+    backend: str
+
+
+class Record(NamedTuple):
+    run_id: str
+    started: str
+    status: Status
+    duration_s: float
+    #: Seconds times devices held, over all attempts.
+    device_s: float
+    #: The seconds of each step of the last attempt.
+    steps: list[float]
+
+
+#: Each job's records, newest first.
+Records = Mapping[Key, Sequence[Record]]
+
+
+def key_of(job: Item | Result) -> Key:
+    return Key(job.id.removesuffix(f"@{job.suite}"), job.suite, job.backend)
+
+
+def record_of(run: Run, result: Result) -> Record:
+    device_s = sum(
+        step.duration_s * len(step.slots) / step.seats
+        for step in result.steps
+        if step.pool == result.backend != "cpu"
+    )
+    steps = [step.duration_s for step in result.steps if step.attempt == result.attempts]
+    run_id = result.run_id or run.run_id
+    return Record(run_id, run.started, result.status, result.duration_s, device_s, steps)

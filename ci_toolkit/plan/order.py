@@ -1,0 +1,87 @@
+"""The last stage of a plan: in which order should the items start? Pure.
+
+Orders are tried out on outlines, which are jobs that say what they need and have no command yet.
+"""
+
+import heapq
+import statistics
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from ci_toolkit.history import Records, key_of
+from ci_toolkit.model.item import Item
+from ci_toolkit.model.job import Job, Pool, Step
+from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
+
+#: With more jobs than this the order hardly matters, and trying several would be felt.
+MOST_TO_SIMULATE = 600
+_RECENT_PASSES = 5
+
+
+def with_measured_times(items: Sequence[Item], records: Records) -> list[Item]:
+    """The items, with each step's estimate replaced by the median of its recent passes."""
+
+    def measured(item: Item) -> Item:
+        passes = [
+            record.steps
+            for record in records.get(key_of(item), ())
+            if record.status.succeeded and len(record.steps) == len(item.step_times)
+        ]
+        medians = map(statistics.median, zip(*passes[:_RECENT_PASSES], strict=True))
+        return replace(item, step_times=tuple(medians)) if passes else item
+
+    return [measured(item) for item in items]
+
+
+def longest_first(
+    jobs: Sequence[Job], pools: Sequence[Pool], limit: int | None = None
+) -> list[Job]:
+    """Exclusive jobs first, while the host is empty anyway; then the longest.
+
+    Jobs that share a lock run in a row, so each counts as long as what is left of that row.
+    Where widths differ, width may count too, if that is expected to end sooner.
+    """
+    length = {job.id: sum(step.est_time for step in job.steps) for job in jobs}
+    rows: dict[str, float] = {}
+    for job in sorted(jobs, key=lambda job: (length[job.id], job.id)):
+        rows.update({name: rows.get(name, 0) + length[job.id] for name in job.locks})
+        length[job.id] = max((rows[name] for name in job.locks), default=length[job.id])
+    width = {job.id: max((step.width for step in job.steps), default=0) for job in jobs}
+
+    def ordered(power: float) -> list[Job]:
+        weight = {id: length[id] * width[id] ** power for id in length}
+        return sorted(jobs, key=lambda job: (not job.exclusive, -weight[job.id], job.id))
+
+    if len(set(width.values()) - {0}) < 2 or len(jobs) > MOST_TO_SIMULATE:
+        return ordered(0)
+    return min(map(ordered, (0, 0.5, 1, 2, 8)), key=lambda order: simulate(order, pools, limit))
+
+
+def simulate(
+    jobs: Sequence[Job],
+    pools: Sequence[Pool],
+    limit: int | None = None,
+    duration: Callable[[Job, Step], float] = lambda job, step: step.est_time,
+) -> float:
+    """The wall time that the scheduler gives these jobs, in this order, if all pass."""
+    scheduler = Scheduler(pools, limit)
+    for rank, job in enumerate(jobs):
+        if job.steps:
+            scheduler.submit(Ready(rank, job, 0))
+    now = 0.0
+    running: list[tuple[float, float, Start]] = []
+    while True:
+        while start := scheduler.next(now):
+            scheduler.started(start, now)
+            ready = start.ready
+            heapq.heappush(running, (now + duration(ready.job, ready.step), ready.rank, start))
+        if not running:
+            return now
+        now, _, start = heapq.heappop(running)
+        scheduler.ended(start)
+        ready = start.ready
+        if ready.position + 1 < len(ready.job.steps):
+            scheduler.submit(ready._replace(position=ready.position + 1))
+        else:
+            scheduler.finished(ready.job, passed=True)

@@ -1,0 +1,95 @@
+"""The one `plan()`, for suites, lanes and pipelines. It does no I/O of its own.
+
+Only the items and the request decide the parts, so every host makes the same ones. The history and
+the host's devices act after the split.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ci_toolkit.history import Records
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.item import Item
+from ci_toolkit.partition import Part, Plan, partition_linked
+from ci_toolkit.plan.order import with_measured_times
+from ci_toolkit.plan.reuse import failed_last_time
+from ci_toolkit.plan.select import select, with_awaited
+
+#: Gives the ids of a part's items in the order in which they should start.
+Order = Callable[[Sequence[Item]], Sequence[str]]
+
+
+class Share(NamedTuple):
+    """Items that another process has planned for this one, under a part name of its own."""
+
+    part: str
+    ids: tuple[str, ...]
+
+
+class PlanRequest(Struct, frozen=True, kw_only=True):
+    keyword: str | None = None
+    paths: Collection[str] = ()
+    #: The error to give if `keyword` and `paths` leave no item.
+    if_none: str = "nothing is selected."
+    part: Part = Part()
+    failed: bool = False
+    share: Share | None = None
+
+
+class RunPlan(Struct, frozen=True):
+    #: What this run does, in the order in which it should start.
+    items: tuple[Item, ...]
+    part: str
+    #: The ids of every part, which `merge` checks the results against.
+    planned: dict[str, tuple[str, ...]]
+    partition: Plan
+
+
+def plan(
+    items: Sequence[Item],
+    request: PlanRequest,
+    records: Records | None = None,
+    order: Order | None = None,
+) -> RunPlan:
+    selected = select(items, request.keyword, request.paths)
+    if not selected:
+        raise InputError(request.if_none)
+    partition = split(selected, request.part.count)
+    part, planned = str(request.part), partition.parts
+    own = _with_ids(selected, planned[part])
+    if share := request.share:
+        part, planned, own = share.part, {share.part: share.ids}, _share_of(own, share)
+    elif request.failed:
+        own = with_awaited(own, failed_last_time(selected, records or {}) & set(planned[part]))
+    own = with_measured_times(own, records or {})
+    return RunPlan(tuple(_with_ids(own, order(own)) if order else own), part, planned, partition)
+
+
+def split(items: Sequence[Item], count: int) -> Plan:
+    """Items that wait for one another stay in one part."""
+    return partition_linked(
+        {item.id: item.est_time for item in items},
+        {item.id: item.after for item in items if item.after},
+        count,
+        [item.id for item in items if item.weightless],
+    )
+
+
+def _with_ids(items: Sequence[Item], ids: Sequence[str]) -> list[Item]:
+    by_id = {item.id: item for item in items}
+    return [by_id[id] for id in ids]
+
+
+def _share_of(items: Sequence[Item], share: Share) -> list[Item]:
+    ids = set(share.ids)
+    if missing := ids - {item.id for item in items}:
+        raise InputError(f"{min(missing)} is gone. Leave the checkout as it is while it is run.")
+    # What an item waits for outside the share has been done by an earlier process.
+    return [
+        replace(item, after=tuple(id for id in item.after if id in ids))
+        for item in items
+        if item.id in ids
+    ]
