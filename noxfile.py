@@ -1,4 +1,6 @@
 import sys
+import tomllib
+from pathlib import Path
 
 import nox
 
@@ -20,3 +22,13 @@ def lint(session):
 def tests(session):
     """Run the toolkit's own tests."""
     session.run(sys.executable, "-m", "pytest", "-n", "4", "--dist", "loadgroup", *session.posargs)
+
+
+@nox.session(default=False)
+def lowest(session):
+    """Run the front-end and selection tests on the lowest version of each dependency."""
+    declared = tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]
+    pinned = [requirement.replace(">=", "==") for requirement in declared]
+    session.install("-q", "-e", ".", *pinned, "hypothesis", "pytest-xdist==3.6.1")
+    tests = ["commands/test_front_ends.py", "kinds/suites", "plan", "repo", "config", "released"]
+    session.run("pytest", "-q", "-n", "4", *(f"tests/{path}" for path in tests), *session.posargs)

@@ -18,6 +18,7 @@ BIN = Path(sys.executable).parent
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data is not here")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="promised on Linux only")
 
+MAIN = "\nif __name__ == '__main__':\n    "
 NOXFILE = "from ci_toolkit.nox import add_sessions\nadd_sessions()\n"
 TASKS = "from ci_toolkit.invoke import collection\nns = collection()\n"
 

@@ -5,6 +5,7 @@ import inspect
 import re
 import shutil
 import sys
+import tomllib
 
 import pytest
 
@@ -147,3 +148,10 @@ def test_links_lead_somewhere_and_every_page_and_command_is_listed():
         ), page
         assert page == PAGES[0] or f"docs/{page.name}" in readme
     assert all(f"`{name}" in (PROJECT / "docs/commands.md").read_text() for name in SUMMARIES)
+
+
+def test_the_architecture_page_gives_the_layers_that_the_linter_holds():
+    project = tomllib.loads((PROJECT / "pyproject.toml").read_text())
+    layers = project["tool"]["importlinter"]["contracts"][0]["layers"]
+    rows = re.findall(r"(?m)^\| (`.*?) \|", section("architecture.md", "## Layers", "## "))
+    assert [row.replace("`", "").replace(",", " |") for row in rows] == layers

@@ -1,13 +1,11 @@
 """Opens files, folders, .gz and .zip as streams of blocks, within limits. Nothing is unpacked."""
 
-import codecs
 import gzip
 import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -41,21 +39,6 @@ def inputs(path: Path) -> Iterator[Input]:
                 yield from _unpacked(whole, stream, _Allowance(str(file)), 0)
         except _DAMAGE as error:
             raise _unreadable(str(file), error) from error
-
-
-def as_utf8(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Without a BOM, and re-encoded if it is UTF-16."""
-    rest = iter(blocks)
-    head = b""
-    while len(head) < 4 and (more := next(rest, None)) is not None:
-        head += more
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head.startswith((b"<\0", b"\0<")):
-        encoding = "utf-16-le" if head[0] else "utf-16-be"
-    else:
-        return chain([head.removeprefix(codecs.BOM_UTF8)], rest)
-    return (text.encode() for text in codecs.iterdecode(chain([head], rest), encoding, "replace"))
 
 
 class _Allowance:

@@ -1,8 +1,10 @@
 """Reads JUnit XML as it is really written. Streams, and refuses to expand entities."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import NoReturn
 from xml.parsers import expat
@@ -26,7 +28,6 @@ _CONTROL = bytes(set(range(32)) - set(b"\t\n\r"))
 _FORBIDDEN_REFERENCE = re.compile(
     rb"&#(?:x0*(?:[0-8bcef]|1[0-9a-f]|fff[ef]|d[89a-f]..)|0*(?:[0-8]|1[124-9]|2[0-9]|3[01]));", re.I
 )
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*?encoding\s*=\s*["']([\w.-]+)""")
 
 
 def read_junit(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
@@ -48,9 +49,10 @@ def read_junit(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
 def _repaired(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """UTF-8 without the characters that test output brings and XML forbids."""
     rest = iter(blocks)
-    head = next(rest, b"").lstrip()
+    head = next(rest, b"")
     held = b""
-    for text in codecs.iterdecode(chain([head], rest), _encoding(head), "replace"):
+    texts = codecs.iterdecode(chain([head], rest), _encoding(head), "replace")
+    for text in chain([next(texts, "").lstrip()], texts):
         piece = held + text.replace("\uffff", "").replace("\ufffe", "").encode()
         cut = piece.rfind(b"&", -12)
         piece, held = (piece, b"") if cut < 0 else (piece[:cut], piece[cut:])
@@ -59,13 +61,18 @@ def _repaired(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _encoding(head: bytes) -> str:
-    declared = _DECLARED.match(head)
-    try:
-        name = declared[1].decode() if declared else "utf-8"
-        # A file that says UTF-16 has been re-encoded by now, by us or by an editor.
-        return name if "<".encode(name) == b"<" else "utf-8"
-    except (LookupError, UnicodeError):
-        return "utf-8"
+    """An editor or a shell may save a report as UTF-8 or UTF-16 and leave its declaration as it is.
+
+    So the first bytes tell those apart, as they do for JSON, and expat reads any other encoding
+    from the declaration.
+    """
+    saved_as, declared = json.detect_encoding(head), []
+    parser = expat.ParserCreate("utf-8")
+    parser.XmlDeclHandler = lambda _, name, __: declared.append(codecs.lookup(name or "utf-8").name)
+    with suppress(expat.ExpatError, LookupError):
+        parser.Parse(head.lstrip().partition(b">")[0] + b">")
+    legacy = [name for name in declared if saved_as == "utf-8" and not name.startswith("utf")]
+    return legacy[0] if legacy else saved_as
 
 
 class _Suite(Struct):

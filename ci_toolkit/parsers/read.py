@@ -9,13 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.model.result import Case, Counts
-from ci_toolkit.parsers.inputs import as_utf8, inputs
+from ci_toolkit.parsers.inputs import inputs
 from ci_toolkit.parsers.junit import read_junit
 from ci_toolkit.parsers.log import read_log
 from ci_toolkit.parsers.records import ForeignFile, Record, Timing
 from ci_toolkit.parsers.results import read_results
+from ci_toolkit.repo.reading import as_utf8
 
-_XML = re.compile(rb"\s*<(?:\?xml|!--|!DOCTYPE|(?:\w+:)?test(?:suite|case))")
+_XML = re.compile(rb"[\xef\xbb\xbf\xfe\xff]*\s*<(?:\?xml|!--|!DOCTYPE|(?:\w+:)?test(?:suite|case))")
 _RESULTS = re.compile(rb'\s*\{(?=.*"(?:format|run_id|results)"\s*:)\s*"', re.S)
 #: In GitHub's log archives: "3_job name.txt", or "job name/3_step name.txt".
 _STEP_LOG = re.compile(r"([^/:]+)/\d+_[^/]*\.txt$")
@@ -65,14 +66,21 @@ def read_records(
 
 
 def read_stream(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
-    text = as_utf8(blocks)
-    head = next(text, b"")
-    whole = chain([head], text)
-    if _XML.match(head):
-        return read_junit(name, whole)
+    start, rest = _peek(blocks)
+    # XML may state its own encoding, so its parser gets the bytes. In UTF-16 every other one is 0.
+    if _XML.match(start.replace(b"\0", b"")):
+        return read_junit(name, rest)
+    head, whole = _peek(as_utf8(rest))
     if _RESULTS.match(head[:4096]) and not re.match(rb"[^\n]*\}\r?\n\s*\S", head):
         return read_results(name, whole)
     return read_log(name, whole)
+
+
+def _peek(blocks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The first block, and the whole stream."""
+    rest = iter(blocks)
+    first = next(rest, b"")
+    return first, chain([first], rest)
 
 
 def _job_of(name: str) -> str | None:

@@ -8,9 +8,10 @@ import msgspec
 
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import RESULTS_FORMAT, Run
-from ci_toolkit.parsers.inputs import as_utf8, inputs
+from ci_toolkit.parsers.inputs import inputs
 from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch
 from ci_toolkit.parsers.released import run_with_causes
+from ci_toolkit.repo.reading import as_utf8
 
 LARGEST = 2**30
 

@@ -35,7 +35,7 @@ def read_markers(file: str, data: bytes) -> tuple[list[Registration], list[Findi
         return [], []
     try:
         source = Source(data)
-    except (LookupError, UnicodeError) as error:
+    except (SyntaxError, LookupError, UnicodeError) as error:
         fix = "Correct the coding line, or save the file as UTF-8."
         return [], [Finding(file, 1, f"cannot decode the file: {error}.", fix)]
     if len(source.text) != len(data):

@@ -1,18 +1,17 @@
 """A source file as Python reads it: BOM, coding line and any line ending."""
 
 import codecs
+import io
 import re
+import tokenize
 
-_CODING = re.compile(
-    rb"(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n?|\n))??[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)"
-)
 _LONE_CR = re.compile(rb"\r(?!\n)")
 
 
 class Source:
     """The file's text in UTF-8, and the way back from its offsets to the file's own.
 
-    Raises LookupError or UnicodeError where the coding line is wrong.
+    Raises SyntaxError, LookupError or UnicodeError where the coding line is wrong.
     """
 
     __slots__ = ("_bom", "_coding", "text")
@@ -33,9 +32,7 @@ class Source:
 
 
 def _foreign_coding(data: bytes) -> str | None:
-    declared = _CODING.match(data)
-    if not declared:
-        return None
-    # Python drops the line-ending suffix that Emacs adds.
-    name = re.sub(r"-(unix|dos|mac)$", "", declared[1].decode().lower())
-    return None if codecs.lookup(name).name.startswith("utf-8") else name
+    # tokenize refuses a first line that is not UTF-8, even where the second names the encoding.
+    text = io.TextIOWrapper(io.BytesIO(data), "latin-1")
+    name = tokenize.detect_encoding(lambda: text.readline().encode())[0]
+    return None if codecs.lookup(name).name == "utf-8" else name

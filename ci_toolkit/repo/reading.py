@@ -2,9 +2,19 @@
 
 import codecs
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import webencodings
+
 from ci_toolkit.model.errors import InputError
+
+#: Older Windows editors save an accent as one byte, which is not valid UTF-8.
+_AS_WINDOWS_1252 = "ci-toolkit-windows-1252"
+codecs.register_error(
+    _AS_WINDOWS_1252,
+    lambda e: (e.object[e.start : e.end].decode("cp1252", "replace"), e.end),  # type: ignore[union-attr]
+)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -19,12 +29,13 @@ def read_text(path: Path) -> str:
 
 
 def decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace")
+    """UTF-8, or what a byte order mark says."""
+    return str(webencodings.decode(data, "utf-8", _AS_WINDOWS_1252)[0])
+
+
+def as_utf8(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same for a stream of any length."""
+    return map(str.encode, webencodings.iter_decode(blocks, "utf-8")[0])
 
 
 def tail(path: Path, lines: int, most_bytes: int = 64 * 1024) -> str:

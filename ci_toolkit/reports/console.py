@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ci_toolkit.reports.live import LiveProgress
 
 HEARTBEAT = 60.0
-#: With several slots a log is shown when its step ends. Of a longer one, this much of its end.
+#: When steps run side by side, each log is shown as its step ends, but at most this much of it.
 _MOST_REPLAYED = 4 * 2**20
 _LINES_ON_STOP = 100
 

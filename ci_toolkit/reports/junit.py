@@ -1,13 +1,12 @@
 """Writes junit.xml: a testsuite for each job, so that no red job can look green there."""
 
-import html
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ci_toolkit.model.result import Case, Counts, Result, Run
 from ci_toolkit.repo.reading import tail
-from ci_toolkit.repo.writing import replacing
+from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.reports.text import printable
 
 _ELEMENTS = {"failed": "failure", "error": "error", "skipped": "skipped"}
@@ -17,48 +16,48 @@ _TAIL_LINES = 50
 def write_junit(run: Run, out: Path) -> None:
     suites = [(result, result.reported_cases()) for result in run.results]
     totals = _totals(Counts.of(case for _, cases in suites for case in cases))
-    with replacing(out / "junit.xml") as stream:
-        head = f'<testsuites name="{_text(run.name)}" {totals} time="{run.duration_s}">'
-        stream.write(f'<?xml version="1.0" encoding="UTF-8"?>\n{head}\n'.encode())
-        for result, cases in suites:
-            stream.write("\n".join(_suite(run, result, cases, out)).encode())
-        stream.write(b"</testsuites>\n")
+    root = Element("testsuites", {"name": printable(run.name), **totals}, time=str(run.duration_s))
+    root.extend([_suite(run, result, cases, out) for result, cases in suites])
+    write_whole(out / "junit.xml", tostring(root, "unicode", xml_declaration=True).encode())
 
 
-def _suite(run: Run, result: Result, cases: list[Case], out: Path) -> Iterator[str]:
-    name = _text(result.id)
-    file = f' file="{_text(result.file)}"' if result.file else ""
-    yield (
-        f'<testsuite name="{name}"{file} {_totals(Counts.of(cases))} time="{result.duration_s}" '
-        f'timestamp="{_text(run.started[:19])}" hostname="{_text(result.host or run.host)}">'
+def _suite(run: Run, result: Result, cases: list[Case], out: Path) -> Element:
+    name, file = printable(result.id), {"file": printable(result.file)} if result.file else {}
+    suite = Element(
+        "testsuite",
+        {"name": name, **file, **_totals(Counts.of(cases))},
+        time=str(result.duration_s),
+        timestamp=printable(run.started[:19]),
+        hostname=printable(result.host or run.host),
     )
-    yield _properties(result.suite, result.backend, result.status, result.run_id or run.run_id)
+    suite.append(
+        _properties(result.suite, result.backend, result.status, result.run_id or run.run_id)
+    )
     for case in cases:
-        head = f'testcase classname="{name}" name="{_text(case.id)}"{file} time="{case.duration_s}"'
-        if element := _ELEMENTS.get(case.status):
-            message = _text(case.message)
-            first_line = message.partition("\n")[0]
-            yield f'<{head}><{element} message="{first_line}">{message}</{element}></testcase>'
-        else:
-            yield f"<{head}/>"
+        names = {"classname": name, "name": printable(case.id), **file}
+        element = SubElement(suite, "testcase", names, time=str(case.duration_s))
+        element.tail = "\n"
+        if tag := _ELEMENTS.get(case.status):
+            message = printable(case.message)
+            SubElement(element, tag, message=message.partition("\n")[0]).text = message
     if result.log and result.status.at_fault:
-        yield f"<system-out>{_text(tail(out / result.log, _TAIL_LINES))}</system-out>"
-    yield "</testsuite>\n"
+        SubElement(suite, "system-out").text = printable(tail(out / result.log, _TAIL_LINES))
+    return suite
 
 
 @lru_cache(maxsize=1024)
-def _properties(*values: str) -> str:
+def _properties(*values: str) -> Element:
     """What makes a suite a sample for update-est-times."""
-    facts = zip(("suite", "backend", "status", "run"), map(_text, values), strict=True)
-    listed = (f'<property name="ci_toolkit.{key}" value="{value}"/>' for key, value in facts)
-    return f"<properties>{''.join(listed)}</properties>"
+    properties = Element("properties")
+    for name, value in zip(("suite", "backend", "status", "run"), values, strict=True):
+        SubElement(properties, "property", name=f"ci_toolkit.{name}", value=printable(value))
+    return properties
 
 
-def _totals(counts: Counts) -> str:
-    tests = counts.passed + counts.failed + counts.error + counts.skipped
-    red = f'failures="{counts.failed}" errors="{counts.error}"'
-    return f'tests="{tests}" {red} skipped="{counts.skipped}"'
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+def _totals(counts: Counts) -> dict[str, str]:
+    return {
+        "tests": str(counts.passed + counts.failed + counts.error + counts.skipped),
+        "failures": str(counts.failed),
+        "errors": str(counts.error),
+        "skipped": str(counts.skipped),
+    }

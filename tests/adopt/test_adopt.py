@@ -12,11 +12,9 @@ from ci_toolkit.commands import SUMMARIES
 from ci_toolkit.history import History
 from ci_toolkit.model.result import Status
 from ci_toolkit.registry.markers import read_markers
-from tests.harness import PROJECT
+from tests.harness import MAIN, PROJECT
 from tests.reports.runs import result, run_of
 from tests.stand_ins.nvidia import NVIDIA_SMI
-
-MAIN = "\nif __name__ == '__main__':\n    "
 
 
 @pytest.fixture

@@ -43,7 +43,11 @@ def test_public_reports_give_their_expected_counts():
         ("UTF-8", "utf-16"),
         ("UTF-16", "utf-16-be"),
         ("UTF-16", "utf-8"),
+        ("UTF-16", "utf-16-le"),
         ("ISO-8859-1", "latin-1"),
+        ("ISO-8859-1", "utf-16"),
+        ("GBK", "gbk"),
+        ("no-such-encoding", "utf-8"),
     ],
 )
 def test_reports_are_read_as_they_are_really_written(

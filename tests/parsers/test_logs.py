@@ -65,7 +65,12 @@ def test_pytest_output_gives_the_same_counts_in_every_style(repo, flags):
     repo.write("my tests/test_a.py", PYTEST)
     repo.write("test_broken.py", "import absent_module")
     text = output_of(repo, "pytest", "--continue-on-collection-errors", *flags.split())
-    for content in (text.encode(), actions_log(*text.splitlines()), text.encode("utf-16")):
+    for content in (
+        b"\0" * 9 + b"\n" + text.encode(),
+        text.encode(),
+        actions_log(*text.splitlines()),
+        text.encode("utf-16"),
+    ):
         parsed = parse(repo.write("log", content))
         assert parsed.counts == Counts(passed=3, failed=1, error=2, skipped=2), text
     named = {case.id: case.status for case in parsed.cases}

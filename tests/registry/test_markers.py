@@ -62,6 +62,9 @@ def test_every_dialect_is_read():
         "try:\n  import x\nexcept E:\n  def register_cuda_ci(*a, **k): ...\n" + CALL,
         "try:\n  import x\nexcept E:\n  register_cuda_ci = print\n" + CALL,
         "unregister_cuda_ci(x)\nregister_cuda_ci_later(x)\n\f" + CALL,
+        b"# caf\xe9\n# -*- coding: latin-1-dos -*-\n" + CALL.encode(),
+        b"# caf\xe9, with no coding line\n" + CALL.encode(),
+        b"# a comment\rx = 1\rdict(encoding=other)\r" + CALL.encode(),
         # Syntax of Python 3.12 to 3.14.
         "type A[T] = list[T]\ndef f[T](x: T): ...\n" + CALL,
         'x = f"{d["#"]} {"\'"} {y:{"("}>4}"\n' + CALL,

@@ -1,8 +1,11 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_toolkit.model.job import Job, Pool, Step
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.job import Group, Job, Pool, Step, Work
 from ci_toolkit.plan.order import longest_first, simulate
+from ci_toolkit.runner import execute
 from ci_toolkit.runner.scheduler import Ready, Scheduler
 
 
@@ -108,3 +111,27 @@ def test_a_row_of_locked_files_starts_early():
     pool = Pool.of_slots("p", 2)
     jobs = [job(n, 5) for n in range(2)] + [job(f"l{n}", 2, locks=("port",)) for n in range(5)]
     assert simulate(longest_first(jobs, [pool]), [pool]) == 10
+
+
+def test_a_job_waits_for_others_and_a_group_keeps_to_its_limit():
+    group = Group("servers", 2)
+    jobs = [job("late", 1, after=("a", "c")), *(job(id, 5, group=group) for id in "abc")]
+    started = play(jobs, Pool.of_slots("p", 4), {j.id: j.est_time for j in jobs})
+    assert {id: at for id, (at, _) in started.items()} == {"a": 0, "b": 0, "c": 5, "late": 10}
+
+
+@pytest.mark.parametrize(
+    ("after", "words"),
+    [("nobody", "'nobody', which is no job"), ("a", "a waits for b waits for a")],
+)
+def test_a_wait_that_could_never_end_is_refused(tmp_path, after, words):
+    jobs = (job("a", 1, after=("b",)), job("b", 1, after=(after,)))
+    with pytest.raises(InputError, match=words):
+        execute(Work(name="w", jobs=jobs, pools=(Pool.of_slots("p", 1),)), tmp_path)
+
+
+def test_a_job_that_waits_for_a_skipped_one_is_cancelled(tmp_path):
+    jobs = (job("a", 1, skip="off"), job("b", 1, after=("a",)), job("c", 1, after=("b",)))
+    work = Work(name="w", jobs=jobs, pools=(Pool.of_slots("p", 1),))
+    run = execute(work, tmp_path, env={"CI_TOOLKIT_LEASE_DIR": str(tmp_path)}).run
+    assert [result.cause for result in run.results] == ["other", *["dependency_failed"] * 2]

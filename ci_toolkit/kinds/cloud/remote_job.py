@@ -1,12 +1,22 @@
 """One job's way through a provider. Every wait has a deadline; no submit is blindly repeated."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import NoReturn, TypeVar
+
+from tenacity import (
+    RetryCallState,
+    Retrying,
+    retry_if_exception,
+    stop_after_attempt,
+    stop_before_delay,
+    wait_exponential,
+)
 
 from ci_toolkit.kinds.cloud.provider import JobState, Provider, QueueFull, TransientError
 from ci_toolkit.model.config import Cloud
@@ -57,15 +67,12 @@ class RemoteJob:
 
     def retried(self, call: Callable[[], T], limit: float | None = None) -> T:
         limit = limit or self._settings.transfer_timeout
-        deadline, tries = time.monotonic() + limit, 0
-        while True:
-            try:
-                return _in_thread(call).result(max(deadline - time.monotonic(), 1))
-            except TimeoutError:
-                raise HostError(f"no answer within {limit:g} s") from None
-            except TransientError as fault:
-                tries += 1
-                self._back_off(fault, tries, deadline)
+        deadline = time.monotonic() + limit
+        retrying = self._retrying(lambda error: isinstance(error, TransientError), limit)
+        try:
+            return retrying(lambda: _in_thread(call).result(max(deadline - time.monotonic(), 1)))
+        except TimeoutError:
+            raise HostError(f"no answer within {limit:g} s") from None
 
     def wait_for_capacity(self) -> None:
         settings = self._settings
@@ -84,25 +91,28 @@ class RemoteJob:
         )
 
     def submit(self, target: str, artifact: str) -> str:
-        settings, tries = self._settings, 0
-        queue = ticks(settings.capacity_wait, settings.capacity_poll)
-        next(queue)
-        while not self.job:
+        settings = self._settings
+
+        def send() -> str:
             self._submitting = _in_thread(
                 lambda: self.provider.submit(target, artifact, self._token)
             )
+            return self._submitting.result(2 * settings.call_timeout)
+
+        def surely_not_done(error: BaseException) -> bool:
+            return isinstance(error, TransientError) and not error.maybe_done
+
+        queue = ticks(settings.capacity_wait, settings.capacity_poll)
+        next(queue)
+        while not self.job:
             try:
-                self.job = self._submitting.result(2 * settings.call_timeout)
+                self.job = self._retrying(surely_not_done, math.inf)(send)
             except QueueFull as fault:
                 self.say(f"{fault}; waiting")
                 if next(queue, None) is None:
                     raise
             except (TransientError, TimeoutError) as fault:
-                if isinstance(fault, TransientError) and not fault.maybe_done:
-                    tries += 1
-                    self._back_off(fault, tries, time.monotonic() + _LONGEST_BACKOFF)
-                else:
-                    self.job = self._recover(str(fault) or "the submit got no answer")
+                self.job = self._recover(str(fault) or "the submit got no answer")
         return self.job
 
     def wait_for_end(self, job: str, seconds: float) -> JobState | None:
@@ -186,9 +196,21 @@ class RemoteJob:
             f"{why}. It was not sent again; look for a job with external id {self._token}"
         )
 
-    def _back_off(self, fault: TransientError, tries: int, deadline: float) -> None:
-        wait = min(self._settings.retry_wait * 2 ** (tries - 1), _LONGEST_BACKOFF)
-        if tries >= self._settings.retries or time.monotonic() + wait > deadline:
-            raise HostError(f"{fault}, after {tries} tries")
-        self.say(f"{fault}; trying again in {wait:g} s")
-        time.sleep(wait)
+    def _retrying(self, worth_it: Callable[[BaseException], bool], limit: float) -> Retrying:
+        def announce(state: RetryCallState) -> None:
+            self.say(f"{_error_of(state)}; trying again in {state.upcoming_sleep:g} s")
+
+        def give_up(state: RetryCallState) -> NoReturn:
+            raise HostError(f"{_error_of(state)}, after {state.attempt_number} tries")
+
+        return Retrying(
+            retry=retry_if_exception(worth_it),
+            wait=wait_exponential(self._settings.retry_wait, _LONGEST_BACKOFF),
+            stop=stop_after_attempt(self._settings.retries) | stop_before_delay(limit),
+            before_sleep=announce,
+            retry_error_callback=give_up,
+        )
+
+
+def _error_of(state: RetryCallState) -> BaseException | None:
+    return state.outcome.exception() if state.outcome else None

@@ -8,9 +8,9 @@ import msgspec
 import requests
 
 from ci_toolkit.model.errors import HostError, InputError, nearest
-from ci_toolkit.parsers.inputs import as_utf8
 from ci_toolkit.parsers.log import read_timings
 from ci_toolkit.parsers.records import Timing
+from ci_toolkit.repo.reading import as_utf8
 from ci_toolkit.services.github.client import Client
 
 

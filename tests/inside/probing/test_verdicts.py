@@ -8,9 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.harness import Repo, need
+from tests.harness import MAIN, Repo, need
 
-MAIN = "\nif __name__ == '__main__':\n    "
 PASSING = "import unittest\nclass T(unittest.TestCase):\n    def test_a(self): pass\n"
 FAILING = PASSING + "    def test_b(self): self.assertEqual(1, 2)\n"
 BARE = "import pytest\ndef test_a(): pass\n"

@@ -80,6 +80,8 @@ def test_the_example_runs_from_bundle_to_summary_on_this_host(phone):
     ]
     phone.cli("-s", "phone", "--", *flags, program="nox")
     assert phone.results()["local"]["counts"]["passed"] == 3
+    tests = [case["test"] for case in phone.results()["local"]["cases"]]
+    assert "tests/test_bench_posix.py::test_bench" in tests, tests
     summary = (phone / "summary.md").read_text()
     assert (
         "Passed: Hexagon tests on local" in summary

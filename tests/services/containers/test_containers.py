@@ -247,6 +247,8 @@ def test_a_suite_runs_each_file_in_a_container_under_the_probe(repo, tpu):
         "dropped" in results["test/bad.py"]["reason"]
         and results["test/good.py"]["status"] == "passed"
     )
+    (case,) = results["test/bad.py"]["cases"]
+    assert (case["test"], case["file"]) == ("test/bad.py::test_a", "test/bad.py")
 
 
 def inspected(engine, root, name, devices, env=None):
