@@ -25,7 +25,13 @@ def _run(arguments: list[str]) -> int:
     if arguments in (["--help"], ["-h"]):  # Importing click would be most of its time.
         from ci_toolkit.commands import overview
 
-        print(overview())
+        try:
+            print(overview(), flush=True)
+        except BrokenPipeError:
+            pass
+        except OSError as error:
+            print(f"error: cannot write the help: {error.strerror}.", file=sys.stderr)
+            return 3
         return 0
     from ci_toolkit.cli import dispatch
 

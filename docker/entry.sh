@@ -1,11 +1,12 @@
 #!/bin/sh
-# The first process in a test container. Any image with sh, cp and timeout will do.
+# The first process in a test container. Any image with sh, cp, sleep and timeout will do.
 # Its arguments are carried out in order, in this one shell, so an export lasts:
 #
 #   --do COMMAND                      a set-up command
 #   --copy SOURCE WORKSPACE           copy the read-only checkout, dot-files too
 #   --cd FOLDER
-#   --run LIMIT GRACE COMMAND...      the tests: TERM after LIMIT seconds, KILL GRACE later
+#   --run LIMIT GRACE COMMAND...      the tests: stacks after LIMIT seconds, then TERM, and KILL
+#                                     GRACE seconds later
 #   --shell                           wait for a person's shell to come and go
 set -e
 ci_out=/tmp/ci-out
@@ -25,17 +26,18 @@ ci_copy() {
 }
 
 ci_run() {
-    ci_limit=$1 ci_grace=$2 ci_began=$(date +%s)
+    ci_limit=$1 ci_grace=$2
     shift 2
     set +e
-    timeout -k "$ci_grace" "$ci_limit" "$@" &
+    timeout -k "$ci_grace" $((ci_limit + 1)) "$@" &
     ci_tests=$!
+    # The probe answers URG with its stacks. Other processes of the container ignore it.
+    (sleep "$ci_limit" && : >"$ci_out/timed-out" && kill -s URG -- -1) >/dev/null 2>&1 &
+    ci_clock=$!
     trap 'kill -TERM "$ci_tests"; wait "$ci_tests"; exit 143' TERM INT
     wait "$ci_tests"
     ci_status=$?
-    case $ci_status in
-    124 | 137 | 143) [ $(($(date +%s) - ci_began)) -lt "$ci_limit" ] || : >"$ci_out/timed-out" ;;
-    esac
+    kill "$ci_clock" 2>/dev/null
     exit "$ci_status"
 }
 

@@ -7,6 +7,7 @@ import click
 from ci_toolkit.commands import bundle
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.execution import run_work
+from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.kinds.cloud.jobs import PROVIDERS, cloud_work
@@ -14,7 +15,7 @@ from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.paths import state_folder
 
 
-@click.command("cloud")
+@click.command("cloud", cls=RunCommand)
 @click.argument("name")
 @click.option("--device", "devices", multiple=True, help="Such as SM8750. Several run at once.")
 @click.option("--provider", type=click.Choice(list(PROVIDERS)), help="local tries it on this host.")

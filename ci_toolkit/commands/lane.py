@@ -10,20 +10,25 @@ from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.execution import run_work
+from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.kinds.lanes.items import lane_items, store_durations
+from ci_toolkit.kinds.lanes.durations import store_durations
+from ci_toolkit.kinds.lanes.items import expected_files, lane_items
 from ci_toolkit.kinds.lanes.jobs import LaneRun, lane_work
 from ci_toolkit.model.errors import InputError, named
-from ci_toolkit.model.result import Run
+from ci_toolkit.model.result import Cause, Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.services.containers.shell import shell_in
 
+#: With these, pytest runs only some of a file's tests.
+_NARROWING = ("-k", "-m", "--deselect", "--lf", "--last-failed")
 
-@click.command("lane", context_settings={"ignore_unknown_options": True})
+
+@click.command("lane", cls=RunCommand, context_settings={"ignore_unknown_options": True})
 @click.argument("name")
 @click.argument("passed_on", nargs=-1, type=click.UNPROCESSED, metavar="[-- PYTEST ARGS]")
 @options.part
@@ -38,6 +43,7 @@ from ci_toolkit.services.containers.shell import shell_in
 )
 @options.setting("--timeout", type=float, help="Seconds for the tests.  [default: 1800]")
 @options.lease_timeout
+@options.unrun_and_exit_wait
 @options.out
 @options.dry_run
 def command(
@@ -85,17 +91,17 @@ def command(
         shell_name=f"ci-toolkit-{os.urandom(8).hex()}" if shell else None,
         rerun=shlex.join(["ci-toolkit", "lane", name, *again]),
     )
-    request = PlanRequest(
-        part=Part.parse(part),
-        if_none=f"lane {name} has no test file to split. Check `tests` and `python_files`.",
-    )
+    request = PlanRequest(part=Part.parse(part))
     planned = plan(lane_items(name, lane, config.root, request.part.count), request)
     work = lane_work(run, planned, config, DevicePools(device_ids, os.environ, dry_run))
 
     def keep_durations(ended: Run) -> None:
-        if store and ended.passed:
-            cases = (case for result in ended.results for case in result.cases)
-            say(f"durations: {store_durations(lane, config.root / lane.cwd, cases)}")
+        if store and any(
+            result.cases or result.cause is Cause.DESELECTED for result in ended.results
+        ):
+            narrowed = any(word.startswith(_NARROWING) or "::" in word for word in passed_on)
+            files = set(expected_files(lane, config.root))
+            say(store_durations(lane, config.root, files, ended, narrowed))
 
     with ExitStack() as stack:
         if run.shell_name and not dry_run:

@@ -2,28 +2,34 @@ from pathlib import Path
 
 import click
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands.wiring import options, out_folder
+from ci_toolkit.commands.wiring.output import say, stdout_screen
 from ci_toolkit.commands.wiring.publishing import publish, results_folder
 from ci_toolkit.config import load_config
 from ci_toolkit.merge import combine, gather
-from ci_toolkit.model.errors import InputError, ToolkitError
+from ci_toolkit.model.config import Config
+from ci_toolkit.model.errors import InputError, ToolkitError, named
+from ci_toolkit.model.result import Run
 from ci_toolkit.reports.recap import show_recap
 from ci_toolkit.runner.execute import new_run_id
 
 
 @click.command("merge")
 @click.argument("dirs", nargs=-1, required=True, type=Path)
+@click.option(
+    "--store-durations", "store", is_flag=True, help="For a lane: update the file that splits it."
+)
 @options.out
 @options.dry_run
-def command(dirs: tuple[Path, ...], out: Path | None, dry_run: bool) -> int:
+def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool) -> int:
     """Give one verdict from a run's parts, and prove that each planned job ran exactly once.
 
     \b
     Example:
       ci-toolkit merge parts/ --out merged
     """
-    root, run_id = load_config().root, new_run_id()
+    config, run_id = load_config(), new_run_id()
+    root = config.root
     folder = root if dry_run else results_folder(root, out, run_id)
     if out and any(
         out.resolve() == part.resolve() and (part / "results.json").exists() for part in dirs
@@ -32,6 +38,8 @@ def command(dirs: tuple[Path, ...], out: Path | None, dry_run: bool) -> int:
             f"--out {out} would overwrite a part's own results. Choose another folder."
         )
     runs, unreadable = gather(dirs, folder, copy_logs=not dry_run)
+    if out and not dry_run:
+        out_folder.take(out)
     if not runs:
         where = ", ".join(map(str, dirs))
         raise ToolkitError(
@@ -42,4 +50,16 @@ def command(dirs: tuple[Path, ...], out: Path | None, dry_run: bool) -> int:
         show_recap(merged, stdout_screen(), root, folder)
     else:
         publish(merged, root, folder, page=bool(out))
+        if store:
+            _store_durations(merged, config)
     return 0 if merged.passed else ToolkitError.exit_status
+
+
+def _store_durations(merged: Run, config: Config) -> None:
+    from ci_toolkit.kinds.lanes.durations import store_durations
+    from ci_toolkit.kinds.lanes.items import expected_files
+
+    if merged.kind != "lane":
+        raise InputError(f"{merged.name} is no lane. For a suite, use update-est-times --from.")
+    lane = named("lane", merged.name, config.settings.lanes)
+    say(store_durations(lane, config.root, set(expected_files(lane, config.root)), merged, False))

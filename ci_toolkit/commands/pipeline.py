@@ -7,6 +7,7 @@ import click
 from ci_toolkit.commands.wiring import options, slurm
 from ci_toolkit.commands.wiring.history import recent_records
 from ci_toolkit.commands.wiring.options import setting
+from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
@@ -20,7 +21,7 @@ from ci_toolkit.repo.changes import Changes
 from ci_toolkit.repo.paths import state_folder
 
 
-@click.command("pipeline")
+@click.command("pipeline", cls=RunCommand)
 @click.argument("name")
 @click.option("--arch", "archs", multiple=True, help="Only this arch.")
 @click.option("--mode", "modes", multiple=True, help="Only this mode.")

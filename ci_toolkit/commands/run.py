@@ -7,6 +7,7 @@ import click
 from ci_toolkit.commands.wiring import options, slurm
 from ci_toolkit.commands.wiring.history import recent_records
 from ci_toolkit.commands.wiring.options import setting
+from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
@@ -18,7 +19,7 @@ from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
 
 
-@click.command("run")
+@click.command("run", cls=RunCommand)
 @click.argument(
     "targets", nargs=-1, metavar="(SUITE... | FILE...)", shell_complete=options.complete_suite
 )
@@ -49,6 +50,7 @@ from ci_toolkit.repo.changes import Changes
 @setting("--fast-exit/--no-fast-exit", help="Forked files skip module teardown.")
 @setting("--timeout-per-file", "timeout", type=float, help="[default: 1800, or twice the estimate]")
 @options.lease_timeout
+@options.unrun_and_exit_wait
 @setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
 @setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
 @setting("--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors.")

@@ -29,7 +29,6 @@ class Document:
             raise InputError(f"{path}: {error}. Correct the TOML there.") from error
         for key in under:
             table = table.get(key) if isinstance(table, dict) else None
-        self.present = table is not None
         self.table: dict[str, Any] = table or {}
 
     def convert(self, table: dict[str, Any], kind: type[T]) -> T:

@@ -1,5 +1,6 @@
 """Finds the config above a folder, and applies what its tables inherit."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from ci_toolkit.model.config import Config, Settings
 from ci_toolkit.model.errors import nearest
 from ci_toolkit.repo.reading import read_text
 
+#: The program is spelled with a hyphen and the package with an underscore, so people write both.
+_OUR_NAME = re.compile(r"ci[-_]?toolkit", re.I)
 _NO_CONFIG = msgspec.convert({"containers": PRESETS}, Settings)
 
 
@@ -36,10 +39,14 @@ def _document_in(folder: Path) -> Document | None:
     if (own := folder / "ci.toml").is_file():
         return Document(own)
     shared = folder / "pyproject.toml"
-    if shared.is_file() and "ci_toolkit" in read_text(shared):
-        document = Document(shared, under=("tool", "ci_toolkit"))
-        return document if document.present else None
-    return None
+    if not shared.is_file() or not _OUR_NAME.search(read_text(shared)):
+        return None
+    whole = Document(shared)
+    tools = whole.table.get("tool")
+    names = [name for name in tools if _OUR_NAME.fullmatch(name)] if isinstance(tools, dict) else []
+    if len(names) > 1:
+        whole.fail(("tool", names[1]), f"[tool.{names[0]}] is here too. Move all keys into one.")
+    return Document(shared, under=("tool", names[0])) if names else None
 
 
 def _settings(document: Document) -> Settings:

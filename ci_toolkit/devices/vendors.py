@@ -13,6 +13,8 @@ from ci_toolkit.model.job import Device, Pool
 Env = Mapping[str, str]
 Narrow = Callable[[str, Sequence[str], Pool, Env], dict[str, str]]
 
+#: What people and Slurm put in a visibility variable to say that there is no device.
+_NO_DEVICES = ("-1", "NoDevFiles", "none", "void")
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 
 
@@ -164,7 +166,7 @@ def find_pool(backend: str, given: str | None, env: Env) -> Pool:
     vendor = vendor_of(backend)
     found = vendor.discover()
     variable = vendor.variable(env)
-    listed = env.get(variable) if given is None else given
+    listed = env.get(variable) if given is None else _checked(vendor, given)
     if listed is None:
         devices = found
     else:
@@ -177,6 +179,18 @@ def find_pool(backend: str, given: str | None, env: Env) -> Pool:
         devices = [Device(id, key) for key, id in named.items()]
     aligned = bool(vendor.block_sizes)
     return Pool(backend, tuple(devices), backend, aligned, listed is None, len(found))
+
+
+def _checked(vendor: Vendor, given: str) -> str:
+    """A runtime silently drops a malformed id and all after it. In our own flag it is an error."""
+    entries = [entry.strip() for entry in given.split(",") if entry.strip()]
+    malformed = [entry for entry in entries if not re.fullmatch(vendor.id_form, entry)]
+    if malformed and given.strip() not in _NO_DEVICES:
+        raise InputError(
+            f"--devices (or CI_TOOLKIT_DEVICES) has {malformed[0]!r}, which is no {vendor.name} "
+            "device's id. List each id, with commas between them, as in 0,1,2,3."
+        )
+    return ",".join(entries)
 
 
 def _ids(vendor: Vendor, listed: str) -> list[str]:

@@ -1,15 +1,16 @@
 """The timing history: one SQLite file. Trouble with it is a warning, never the end of a run."""
 
 import sqlite3
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from ci_toolkit.history.records import Key, Record, key_of, record_of
-from ci_toolkit.model.result import Run, Status
+from ci_toolkit.model.result import Result, Run, Status
 
 T = TypeVar("T")
 
@@ -26,10 +27,21 @@ CREATE TABLE IF NOT EXISTS runs (
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
-_SAME_JOB = "job = :job AND suite = :suite AND backend = :backend"
+_ADD = "INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?)"
+#: A job ran, was skipped, or was not reached. Records of one class never push out another's.
+_CLASS = "CASE WHEN {0} = 'skipped' THEN 1 WHEN {0} IN ('cancelled', 'pending') THEN 2 ELSE 0 END"
+_ALIKE = (
+    "job = :job AND suite = :suite AND backend = :backend "
+    f"AND {_CLASS.format('status')} = {_CLASS.format(':status')}"
+)
 _TRIM = f"""
-DELETE FROM runs WHERE {_SAME_JOB} AND run_id <= (
-    SELECT run_id FROM runs WHERE {_SAME_JOB} ORDER BY run_id DESC LIMIT 1 OFFSET {KEPT_PER_JOB})
+DELETE FROM runs WHERE {_ALIKE} AND run_id <= (
+    SELECT run_id FROM runs WHERE {_ALIKE} ORDER BY run_id DESC LIMIT 1 OFFSET {KEPT_PER_JOB})
+"""
+_READ = f"""
+SELECT job, suite, backend, {_CLASS.format("status")},
+    run_id, started, status, duration_s, device_s, steps
+FROM runs WHERE suite = ? ORDER BY backend DESC, job DESC, run_id DESC
 """
 
 
@@ -37,53 +49,72 @@ class History:
     def __init__(self, path: Path, warn: Callable[[str], None] = lambda text: None) -> None:
         self._path = path
         self._warn = warn
+        self._database: sqlite3.Connection | None = None
 
     def records(
         self, suites: Iterable[str] | None = None, newest: int = KEPT_PER_JOB
     ) -> dict[Key, list[Record]]:
-        """Each job's records, newest first."""
+        """Each job's records, newest first. Skips and jobs not reached are counted separately."""
 
         def read(database: sqlite3.Connection) -> dict[Key, list[Record]]:
             found: dict[Key, list[Record]] = {}
+            taken: Counter[tuple[object, ...]] = Counter()
             names = suites or [
                 name for (name,) in database.execute("SELECT DISTINCT suite FROM runs")
             ]
-            query = (
-                "SELECT * FROM runs WHERE suite = ? ORDER BY backend DESC, job DESC, run_id DESC"
-            )
-            for row in (row for name in set(names) for row in database.execute(query, [name])):
-                records = found.setdefault(Key(*row[:3]), [])
-                if len(records) < newest:
-                    steps = msgspec.json.decode(row[8], type=list[float])
-                    records.append(Record(row[3], row[4], Status(row[5]), row[6], row[7], steps))
+            for row in (row for name in set(names) for row in database.execute(_READ, [name])):
+                taken[row[:4]] += 1
+                if taken[row[:4]] <= newest:
+                    found.setdefault(Key(*map(str, row[:3])), []).append(self._record(row))
             return found
 
-        return (self._use(read) if self._path.exists() else None) or {}
+        with closing(self):
+            return (self._use(read) if self._path.exists() else None) or {}
 
     def add(self, run: Run) -> None:
-        def write(database: sqlite3.Connection) -> None:
-            with database:
-                rows = (_row(key_of(result), record_of(run, result)) for result in run.results)
-                database.executemany("INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?)", rows)
-                database.executemany(_TRIM, (key_of(result)._asdict() for result in run.results))
+        """Record all of a run's results, in place of what `note` has recorded for them."""
 
-        self._use(write, again=True)
+        def write(database: sqlite3.Connection) -> None:
+            database.execute("PRAGMA synchronous = NORMAL")
+            with database:
+                database.executemany(_ADD, (_row(run, result) for result in run.results))
+                alike = (key_of(r)._asdict() | {"status": r.status.value} for r in run.results)
+                database.executemany(_TRIM, alike)
+
+        with closing(self):
+            self._use(write, again=True)
+
+    def note(self, run: Run, results: Sequence[Result]) -> bool:
+        """Record results while their run goes on, quickly. False if that could not be done."""
+
+        def write(database: sqlite3.Connection) -> bool:
+            with database:
+                database.executemany(_ADD, (_row(run, result) for result in results))
+            return True
+
+        return bool(self._use(write, again=True))
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+            self._database = None
+
+    def _record(self, row: tuple[Any, ...]) -> Record:
+        try:
+            return msgspec.convert([*row[4:9], msgspec.json.decode(row[9])], Record)
+        except (msgspec.DecodeError, TypeError) as error:
+            self._warn(f"{self._path}: a damaged record of {row[0]} is not used ({error}).")
+            # Nothing is known about that run, so it is no pass.
+            return Record(str(row[4]), "", Status.PENDING, 0, 0, [])
 
     def _use(self, action: Callable[[sqlite3.Connection], T], again: bool = False) -> T | None:
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self._path, timeout=1.5)) as database:
-                database.execute("PRAGMA synchronous = NORMAL")
-                (version,) = database.execute("PRAGMA user_version").fetchone()
-                if version > FORMAT:
-                    self._warn(f"{self._path} is from a newer ci-toolkit, so it is not used.")
-                    return None
-                if version < FORMAT:
-                    database.executescript(_SCHEMA)
-                return action(database)
+            self._database = self._database or self._open()
+            return action(self._database) if self._database else None
         except (OSError, sqlite3.OperationalError) as error:
             self._warn(f"the timing history {self._path} cannot be used now: {error}.")
-        except (sqlite3.DatabaseError, ValueError, TypeError) as error:
+        except sqlite3.DatabaseError as error:
+            self.close()
             aside = self._path.with_name(f"{self._path.name}.damaged")
             with suppress(OSError):
                 self._path.replace(aside)
@@ -92,7 +123,23 @@ class History:
                 return self._use(action)
         return None
 
+    def _open(self) -> sqlite3.Connection | None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            database = stack.enter_context(closing(sqlite3.connect(self._path, timeout=1.5)))
+            # A killed run loses nothing by this, and the end of a run does wait for the disk.
+            database.execute("PRAGMA synchronous = OFF")
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT:
+                self._warn(f"{self._path} is from a newer ci-toolkit, so it is not used.")
+                return None
+            if version < FORMAT:
+                database.executescript(_SCHEMA)
+            stack.pop_all()
+        return database
 
-def _row(key: Key, record: Record) -> tuple[object, ...]:
+
+def _row(run: Run, result: Result) -> tuple[object, ...]:
+    record = record_of(run, result)
     times = (record.duration_s, record.device_s, msgspec.json.encode(record.steps).decode())
-    return (*key, record.run_id, record.started, record.status.value, *times)
+    return (*key_of(result), record.run_id, record.started, record.status.value, *times)

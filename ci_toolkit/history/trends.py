@@ -60,7 +60,8 @@ def trends(records: Mapping[Key, list[Record]]) -> list[Trend]:
 def costs(records: Mapping[Key, list[Record]]) -> list[Cost]:
     by_suite: dict[str, list[Record]] = {}
     for key, listed in records.items():
-        by_suite.setdefault(key.suite, []).extend(listed)
+        ended = (record for record in listed if record.status is not Status.PENDING)
+        by_suite.setdefault(key.suite, []).extend(ended)
     found = (
         Cost(suite, len({r.run_id for r in listed}), sum(r.device_s for r in listed) / 3600)
         for suite, listed in by_suite.items()

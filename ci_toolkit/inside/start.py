@@ -1,4 +1,8 @@
-"""`python start.py script|pytest FILE ARG…` runs a test file; `… parent FD MODULE…` is a parent.
+"""The entry to all that runs in the user's interpreter.
+
+start.py script|pytest FILE ARG…     runs a test file
+start.py lane -m|pytest ARG…         runs pytest
+start.py parent FD MODULE…           is a parent of keepers
 
 The test file takes this module over, so nothing here may be needed once `main` is called.
 """

@@ -26,6 +26,7 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
                 f"{model.name}: it ran other files, estimates or a different part count"
             )
     problems += _of_parts(model, parts)
+    _compare_commits(parts, problems, warnings)
     results = _each_once(model, parts, problems)
     warnings += dict.fromkeys(warning for run in parts.values() for warning in run.warnings)
     warnings += (
@@ -77,6 +78,18 @@ def _of_parts(model: Run, parts: dict[str, Run]) -> Iterator[str]:
             yield f"part {name} did not finish"
         elif not parts[name].passed and not any(r.status.at_fault for r in parts[name].results):
             yield f"part {name} did not pass: {parts[name].reason or 'no reason given'}"
+
+
+def _compare_commits(parts: dict[str, Run], problems: list[str], warnings: list[str]) -> None:
+    by_commit: dict[str, list[str]] = {}
+    for name, run in parts.items():
+        by_commit.setdefault(run.commit, []).append(name)
+    unknown = by_commit.pop("", [])
+    if len(by_commit) > 1:
+        listed = (f"{commit[:12]} (part {', '.join(names)})" for commit, names in by_commit.items())
+        problems.append(f"the parts ran on different commits: {' and '.join(listed)}")
+    if unknown and by_commit:
+        warnings.append(f"part {', '.join(unknown)} does not say which commit it ran on")
 
 
 def _each_once(model: Run, parts: dict[str, Run], problems: list[str]) -> tuple[Result, ...]:

@@ -95,6 +95,8 @@ class Suite(Runnable, frozen=True):
     preload: Texts = ()
     preload_exclude: Texts = ()
     fast_exit: bool = False
+    fail_on_unrun: bool = False
+    exit_wait: Seconds = 120
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never))
@@ -153,6 +155,8 @@ class Lane(Runnable, frozen=True):
     parts: Count | None = None
     durations: Text = ".test_durations"
     python_files: Texts = ("test_*.py", "*_test.py")
+    fail_on_unrun: bool = False
+    exit_wait: Seconds = 120
 
 
 Size = Annotated[str, Meta(pattern=r"^[0-9]+[bkmgBKMG]?$")]

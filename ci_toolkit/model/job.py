@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct, json
 
@@ -87,6 +87,8 @@ class Step(Struct, frozen=True, kw_only=True):
     shown: str = ""
     #: Where the step sees the root, if that is not where we do.
     workspace: str | None = None
+    #: Tests that it defines and does not run make it fail.
+    fail_on_unrun: bool = False
 
 
 def helper_command(module: str, action: str, given: Struct) -> tuple[str, ...]:
@@ -180,6 +182,9 @@ class Job(Struct, frozen=True, kw_only=True):
         return max((n + 1 for n, step in enumerate(self.steps) if step.stage == "build"), default=0)
 
 
+IfAllSkipped = Literal["pass", "warn", "fail"]
+
+
 class Work(Struct, frozen=True, kw_only=True):
     """All that one run is to do."""
 
@@ -202,6 +207,9 @@ class Work(Struct, frozen=True, kw_only=True):
     #: What the plan should tell the user.
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    commit: str = ""
+    #: What it means for the run if every job that ran skipped itself.
+    if_all_skipped: IfAllSkipped = "warn"
 
 
 def __getattr__(name: str) -> Any:

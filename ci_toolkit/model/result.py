@@ -55,6 +55,7 @@ class Cause(StrEnum):
     DISABLED_ON_RUNNER = auto()
     UNCHANGED = auto()
     UNSUPPORTED = auto()
+    DESELECTED = auto()
     SKIPPED_ITSELF = auto()
     TESTS_FAILED = auto()
     EXCEPTION = auto()
@@ -62,7 +63,9 @@ class Cause(StrEnum):
     CRASH = auto()
     UNFINISHED = auto()
     OUT_OF_MEMORY = auto()
+    UNRUN_TESTS = auto()
     TIME_LIMIT = auto()
+    NO_EXIT = auto()
     NO_TESTS = auto()
     NOT_STARTED = auto()
     SETUP_FAILED = auto()
@@ -175,6 +178,10 @@ class Result(Struct, frozen=True, kw_only=True):
     counts: Counts = Counts()
     steps: tuple[StepResult, ...] = ()
     cases: tuple[Case, ...] = ()
+    #: Tests that it defines, and that nothing ran.
+    unrun: tuple[str, ...] = ()
+    #: What else a reader should know, such as why it was not retried.
+    notes: tuple[str, ...] = ()
     failing_step: str | None = None
     example: str | None = None
     arch: str | None = None
@@ -214,6 +221,8 @@ class Run(Struct, frozen=True, kw_only=True):
     plan: str = ""
     run_id: str
     host: str = ""
+    #: The checkout's commit, where git knows one.
+    commit: str = ""
     planned: dict[str, tuple[str, ...]] = {}
     finished: bool = False
     passed: bool = False

@@ -10,6 +10,7 @@ from typing import NoReturn
 from xml.parsers import expat
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Counts, Outcome
@@ -23,6 +24,8 @@ _STATED: dict[str | None, Outcome] = {
     "error": "error",
 }
 _NONSENSE = 1e12
+#: In a suite of more tests than this, reruns are not looked for, so that memory stays bounded.
+_MOST_HELD = 100_000
 _SUITES = ("testsuite", "testsuites")
 _CONTROL = bytes(set(range(32)) - set(b"\t\n\r"))
 _FORBIDDEN_REFERENCE = re.compile(
@@ -80,6 +83,8 @@ class _Suite(Struct):
     properties: dict[str, str] = {}
     cases: int = 0
     red: bool = False
+    #: Its cases, where they are held back until it is known whether some are reruns.
+    held: list[Case] | None = None
 
 
 class _FileTotal(Struct):
@@ -129,7 +134,9 @@ class _Reader:
         elif tag in _VERDICTS:
             self._verdict(_VERDICTS[tag], attributes)
         elif tag in _SUITES:
-            self._suites.append(_Suite(attributes))
+            self._release_cases()
+            small = 0 < _number(attributes.get("tests")) <= _MOST_HELD
+            self._suites.append(_Suite(attributes, held=[] if small else None))
             self._timestamp = self._timestamp or attributes.get("timestamp")
         elif tag == "property" and attributes.get("name", "").startswith("ci_toolkit."):
             self._suites[-1].properties[attributes["name"]] = attributes.get("value", "")
@@ -166,7 +173,10 @@ class _Reader:
         seconds = _number(get("time"))
         line = int(_number(get("line"))) if "line" in attributes else 0
         id = f"{group}::{name}" if group and name else group or name or "(unnamed)"
-        self.records.append(Case(id, status, seconds, self._message.strip(), file, line))
+        case = Case(id, status, seconds, self._message.strip(), file, line)
+        (self.records if suite.held is None else suite.held).append(case)
+        if suite.held and len(suite.held) > 2 * _MOST_HELD:
+            self._release_cases()
         suite.cases += 1
         if (total := self._files.get(file or group)) is None:
             total = self._files[file or group] = _FileTotal()
@@ -176,7 +186,13 @@ class _Reader:
         elif status == "passed" and total.status == "skipped":
             total.status = "passed"
 
+    def _release_cases(self) -> None:
+        if self._suites:
+            self.records += self._suites[-1].held or ()
+            self._suites[-1].held = None
+
     def _end_suite(self, suite: _Suite) -> None:
+        self.records += _without_reruns(suite.held or [], suite.attributes)
         stated = {
             key: int(_number(suite.attributes.get(key)))
             for key in ("tests", "failures", "errors", "skipped", "disabled")
@@ -215,6 +231,26 @@ class _Reader:
             status = min(total.status for total in totals)  # failed < passed < skipped
             seconds = round(sum(total.seconds for total in totals), 3)
             yield Timing(path, seconds, status=status, at=epoch(self._timestamp))
+
+
+def _without_reruns(cases: list[Case], suite: dict[str, str]) -> list[Case]:
+    """pytest-rerunfailures writes an empty testcase, which reads as a pass, for each failed try.
+
+    The suite's `tests` is then lower by the number of those tries, unless subtests raise it.
+    """
+    surplus = len(cases) - int(_number(suite.get("tests")))
+    if not surplus:
+        return cases
+    last = {case.id: case for case in cases}
+    tries = [case for case in cases if case.status == "passed" and case is not last[case.id]]
+    if surplus != len(tries) and suite.get("name") != "pytest":
+        return cases
+    rerun = {case.id for case in tries}
+    return [
+        replace(case, flaky=True) if case.status == "passed" and case.id in rerun else case
+        for case in cases
+        if case.status != "passed" or case is last[case.id]
+    ]
 
 
 def node_id(case: Case) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from ci_toolkit.parsers.old_runner_text import OldRunnerText
 from ci_toolkit.parsers.pytest_text import PytestText
 from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch
 from ci_toolkit.parsers.unittest_text import UnittestText
@@ -10,25 +11,29 @@ from ci_toolkit.parsers.unittest_text import UnittestText
 LONGEST_LINE = 64 * 1024
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[ -/]*[@-~]")
 #: `gh run view --log` puts the job and the step before GitHub's own timestamp.
-_DECORATION = re.compile(r"(?:([^\t]*)\t[^\t]*\t)?\ufeff?(\d{4}-\d\d-\d\dT[\d:.]+Z) ?")
+#: Buildkite puts its own in brackets, or in an escape sequence that may stand anywhere in a line.
+_DECORATION = re.compile(r"(?:([^\t]*)\t[^\t]*\t)?\ufeff?\[?(\d{4}-\d\d-\d\dT[\d:.]+Z)\]? ?")
+_BUILDKITE_TIME = re.compile(r"\x1b_bk;t=(\d{1,15})\x07")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _TIMING = re.compile(rf"filename=({_QUOTED}), elapsed=(\d{{1,9}}(?:\.\d+)?),(.*)")
 _FIELD = re.compile(rf"(\w+)=({_QUOTED}|\d{{1,9}}(?:\.\d+)?)")
-_TIMING_CUE = b"filename="
+_TIMING_CUES = (b"filename=", *OldRunnerText.CUES)
 #: Only lines that hold one of these are decoded, which is what makes a gigabyte quick.
-_CUES = (_TIMING_CUE, *PytestText.CUES, *UnittestText.CUES)
+_CUES = (*_TIMING_CUES, *PytestText.CUES, *UnittestText.CUES)
 
 
 def read_log(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
     readers = (PytestText(), UnittestText())
-    timed = False
+    runner, timed = OldRunnerText(), False
     for job, stamp, line in _lines(blocks, _CUES):
         if timing := _timing(line, job, stamp):
             timed = True
-            yield timing
+            yield from runner.add(timing)
         else:
+            runner.read(line)
             for reader in readers:
                 yield from reader.read(line)
+    yield from runner.finish()
     for reader in readers:
         yield from reader.finish()
     if not timed and not any(reader.recognised for reader in readers):
@@ -40,14 +45,18 @@ def read_log(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
 
 def read_timings(blocks: Iterable[bytes]) -> Iterator[Timing]:
     """A log's timing lines alone."""
-    for job, stamp, line in _lines(blocks, (_TIMING_CUE,)):
+    runner = OldRunnerText()
+    for job, stamp, line in _lines(blocks, _TIMING_CUES):
         if timing := _timing(line, job, stamp):
-            yield timing
+            yield from runner.add(timing)
+        else:
+            runner.read(line)
+    yield from runner.finish()
 
 
 def _lines(
     blocks: Iterable[bytes], cues: tuple[bytes, ...]
-) -> Iterator[tuple[str | None, str | None, str]]:
+) -> Iterator[tuple[str | None, float | str | None, str]]:
     """(job, timestamp, text) of each line with a cue."""
     for lines in _whole_lines(blocks):
         spans = set()
@@ -57,11 +66,13 @@ def _lines(
                 end = lines.find(b"\n", at + len(cue) - 1) + 1
                 spans.add((lines.rfind(b"\n", 0, at) + 1, end))
         for start, end in sorted(spans):
-            line = lines[max(start, end - LONGEST_LINE) : end].decode(errors="replace").rstrip()
+            line = lines[max(start, end - LONGEST_LINE) : end].decode(errors="replace")
+            hidden = _BUILDKITE_TIME.search(line) if "\x1b" in line else None
+            line = (_BUILDKITE_TIME.sub("", line) if hidden else line).rstrip()
             if decorated := _DECORATION.match(line):
                 yield decorated[1], decorated[2], line[decorated.end() :]
             else:
-                yield None, None, line
+                yield None, int(hidden[1]) / 1000 if hidden else None, line
 
 
 def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -77,7 +88,7 @@ def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
     yield _COLOUR.sub(b"", held) + b"\n"
 
 
-def _timing(line: str, job: str | None, stamp: str | None) -> Timing | None:
+def _timing(line: str, job: str | None, stamp: float | str | None) -> Timing | None:
     found = _TIMING.search(line) if "filename=" in line else None
     if not found:
         return None
@@ -94,7 +105,8 @@ def _timing(line: str, job: str | None, stamp: str | None) -> Timing | None:
         run,
         job,
         # Our run ids begin with their time.
-        epoch(stamp) or epoch((run or "").partition("-")[0]),
+        (stamp if isinstance(stamp, float) else epoch(stamp))
+        or epoch((run or "").partition("-")[0]),
     )
 
 

@@ -34,6 +34,14 @@ _BRACKETS = r"\[(?:[^\[\]]|\[[^\[\]]*\])*\]|\[.*?\]"
 _SUMMARY = re.compile(
     rf"(?P<word>{_WORD}) (?P<id>[^\[]+?\.\w+(?:::[^\s\[]+(?:{_BRACKETS})?)?)(?: - (?P<message>.*))?"
 )
+#: A subtest's outcome has its message and its parameters after the word. pytest-subtests, before
+#: pytest 9, put those first.
+_LABEL = r"(?:\[.*?\] ?)?(?:\(.*?\))?"
+_SUB = rf"{_LABEL} ?SUB(?P<word>FAIL|SKIP|XFAIL)(?:ED|PED)?{_LABEL}"
+_SUBTEST_SUMMARY = re.compile(rf"{_SUB} {_SUMMARY.pattern.partition(' ')[2]}")
+_SUBTEST_XDIST = re.compile(rf"\[gw\d+\](?: \[ *[\d%/]+\])? {_SUB} (?P<id>{_ID})(?P<message>)")
+_SUBTEST_VERBOSE = re.compile(rf"(?P<id>{_ID})(?: <- \S+)? {_SUB}{_AFTER_WORD}")
+_LONGEST_SUBTEST_LINE = 2000
 _HEADER = re.compile(r"=+ (.+?) =+")
 _CLOSING = re.compile(
     r"(?:=+ )?((?:\d{1,9} [a-z ]+?, )*\d{1,9} [a-z ]+?|no tests ran) in [\d.]+ ?s(?:econds)?"
@@ -43,7 +51,7 @@ _CAPTURED_SECTIONS = ("FAILURES", "ERRORS", "PASSES", "XFAILURES", "XPASSES")
 
 
 class PytestText:
-    CUES = (b"::", b"= ", b" in ", *(word.encode() for word in _WORDS))
+    CUES = (b"::", b"= ", b" in ", b"SUB", *(word.encode() for word in _WORDS))
 
     def __init__(self) -> None:
         self.recognised = False
@@ -55,6 +63,8 @@ class PytestText:
         self._begun = ""
         self._cases: dict[str, Case] = {}
         self._reports: set[tuple[str, Outcome]] = set()
+        #: The closing line counts each failed or skipped subtest. By section, test and outcome.
+        self._subtests: Counter[tuple[str, str, Outcome]] = Counter()
 
     def read(self, line: str) -> Iterator[Record]:
         if (closing := _CLOSING.fullmatch(line)) and _is_pytests(closing[1]):
@@ -84,7 +94,20 @@ class PytestText:
         if title in known and not self._inner_sessions:
             self._section = title
 
+    def _subtest(self, line: str) -> bool:
+        summary = self._section == "short test summary info"
+        forms = (_SUBTEST_SUMMARY,) if summary else (_SUBTEST_XDIST, _SUBTEST_VERBOSE)
+        if not (found := next(filter(None, (form.fullmatch(line) for form in forms)), None)):
+            return False
+        outcome: Outcome = "failed" if found["word"] == "FAIL" else "skipped"
+        self._subtests[self._section, found["id"], outcome] += 1
+        if outcome == "failed":
+            self._keep(found["id"], outcome, found["message"])
+        return True
+
     def _outcome(self, line: str) -> None:
+        if "SUB" in line and len(line) <= _LONGEST_SUBTEST_LINE and self._subtest(line):
+            return
         if self._section == "short test summary info":
             found = _SUMMARY.fullmatch(line)
         else:
@@ -104,8 +127,11 @@ class PytestText:
         outcome = _WORDS[found["word"]]
         self._begun = ""
         self._reports.add((id, outcome))
+        self._keep(id, outcome, found["message"])
+
+    def _keep(self, id: str, outcome: Outcome, message: str | None) -> None:
         old = self._cases.get(id, Case(id, outcome))
-        message = (found["message"] or old.message)[:LONGEST_MESSAGE]
+        message = (message or old.message)[:LONGEST_MESSAGE]
         file = id.partition("::")[0]
         self._cases[id] = Case(id, worst(old.status, outcome), message=message, file=file)
 
@@ -116,10 +142,24 @@ class PytestText:
             if word in _TOTALS:
                 unnamed[_TOTALS[word]] += int(count)
         unnamed -= Counter(outcome for _, outcome in self._reports)
+        unnamed -= self._counted_for_subtests()
         yield from self._cases.values()
         if unnamed:
             yield Counts(**unnamed)
         self._reset()
+
+    def _counted_for_subtests(self) -> Counter[str]:
+        """What the closing line counts beyond one outcome for each test that has subtests."""
+        most: dict[tuple[str, Outcome], int] = {}
+        for (_, id, outcome), count in self._subtests.items():
+            most[id, outcome] = max(count, most.get((id, outcome), 0))
+        extra: Counter[str] = Counter()
+        for (id, outcome), count in most.items():
+            extra[outcome] += count
+            # pytest counts a unittest test as passed even if its subtests have failed.
+            if outcome == "failed" and self._reports.isdisjoint({(id, "failed"), (id, "passed")}):
+                extra["passed"] += 1
+        return extra
 
 
 def _is_pytests(totals: str) -> bool:

@@ -3,11 +3,15 @@
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 
+from ci_toolkit.model.errors import InputError, nearest
 from ci_toolkit.model.item import Item
 
 
 def select(items: Sequence[Item], keyword: str | None, paths: Collection[str]) -> list[Item]:
     """With no keyword and no paths, every item."""
+    known = {item.path for item in items}
+    if unknown := sorted(set(paths) - known):
+        raise InputError(f"there is nothing to run at {unknown[0]}. {nearest(unknown[0], known)}")
     wanted = [
         item.id
         for item in items

@@ -15,7 +15,7 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.partition import Part, Plan, partition_linked
 from ci_toolkit.plan.order import with_measured_times
-from ci_toolkit.plan.reuse import failed_last_time
+from ci_toolkit.plan.reuse import not_known_to_pass
 from ci_toolkit.plan.select import select, with_awaited
 
 #: Gives the ids of a part's items in the order in which they should start.
@@ -63,7 +63,7 @@ def plan(
     if share := request.share:
         part, planned, own = share.part, {share.part: share.ids}, _share_of(own, share)
     elif request.failed:
-        own = with_awaited(own, failed_last_time(selected, records or {}) & set(planned[part]))
+        own = with_awaited(own, not_known_to_pass(selected, records or {}) & set(planned[part]))
     own = with_measured_times(own, records or {})
     return RunPlan(tuple(_with_ids(own, order(own)) if order else own), part, planned, partition)
 

@@ -1,7 +1,7 @@
 """Lists the files that may hold a registration."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 
@@ -11,12 +11,18 @@ from ci_toolkit.repo.git import git
 from ci_toolkit.repo.globs import file_matcher, is_glob, matcher
 
 _NEVER_TESTS = ("/conftest.py", "/__init__.py")
+#: How `git ls-files --stage` begins the entry of a submodule.
+_SUBMODULE = "160000 "
 _FOREIGN_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
 
-def candidate_files(root: Path, registry: Registry) -> list[str]:
+def candidate_files(
+    root: Path, registry: Registry, on_submodule: Callable[[str], None] = lambda folder: None
+) -> list[str]:
     """Paths relative to the root, in an order that no locale changes."""
-    files = {file for path in registry.paths or (".",) for file in _files_at(root, path)}
+    files = {
+        file for path in registry.paths or (".",) for file in _files_at(root, path, on_submodule)
+    }
     excluded = file_matcher(registry.exclude)
 
     @cache
@@ -34,18 +40,31 @@ def candidate_files(root: Path, registry: Registry) -> list[str]:
     )
 
 
-def _files_at(root: Path, path: str) -> list[str]:
+def _files_at(root: Path, path: str, on_submodule: Callable[[str], None]) -> list[str]:
     if is_glob(path) and not (root / path).exists():
-        return list(filter(matcher([path, f"{path}/**"]), _files_at(root, ".")))
+        everything = _files_at(root, ".", on_submodule)
+        if matching := list(filter(matcher([path, f"{path}/**"]), everything)):
+            return matching
+        raise InputError(
+            f"[registry] paths has {path!r}, which matches no Python file. Correct it."
+        )
     relative = os.path.relpath(root / path, root)
     if (root / path).is_file():
         return [relative]
     if not (root / path).is_dir():
         raise InputError(f"[registry] paths names {path!r}, which is not in {root}. Correct it.")
-    listing = git(root / path, "ls-files", "-z", "-co", "--exclude-standard", "--", "*.py")
-    names = listing.split("\0")[:-1] if listing else _walk(root / path)
     prefix = "" if relative == "." else f"{relative}/"
-    return [prefix + name for name in names]
+    listing = git(root / path, "ls-files", "-z", "-co", "--stage", "--exclude-standard") or ""
+    entries = listing.split("\0")
+    # A tracked file's name follows a tab.
+    names = [e.partition("\t")[2] or e for e in entries if e.endswith(".py")]
+    files = [prefix + name for name in names]
+    for entry in entries:
+        folder = prefix + entry.partition("\t")[2]
+        if entry.startswith(_SUBMODULE) and (root / folder / ".git").exists():
+            on_submodule(f"{folder}/")
+            files += _files_at(root, folder, on_submodule)
+    return files or [prefix + name for name in _walk(root / path)]
 
 
 def _walk(top: Path) -> Iterator[str]:

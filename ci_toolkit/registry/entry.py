@@ -1,6 +1,7 @@
-"""Decides how a file must be started so that its tests run."""
+"""Guesses from a file's text how it should be started."""
 
 import re
+from itertools import dropwhile
 
 from ci_toolkit.registry.lexer import Code
 from ci_toolkit.registry.source import Source
@@ -13,23 +14,36 @@ _DEFINITION = re.compile(rb"(?:async\s+)?(?:def|class)\b|@")
 _TEST_FUNCTION = re.compile(rb"^[ \t]*(?:async\s+)?def\s+(test\w*)", re.M)
 _TEST_CLASS = re.compile(rb"^[ \t]*class\s+(?:Test|\w+\s*\([^)]*Test)", re.M)
 _STARTS_TESTS = re.compile(rb"\b(?:unittest|pytest|absltest)\s*\.\s*main\s*\(|TestRunner\s*\(")
+_CALL = re.compile(rb"(?<!def )\b(\w+)\s*\(")
+_CALL_STATEMENT = re.compile(
+    rb"(?:raise\s+)?(?!(?:if|elif|for|while|with|assert|del)\b)([\w.]+)\s*\("
+)
+_STARTS_NOTHING = re.compile(rb"register_\w+_ci$|^pytest\.")
 _IMPORTS_MAIN = re.compile(rb"from\s+(?:unittest|pytest)\s+import\b[^\n]*\bmain\b")
 
 
 def needs_pytest(data: bytes) -> bool:
-    """Whether the file defines tests that `python FILE` would not start."""
+    """Whether to try pytest first, because the file seems to have tests and not to start them.
+
+    This only saves time. If a script leaves tests out after all, the probe hands it to pytest.
+    """
     statements = Code(Source(data).text).top_level_statements()
     if any(_MAIN_BLOCK.match(statement) for statement in statements):
         return False
-    code = b"".join(statements)
     at_import = b"".join(s for s in statements if not _DEFINITION.match(s))
-    if _STARTS_TESTS.search(at_import):
+    called = set(_CALL.findall(at_import))
+    if _STARTS_TESTS.search(at_import) or (_IMPORTS_MAIN.search(at_import) and b"main" in called):
         return False
-    if _IMPORTS_MAIN.search(at_import) and _calls(at_import, b"main"):
-        return False
-    uncalled = (name for name in _TEST_FUNCTION.findall(code) if not _calls(at_import, name))
-    return bool(_TEST_CLASS.search(code)) or any(uncalled)
+    code = b"".join(statements)
+    tests = set(_TEST_FUNCTION.findall(code))
+    return bool(_TEST_CLASS.search(code) or tests - called) and not _calls_a_helper(
+        statements, tests
+    )
 
 
-def _calls(code: bytes, name: bytes) -> bool:
-    return bool(re.search(rb"(?<!def )\b" + name + rb"\s*\(", code))
+def _calls_a_helper(statements: list[bytes], tests: set[bytes]) -> bool:
+    """Whether a statement below the first test calls something that might run the tests."""
+    below = dropwhile(lambda s: not (_TEST_FUNCTION.search(s) or _TEST_CLASS.search(s)), statements)
+    calls = (_CALL_STATEMENT.match(statement) for statement in below)
+    names = {call[1] for call in calls if call} - tests
+    return not all(map(_STARTS_NOTHING.search, names))

@@ -11,6 +11,7 @@ from ci_toolkit.model.errors import Finding, FindingsError
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.candidates import candidate_files
 from ci_toolkit.registry.markers import read_markers
+from ci_toolkit.repo.pytest_config import PytestConfigs
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -18,7 +19,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class Scan(Struct):
     registrations: list[Registration] = []
     findings: list[Finding] = []
-    #: Files named test_*.py that have no marker.
+    #: Files that pytest would call test files, and that have no marker.
     unregistered: list[str] = []
 
     def checked(self, strict: bool = False) -> list[Registration]:
@@ -35,13 +36,20 @@ class Scan(Struct):
 
 def scan(root: Path, registry: Registry | None = None) -> Scan:
     """Scan the repository at `root`."""
-    return scan_files(root, candidate_files(root, registry or Registry()))
+    submodules: list[str] = []
+    found = scan_files(root, candidate_files(root, registry or Registry(), submodules.append))
+    # A submodule that registers nothing is another project, whose tests are not for us to run.
+    foreign = tuple(
+        s for s in submodules if not any(r.file.startswith(s) for r in found.registrations)
+    )
+    found.unregistered = [file for file in found.unregistered if not file.startswith(foreign)]
+    return found
 
 
 def scan_files(root: Path, files: Iterable[str]) -> Scan:
     """Scan the given files, which are relative to `root`."""
     result = Scan()
-    folder = f"{root}/"
+    folder, configs = f"{root}/", PytestConfigs(root)
     for file in files:
         try:
             with open(folder + file, "rb", buffering=0) as stream:
@@ -58,6 +66,6 @@ def scan_files(root: Path, files: Iterable[str]) -> Scan:
             registrations, findings = [], [Finding(ascii(file), 1, "its name is not UTF-8.", fix)]
         result.registrations += registrations
         result.findings += findings
-        if not (registrations or findings) and file.rpartition("/")[2].startswith("test_"):
+        if not (registrations or findings) and configs.names_for(file).is_test_file(file):
             result.unregistered.append(file)
     return result

@@ -1,13 +1,12 @@
 """Path filters: has anything that matters changed? When git cannot tell, it has."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from ci_toolkit.model.result import Cause, Reason
 from ci_toolkit.repo.git import git
-from ci_toolkit.repo.globs import matcher
+from ci_toolkit.repo.path_filters import touches
 
 
 class Changes:
@@ -35,14 +34,3 @@ class Changes:
             )
             return None
         return (tracked + untracked).split("\0")[:-1]
-
-
-def touches(files: Sequence[str], patterns: Sequence[str]) -> bool:
-    """As dorny/paths-filter: each pattern counts by itself, so `!x` matches all that is not x."""
-    for pattern in patterns:
-        negated = pattern.startswith("!") and not pattern.startswith("!(")
-        plain = re.sub(r"^\*\*(?=\.\w+$)", "**/*", pattern[negated:].removeprefix("./"))
-        matches = matcher([plain, plain.removesuffix("/**")])
-        if any(matches(file) != negated for file in files):
-            return True
-    return False

@@ -14,3 +14,8 @@ def git(folder: Path, *arguments: str) -> str | None:
     except OSError:
         return None
     return os.fsdecode(done.stdout) if done.returncode == 0 else None
+
+
+def head_commit(folder: Path) -> str:
+    """The empty string where there is no git, or no commit yet."""
+    return (git(folder, "rev-parse", "--verify", "--quiet", "HEAD") or "").strip()

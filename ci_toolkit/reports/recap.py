@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.model.result import Cause, Counts, Result, Run, Status
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports.screen import Screen
@@ -40,9 +40,16 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
         screen.line(problem, "red")
     screen.line(f"results: {shown(out, root)}")
     verdict, style = ("PASSED", "green") if run.passed else ("FAILED", "red")
-    screen.line(
-        f"{verdict} {title(run)}: {tally(run.results)} in {duration(run.duration_s)}", style
-    )
+    screen.line(f"{verdict} {title(run)}: {_count(run)} in {duration(run.duration_s)}", style)
+
+
+def _count(run: Run) -> str:
+    """A lane is one job, so there it is tests that are counted."""
+    tests = str(sum((result.counts for result in run.results), Counts()))
+    if run.kind != "lane" or not tests:
+        return tally(run.results)
+    cut_short = any(not r.status.green and r.cause is not Cause.TESTS_FAILED for r in run.results)
+    return f"{tests}, but the lane did not run to a clean end," if cut_short else tests
 
 
 def use_lines(run: Run) -> list[str]:
@@ -64,6 +71,8 @@ def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None
             screen.raw(printable(tail(out / result.log, _TAIL_LINES)).encode())
     if result.log:
         screen.line(f"log:   {shown(out / result.log, root)}")
+    for note in result.notes:
+        screen.line(note)
     if result.build_folder:
         screen.line(f"build: {shown(Path(result.build_folder), root)}")
     if result.rerun:

@@ -29,9 +29,6 @@ class ResultFiles:
                 self._results = {result.id: result for result in run.results}
                 self._write_unfinished(run)
                 with writing(self._journal):
-                    # An earlier run's verdict must not pass for this one's.
-                    for stale in ("junit.xml", "report.html"):
-                        (self._out / stale).unlink(missing_ok=True)
                     self._journal.write_bytes(b"")
             case events.JobEnded(result) if self._run and result.id in self._results:
                 self._results[result.id] = result

@@ -82,7 +82,7 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
         return [result for result in run.results if result.status in statuses]
 
     def reasons(name: str, rank: int, results: list[Result]) -> _Section:
-        rows = (_row(r.id, r.status, r.reason) for r in results)
+        rows = (_row(r.id, r.status, "; ".join([r.reason, *r.notes])) for r in results)
         return _Section(name, rank, len(results), rows, ("Job", "Status", "Reason"), 0.4)
 
     remarks = [remark for remark in (run.reason, *run.problems, *run.warnings) if remark]

@@ -78,7 +78,7 @@ class Attempt:
         self._ready_at, self._started_at = times
         self._run = run
         self._probe_file = f"{run.out}/{self.log}.probe"
-        self._junit_file = f"{run.out}/{self.log}.xml"
+        self._junit_file = f"{self._probe_file}.xml"
         self._remove_reports()
         earlier = self.job.steps[: start.ready.position]
         # Each log, and whether an earlier step has begun it.
@@ -154,7 +154,7 @@ class Attempt:
 
     def _read_report(self) -> None:
         self.report = read_probe(Path(self._probe_file), self._run.mask)
-        if self.step.evidence is Evidence.JUNIT:
+        if self.step.evidence is Evidence.JUNIT or self.report.junit:
             add_junit(self.report, Path(self._junit_file), self._run.mask)
         name_from_root(self.report, self.step, self._run.root)
         self._remove_reports()

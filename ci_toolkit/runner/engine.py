@@ -18,9 +18,10 @@ from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
 from ci_toolkit.runner.host.memory import MemoryGuard
 from ci_toolkit.runner.host.supervisor import Ending, Supervisor
+from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.progress import JobProgress
-from ci_toolkit.runner.retry import TAIL_LINES, next_attempt
+from ci_toolkit.runner.retry import TAIL_LINES, NoRetry, next_attempt
 from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
 from ci_toolkit.stop import signal_name
 
@@ -29,6 +30,10 @@ _TICK = 0.2
 _POLL = 0.05
 #: A cancelled workflow gives 7 s in all. A step that has not ended by now is left to its keeper.
 _STOP_PATIENCE = 5.0
+_WITHOUT_PROBE = (
+    "pytest is not installed for the Python that starts it, so it ran without the probe, and "
+    "without being split or narrowed. Its results come from JUnit. Install pytest there."
+)
 
 
 class Engine:
@@ -216,11 +221,13 @@ class Engine:
 
     def _retry_later(self, progress: JobProgress, attempt: Attempt, result: StepResult) -> bool:
         job = progress.job
-        if not job.retry or self.halted:
+        if not job.retry or not result.status.at_fault:
             return False
         log_tail = tail(self._context.out / result.log, TAIL_LINES)
         again = next_attempt(job.retry, result, attempt.report.failures, log_tail)
-        if not again:
+        again = NoRetry(self.halted.text) if self.halted else again
+        if isinstance(again, NoRetry):
+            progress.notes.append(f"not retried: {again.why}")
             return False
         self._release(job, passed=False)
         heapq.heappush(
@@ -242,6 +249,10 @@ class Engine:
         result = progress.result(verdict, self._device_pools)
         self._results.append(result)
         self._emit(JobEnded(result))
+        if result.unrun and status.green:
+            self._emit(Notice(f"{job.id}: {unrun_text(result.unrun)}", warning=True))
+        if progress.report.junit:
+            self._emit(Notice(f"{job.id}: {_WITHOUT_PROBE}", warning=True))
         # Narrower jobs may still fit a pool that has lost a device, so that stops no other job.
         stops_others = status.at_fault and verdict.cause is not Cause.NO_DEVICE
         if stops_others and job.on_failure is not OnFailure.CONTINUE:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
-from ci_toolkit.model.job import Job, Work
+from ci_toolkit.model.job import IfAllSkipped, Job, Work
 from ci_toolkit.model.result import Cause, Reason, Run, Status, Verdict
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.runner.device_use import device_use, lower_bound
@@ -89,10 +89,24 @@ def execute(
             device_use=device_use(results, work.pools, wall),
             results=results,
         )
+        run = flag_if_all_skipped(run, work.if_all_skipped)
         emit(RunEnded(run))
     if engine.signal:
         return Execution(run, 128 + engine.signal)
     return Execution(run, HostError.exit_status if engine.fault else exit_status(run))
+
+
+def flag_if_all_skipped(run: Run, rule: IfAllSkipped) -> Run:
+    """A host that has lost its devices, or a missing package, can make every test skip itself."""
+    causes = {result.cause for result in run.results if result.attempts} - {Cause.DESELECTED}
+    if causes != {Cause.SKIPPED_ITSELF} or not run.passed or rule == "pass":
+        return run
+    names = [result.id for result in run.results if result.cause is Cause.SKIPPED_ITSELF]
+    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    text = f"no test ran, because every file skipped itself: {listed}"
+    if rule == "fail":
+        return replace(run, passed=False, reason=text, cause=Cause.SKIPPED_ITSELF)
+    return replace(run, warnings=(*run.warnings, text))
 
 
 def exit_status(run: Run) -> int:
@@ -112,6 +126,7 @@ def unstarted(work: Work, run_id: str, host: str | None = None) -> Run:
         plan=work.plan,
         run_id=run_id,
         host=host or socket.gethostname(),
+        commit=work.commit,
         planned=work.planned or {work.part: tuple(job.id for job in jobs)},
         started=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         warnings=work.warnings,

@@ -1,5 +1,8 @@
 """Decides a step's status from how its process ended and what the probe recorded. Pure."""
 
+import signal
+from collections.abc import Collection
+
 from ci_toolkit.model.job import Evidence, Step
 from ci_toolkit.model.result import Cause, Counts, Status, Verdict
 from ci_toolkit.runner.host.supervisor import Ending
@@ -8,10 +11,13 @@ from ci_toolkit.stop import signal_name
 
 #: How pytest, and unittest from Python 3.12, say that they found no test.
 _NO_TESTS = 5
+#: A shell, and uv, report a command's death by signal n as 128 + n.
+_SHELL_SIGNAL = 128
+_MOST_NAMED = 10
 
 
 def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
-    during = f", during {report.running}" if report.running else ""
+    during = _progress(report)
     if ending.survivors:
         pids = ", ".join(map(str, ending.survivors))
         reason = f"SIGKILL did not end pid {pids}; its devices stay leased"
@@ -26,11 +32,18 @@ def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
     if ending.exit_code is None:
         return Verdict(Status.ERROR, Cause.ENVIRONMENT, "the process that watched it was killed")
     if report.verdict:
-        return report.verdict
+        cut_short = report.verdict.cause in (Cause.TIME_LIMIT, Cause.OUT_OF_MEMORY)
+        return report.verdict._replace(reason=report.verdict.reason + (during if cut_short else ""))
+    if report.exit_wait and ending.exit_code in (-signal.SIGALRM, _SHELL_SIGNAL + signal.SIGALRM):
+        reason = f"{_tests_ended(report)}, but the process did not exit in {report.exit_wait:g} s"
+        return Verdict(Status.TIMEOUT, Cause.NO_EXIT, reason)
     if ending.exit_code < 0:
         return _failure(step, Cause.CRASH, f"killed by {signal_name(-ending.exit_code)}{during}")
     if step.evidence is not Evidence.NONE:
-        return _judge_tests(ending.exit_code, report, during)
+        verdict = _judge_tests(ending.exit_code, report, during)
+        if step.fail_on_unrun and report.unrun and verdict.status.green:
+            return Verdict(Status.FAILED, Cause.UNRUN_TESTS, unrun_text(report.unrun))
+        return verdict
     if ending.exit_code:
         return _failure(step, Cause.EXIT_STATUS, f"exit status {ending.exit_code}")
     return Verdict(Status.PASSED, None, "")
@@ -47,6 +60,9 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
     exited = f"exit status {code}"
     if counts.failed or counts.error:
         dropped = "" if code else ", yet the file dropped that result"
+        if report.sessions > report.finished_sessions:
+            reason = f"{exited}: {counts}, before its tests had ended{during}"
+            return Verdict(Status.FAILED, Cause.TESTS_FAILED, reason)
         return Verdict(Status.FAILED, Cause.TESTS_FAILED, f"{exited}: {counts}{dropped}")
     if not report.began and not report.sessions:
         fix = "`python` must start Python 3.9 or later, with its arguments and environment"
@@ -63,6 +79,9 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
     if report.module_skipped is not None and not code and not counts.passed:
         reason = f"skipped itself: {_first_line(report.module_skipped)}"
         return Verdict(Status.SKIPPED, Cause.SKIPPED_ITSELF, reason)
+    if report.idle_main_block and not code:
+        reason = "it ran no test: its __main__ block calls nothing that the file defines"
+        return Verdict(Status.EMPTY, Cause.NO_TESTS, reason)
     if not report.sessions and not report.statuses:
         reason = f"{exited}; judged by that alone, as it started neither pytest nor unittest"
         if code:
@@ -75,7 +94,34 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
     if counts.skipped:
         reason = f"every test skipped itself: {_first_line(report.cases[0].message)}"
         return Verdict(Status.SKIPPED, Cause.SKIPPED_ITSELF, reason)
+    if report.tests_in_other_parts:
+        return Verdict(
+            Status.SKIPPED, Cause.DESELECTED, "the selected tests are all in other parts"
+        )
     return Verdict(Status.EMPTY, Cause.NO_TESTS, "it ran no test")
+
+
+def unrun_text(tests: Collection[str]) -> str:
+    return f"{len(tests)} test(s) that it defines did not run: {_some_of(tests)}"
+
+
+def _progress(report: ProbeReport) -> str:
+    """How far the tests had come, for a process that did not end by itself."""
+    if report.running:
+        return f", during {_some_of(report.running)}"
+    if report.exit_wait or 0 < report.sessions == report.finished_sessions:
+        return f"; {_tests_ended(report)}"
+    return ""
+
+
+def _tests_ended(report: ProbeReport) -> str:
+    counts = str(Counts.of(report.cases))
+    return f"its tests had ended ({counts})" if counts else "its tests had ended"
+
+
+def _some_of(tests: Collection[str]) -> str:
+    more = f" and {len(tests) - _MOST_NAMED} more" if len(tests) > _MOST_NAMED else ""
+    return ", ".join(list(tests)[:_MOST_NAMED]) + more
 
 
 def _first_line(text: str) -> str:

@@ -16,6 +16,9 @@ from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, Status, Verdic
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.runner.mask import Mask
 
+#: For each exception of a chain, the names of its class and bases, and its message.
+Exceptions = list[tuple[list[str], str]]
+
 
 class ProbeReport(Struct):
     began: bool = False
@@ -24,12 +27,20 @@ class ProbeReport(Struct):
     #: pytest's own exit statuses, whatever the file did with them.
     statuses: list[int] = []
     cases: list[Case] = []
-    #: For each failure, "Kind: message" for its exception's class and each base.
+    #: For each failure, "Kind: message" for the class and each base of each exception in its chain.
     failures: list[list[str]] = []
-    #: The test that had begun and not ended.
-    running: str = ""
+    #: The tests that had begun and not ended, in order.
+    running: dict[str, None] = {}
     uncaught: str = ""
     module_skipped: str | None = None
+    unrun: list[str] = []
+    idle_main_block: bool = False
+    #: How long the process was given to exit once its tests had ended, or 0.
+    exit_wait: float = 0
+    #: This part of a lane has no test, but another has.
+    tests_in_other_parts: bool = False
+    #: The probe could not be used, and the tests wrote JUnit instead.
+    junit: bool = False
     #: From one of our own processes, which knows better than the exit status.
     verdict: Verdict | None = None
     #: Fields of the Result that a helper has filled in.
@@ -72,11 +83,12 @@ def name_from_root(report: ProbeReport, step: Step, root: Path) -> None:
             return shown(Path(os.path.normpath(file)), Path(step.workspace or root))
         return next((shown(f / file, root) for f in above if os.path.isfile(f / file)), file)
 
-    def renamed(case: Case) -> Case:
-        path, separator, names = case.test.partition("::")
-        return replace(case, file=located(case.file), test=located(path) + separator + names)
+    def renamed(test: str) -> str:
+        path, separator, names = test.partition("::")
+        return located(path) + separator + names
 
-    report.cases = [renamed(case) for case in report.cases]
+    report.cases = [replace(c, file=located(c.file), test=renamed(c.test)) for c in report.cases]
+    report.unrun = list(map(renamed, report.unrun))
 
 
 def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
@@ -86,23 +98,35 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
         case ("session", _):
             report.sessions += 1
         case ("test", id):
-            report.running = mask.text(id)
-        case ("case", id, test, status, seconds, kinds, message, file, line):
-            texts = _failure_texts(kinds, message, mask)
+            report.running[mask.text(id)] = None
+        case ("dropped", id):
+            report.running.pop(mask.text(id), None)
+        case ("case", id, test, status, seconds, exceptions, file, line, flaky):
             place = (mask.text(file), line, mask.text(test))
-            case = Case(mask.text(id), status, round(seconds, 4), texts[0], *place)
+            message = _message(exceptions, mask)
+            case = Case(mask.text(id), status, round(seconds, 4), message, *place, flaky)
             report.cases.append(case)
-            report.running = ""
+            report.running.pop(case.id, None)
             if case.red:
-                report.failures.append(texts)
+                report.failures.append(_failure_texts(exceptions, mask))
         case ("end", status):
             report.finished_sessions += 1
             report.statuses.append(status)
         case ("returned", status):
             report.statuses.append(status)
-        case ("uncaught", kinds, message):
-            report.failures.append(_failure_texts(kinds, message, mask))
-            report.uncaught = report.failures[-1][0]
+        case ("uncaught", exceptions):
+            report.failures.append(_failure_texts(exceptions, mask))
+            report.uncaught = _message(exceptions, mask)
+        case ("unrun", tests):
+            report.unrun += map(mask.text, tests)
+        case ("idle-main",):
+            report.idle_main_block = True
+        case ("exit-wait", seconds):
+            report.exit_wait = seconds
+        case ("other-parts",):
+            report.tests_in_other_parts = True
+        case ("junit",):
+            report.junit = True
         case ("module-skipped", reason):
             report.module_skipped = mask.text(reason)
         case ("field", name, value):
@@ -111,6 +135,15 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.verdict = Verdict(Status(status), Cause(cause), mask.text(reason))
 
 
-def _failure_texts(kinds: list[str], message: str, mask: Mask) -> list[str]:
-    text = mask.text(message)[:LONGEST_MESSAGE]
-    return [f"{kind}: {text}" for kind in kinds] or [text]
+def _message(exceptions: Exceptions, mask: Mask) -> str:
+    """The exception that says most, and then the others of its chain."""
+    texts = (f"{kinds[0]}: {text}" if kinds else text for kinds, text in exceptions)
+    return mask.text("\nin a chain with ".join(texts))[:LONGEST_MESSAGE]
+
+
+def _failure_texts(exceptions: Exceptions, mask: Mask) -> list[str]:
+    texts = []
+    for kinds, message in exceptions:
+        text = mask.text(message)[:LONGEST_MESSAGE]
+        texts += [f"{kind}: {text}" for kind in kinds] or [text]
+    return texts

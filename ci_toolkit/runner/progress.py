@@ -18,6 +18,7 @@ class JobProgress(Struct):
     #: When its next step became ready.
     ready_at: float = 0.0
     steps: list[StepResult] = []
+    notes: list[str] = []
     #: Of the last step that ran tests.
     report: ProbeReport = field(default_factory=ProbeReport)
 
@@ -55,6 +56,8 @@ class JobProgress(Struct):
             counts=Counts.of(self.report.cases),
             steps=tuple(self.steps),
             cases=self._cases(),
+            unrun=tuple(self.report.unrun),
+            notes=tuple(self.notes),
             failing_step=last[-1].name if last and last[-1].status.at_fault else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
             **self.report.fields,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ci_toolkit.model.job import Retry
-from ci_toolkit.model.result import Status, StepResult
+from ci_toolkit.model.result import Cause, Status, StepResult
 
 #: How many lines at the end of the log are looked at.
 TAIL_LINES = 200
@@ -20,23 +20,41 @@ class NextAttempt(NamedTuple):
     wait: float
 
 
+class NoRetry(NamedTuple):
+    why: str
+
+
 def next_attempt(
     retry: Retry, result: StepResult, failures: Sequence[Sequence[str]], log_tail: str
-) -> NextAttempt | None:
+) -> NextAttempt | NoRetry:
     """Another attempt if every failure may pass next time.
 
-    Each of `failures` is "Kind: message" for its exception's class and for each base. Where none
-    was recorded, the lines of `log_tail` count as one failure.
+    Each of `failures` is "Kind: message" for the class and the bases of each exception in its
+    chain. Where none was recorded, the lines of `log_tail` count as one failure.
     """
-    if result.status is not Status.FAILED or result.attempt >= retry.max_attempts:
-        return None
-    if not 0 <= (result.exit_code or 0) <= _SHELL_SIGNAL or _OUT_OF_MEMORY.search(log_tail):
-        return None
+    if result.status is not Status.FAILED:
+        return NoRetry(f"its status is {result.status}, and only a failure is retried")
+    if result.cause is Cause.UNRUN_TESTS:
+        return NoRetry("another attempt would leave out the same tests")
+    if result.attempt >= retry.max_attempts:
+        return NoRetry(f"it has had all of its {retry.max_attempts} attempt(s)")
+    if not 0 <= (result.exit_code or 0) <= _SHELL_SIGNAL:
+        return NoRetry("it was killed by a signal")
+    if found := _OUT_OF_MEMORY.search(log_tail):
+        return NoRetry(f"its log says {found[0]!r}")
     for texts in failures or [log_tail.splitlines()]:
-        if not _any_match(retry.on, texts) or _any_match(retry.never, texts):
-            return None
+        if barred := _first_match(retry.never, texts):
+            return NoRetry(f"{_quoted(barred)} matches retry_never")
+        if not _first_match(retry.on, texts):
+            subject = _quoted(texts[0]) if failures else "the end of its log"
+            return NoRetry(f"{subject} matches nothing in retry_on")
     return NextAttempt(result.attempt + 1, retry.wait)
 
 
-def _any_match(patterns: Sequence[str], texts: Sequence[str]) -> bool:
-    return any(re.search(pattern, text) for pattern in patterns for text in texts)
+def _first_match(patterns: Sequence[str], texts: Sequence[str]) -> str | None:
+    matching = (text for text in texts if any(re.search(pattern, text) for pattern in patterns))
+    return next((text or "(no message)" for text in matching), None)
+
+
+def _quoted(text: str) -> str:
+    return repr(text.partition("\n")[0][:120])

@@ -1,12 +1,13 @@
 """This checkout's timing history, as the commands use it."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.history import History, Records
+from ci_toolkit.history.listener import HistoryListener
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Run
@@ -15,7 +16,7 @@ from ci_toolkit.repo.paths import STATE_FOLDER, state_folder
 _RECENT_RUNS = 10
 
 
-def history_of(root: Path) -> History:
+def history_of(root: Path, warn: Callable[[str], None] = warn) -> History:
     return History(
         Path(os.environ.get("CI_TOOLKIT_HISTORY") or root / STATE_FOLDER / "history.sqlite"), warn
     )
@@ -27,6 +28,14 @@ def recent_records(root: Path, items: Iterable[Item]) -> Records:
 
 
 def remember(run: Run, root: Path) -> None:
-    with suppress(HostError):  # A read-only checkout; the history says so itself.
+    _writable(root, warn).add(run)
+
+
+def history_listener(root: Path, warn: Callable[[str], None]) -> HistoryListener:
+    return HistoryListener(_writable(root, warn))
+
+
+def _writable(root: Path, warn: Callable[[str], None]) -> History:
+    with suppress(HostError):  # The checkout is read-only, and the history will say so itself.
         state_folder(root)
-    history_of(root).add(run)
+    return history_of(root, warn)

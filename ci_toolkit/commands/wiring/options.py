@@ -94,6 +94,21 @@ def lease_timeout(function: F) -> F:
     return flag(function)
 
 
+def unrun_and_exit_wait(function: F) -> F:
+    flags: Callable[[F], F] = together(
+        setting(
+            "--fail-on-unrun/--no-fail-on-unrun",
+            help="Fail if a defined test did not run, or if every file skipped itself.",
+        ),
+        setting(
+            "--exit-wait",
+            type=float,
+            help="Seconds for a process to exit after its tests; 0 is no limit.  [default: 120]",
+        ),
+    )
+    return flags(function)
+
+
 def container(function: F) -> F:
     text = "Run in this container; an empty name means on the host."
     return click.option("--container", metavar="NAME", help=text)(function)
@@ -113,7 +128,7 @@ def suite_selection(function: F) -> F:
             "--device", "--backend", "backend", metavar="BACKEND", help="Such as cuda, amd or npu."
         ),
         click.option("--nightly", is_flag=True, help="The nightly files instead of the others."),
-        click.option("--strict", is_flag=True, help="An unregistered test_*.py is an error."),
+        click.option("--strict", is_flag=True, help="An unregistered test file is an error."),
     )(function)
 
 

@@ -1,6 +1,7 @@
 """SlurmOptions a run's results go, and the reports that are made from them."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from ci_toolkit.commands.wiring.output import stdout_screen, warn
@@ -25,7 +26,7 @@ def publish(run: Run, root: Path, folder: Path, page: bool) -> None:
         write_page(run, folder)
 
 
-def summarise(run: Run, folder: Path) -> None:
+def summarise(run: Run, folder: Path, warn: Callable[[str], None] = warn) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         from ci_toolkit.reports.summary import append_summary
 

@@ -20,7 +20,7 @@ from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import Work
 from ci_toolkit.plan import Share
-from ci_toolkit.runner.execute import exit_status, new_run_id
+from ci_toolkit.runner.execute import exit_status, flag_if_all_skipped, new_run_id
 from ci_toolkit.services.slurm import TASK_VARIABLE
 
 if TYPE_CHECKING:
@@ -47,7 +47,11 @@ class SlurmOptions(NamedTuple):
     ) -> int:
         """`width` is the most devices that one job needs."""
         if self.task:
-            return execution.run_here(work, config.root, self.task, new_run_id()).exit_status
+            # One chunk may well skip all of its files. The driver looks at the whole run.
+            own = replace(work, if_all_skipped="pass")
+            with execution.RunOutput() as output:
+                ended = execution.run_here(own, config.root, self.task, new_run_id(), output)
+            return ended.exit_status
         if self.submitting and any(job.skip is None for job in work.jobs):
             return self._submit(work, config, out, dry_run, width)
         return execution.run_work(work, config.root, out, dry_run)
@@ -78,6 +82,7 @@ class SlurmOptions(NamedTuple):
         folder = results_folder(config.root, out, run_id)
         if (folder / FILE).exists():
             raise InputError(f"{folder} holds a Slurm run already. Use --resume, or another --out.")
+        remember(state.run, config.root)  # As pending, in case nobody ever resumes it.
         return _drive(state, folder, config.root, self.detach, page=bool(out))
 
 
@@ -122,7 +127,7 @@ def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -
             f"The jobs go on. For their verdict: ci-toolkit run --resume {shlex.quote(str(folder))}"
         )
         return 128 + driver.signal if driver.signal else 0
-    run = combine(parts, state.run.run_id)
+    run = flag_if_all_skipped(combine(parts, state.run.run_id), state.if_all_skipped)
     if driver.stopped:
         cause, text = driver.stopped
         run = replace(run, passed=False, reason=text, cause=cause, problems=())

@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_MOST_STACKS = 8
+_MOST_STACKS = 32
 
 
 def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:

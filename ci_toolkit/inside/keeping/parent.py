@@ -11,7 +11,7 @@ import socket
 
 from ci_toolkit.inside.keeping import keeper, libc, tree, warm, wire
 from ci_toolkit.inside.keeping.wakeup import Wakeup
-from ci_toolkit.inside.probing.launch import run_file
+from ci_toolkit.inside.probing.launch import run
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def main(arguments: list[str]) -> None:
     command = _serve(int(arguments[1]), arguments[2:])
     # Only a forked test file gets here.
-    status = run_file(*command["argv"][2:])
+    status = run(*command["argv"][2:])
     if command["fast_exit"]:
         warm.exit_without_teardown(status)
     raise SystemExit(status)

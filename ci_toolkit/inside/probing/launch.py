@@ -1,78 +1,132 @@
-"""Runs a test file as `python FILE` or `pytest FILE` would, under the probe."""
+"""Starts a test file, or a lane's pytest, under the probe."""
 
 from __future__ import annotations
 
-import faulthandler
+import atexit
 import os
 import sys
-from _frozen_importlib_external import SourceFileLoader
 
-from ci_toolkit.inside import STACK_SIGNAL
-from ci_toolkit.inside.probing import probe, record
+from ci_toolkit.inside.probing import calls, children, exit_wait, failures, probe, record, sessions
+from ci_toolkit.inside.probing.script import Script
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import CodeType, FrameType, TracebackType
+    from typing import NoReturn
+
+_FOLDER = os.path.dirname(__file__)
 
 
 def main(arguments: list[str]) -> None:
-    raise SystemExit(run_file(*arguments))
+    raise SystemExit(run(*arguments))
 
 
-def run_file(mode: str, file: str, *arguments: str) -> int:
+def run(mode: str, *arguments: str) -> int:
+    """`script` and `pytest` take a file and its arguments. `lane` takes a pytest command."""
     record.begin()
     record.write("began")
-    own_pid = os.getpid()
-    probe.install()
-    # A copy, because pytest points descriptor 2 at its own capture.
-    faulthandler.register(STACK_SIGNAL, os.dup(2))
-    if not faulthandler.is_enabled():
-        faulthandler.enable()
-    sys.argv[:] = [file, *arguments]
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
+    exit_wait.log_stacks_on_request()
+    probe.install(pytest_only=mode == "lane")
     try:
-        return _run_pytest() if mode == "pytest" else _run_script(file)
+        if mode == "script":
+            return _ScriptRun(*arguments).run()
+        from ci_toolkit.inside.probing import run_pytest
+
+        return (
+            run_pytest.for_lane(*arguments) if mode == "lane" else run_pytest.for_file(*arguments)
+        )
     except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        if os.getpid() != own_pid:
-            raise  # A fork's fate is for the file to judge.
-        return _uncaught(error)
+        return _status_of(stop)
+    finally:
+        sessions.code_ended()
 
 
-def _run_script(file: str) -> int:
-    with open(file, "rb") as source:
-        code = compile(source.read(), file, "exec", dont_inherit=True)
-    namespace = vars(sys.modules["__main__"])
-    for name in [name for name in namespace if not name.startswith("__")]:
-        del namespace[name]
-    namespace.update(__file__=file, __doc__=None, __loader__=SourceFileLoader("__main__", file))
-    exec(code, namespace)
-    return 0
+class _ScriptRun:
+    def __init__(self, file: str, *arguments: str) -> None:
+        self._argv = [file, *arguments]
+        self._script = Script(file)
+        self._pid = os.getpid()
+        self._status: int | None = None
+        # The script may change these, and pytest must start with them as they were.
+        self._folder, self._env = os.getcwd(), dict(os.environb)
+
+    def run(self) -> int:
+        sys.argv[:] = self._argv
+        if not getattr(sys.flags, "safe_path", False):
+            sys.path.insert(0, os.path.dirname(os.path.realpath(self._argv[0])))
+        # Registered first, so it runs after the file's threads and its own exit handlers.
+        atexit.register(self._at_exit)
+        children.before_os_exit(self._at_os_exit)
+        try:
+            self._script.run()
+            self._status = 0
+        except SystemExit as stop:
+            self._script.note_exit(list(_places_in(stop.__traceback__)))
+            self._status = _status_of(stop)
+        except BaseException as error:
+            if os.getpid() != self._pid:
+                raise  # A fork's fate is for the file to judge.
+            return self._uncaught(error)
+        return self._status
+
+    def _at_exit(self) -> None:
+        if self._status == 0 and os.getpid() == self._pid:
+            self._status = 1  # It is concluded only once.
+            if self._script.conclude():
+                self._hand_to_pytest()
+
+    def _at_os_exit(self, status: int) -> None:
+        if status == 0 and self._status in (None, 0) and os.getpid() == self._pid:
+            self._status = 0
+            self._script.note_exit(list(_places_above(sys._getframe(2)))[::-1])
+            self._at_exit()
+
+    def _uncaught(self, error: BaseException) -> int:
+        calls.stop()
+        kinds = failures.kinds_of(error)
+        if "SkipTest" in kinds or ("Skipped" in kinds and "OutcomeException" in kinds):
+            record.write("module-skipped", failures.message_of(error))
+            return 0
+        # Its imports may need what pytest sets up. With no block, pytest runs the very same code.
+        if isinstance(error, ImportError) and self._script.is_for_pytest():
+            self._hand_to_pytest()
+        record.write("uncaught", failures.described(failures.chain_of(error)))
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename.startswith(_FOLDER):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+    def _hand_to_pytest(self) -> NoReturn:
+        """In a new interpreter, so that conftest.py is loaded before the file's imports."""
+        from ci_toolkit.inside.probing.run_pytest import own_command, own_variables
+
+        exit_wait.cancel()
+        variables = own_variables(started=sorted(calls.started))
+        for stream in (sys.stdout, sys.stderr):
+            if not getattr(stream, "closed", True):
+                stream.flush()
+        os.write(2, b"ci-toolkit: the file did not start all of its tests, so pytest runs them.\n")
+        os.chdir(self._folder)
+        env = {**self._env, **{os.fsencode(k): os.fsencode(v) for k, v in variables.items()}}
+        os.execve(sys.executable, own_command("pytest", *self._argv), env)
 
 
-def _run_pytest() -> int:
-    try:
-        import pytest
-    except ModuleNotFoundError as error:
-        if error.name != "pytest":
-            raise
-        reason = f"it needs pytest; install that for {sys.executable}"
-        record.write("verdict", "error", "not_started", reason)
-        return 1
-    # A spawned process would otherwise run start.py again as its main module.
-    del sys.modules["__main__"].__file__
-    return int(pytest.main(sys.argv[:]))
+def _status_of(stop: SystemExit) -> int:
+    if stop.code is None or isinstance(stop.code, int):
+        return stop.code or 0
+    print(stop.code, file=sys.stderr)
+    return 1
 
 
-def _uncaught(error: BaseException) -> int:
-    kinds = record.kinds_of(error)
-    if "SkipTest" in kinds or ("Skipped" in kinds and "OutcomeException" in kinds):
-        record.write("module-skipped", record.message_of(error))
-        return 0
-    record.write("uncaught", kinds, record.message_of(error))
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    sys.excepthook(type(error), error.with_traceback(frames), frames)
-    return 130 if isinstance(error, KeyboardInterrupt) else 1
+def _places_in(entry: TracebackType | None) -> Iterator[tuple[CodeType, int]]:
+    while entry:
+        yield entry.tb_frame.f_code, entry.tb_lineno
+        entry = entry.tb_next
+
+
+def _places_above(frame: FrameType | None) -> Iterator[tuple[CodeType, int]]:
+    while frame:
+        yield frame.f_code, frame.f_lineno
+        frame = frame.f_back

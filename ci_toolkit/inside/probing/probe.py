@@ -1,8 +1,10 @@
-"""Waits for the test file to import pytest or unittest, and then watches them."""
+"""Watches pytest, unittest and the modules that start processes, once a file imports them."""
 
 from __future__ import annotations
 
 import sys
+
+from ci_toolkit.inside.probing import children, sessions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,12 +28,19 @@ def _watch_pytest(module: Any) -> None:
 _waiting: dict[str, Callable[[Any], None]] = {
     "unittest": _watch_unittest,
     "pytest": _watch_pytest,
+    "threading": sessions.watch_threads,
+    "subprocess": children.watch_subprocess,
+    "multiprocessing.process": children.watch_multiprocessing,
+    "os": children.watch_os,
 }
 
 
-def install() -> None:
-    for name in [name for name in _waiting if name in sys.modules]:
-        _waiting.pop(name)(sys.modules[name])
+def install(pytest_only: bool = False) -> None:
+    for name in list(_waiting):
+        if pytest_only and name != "pytest":
+            del _waiting[name]
+        elif name in sys.modules:
+            _waiting.pop(name)(sys.modules[name])
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Generator
 from functools import wraps
@@ -9,7 +10,9 @@ from typing import Any
 
 import pytest  # Already imported by the test file: that is what loads this module.
 
-from ci_toolkit.inside.probing import record
+from ci_toolkit.inside import START_SCRIPT
+from ci_toolkit.inside.probing import calls, exit_wait, failures, record, sessions
+from ci_toolkit.inside.probing.selection import Selection, path_of
 
 _BEST_TO_WORST = ("passed", "skipped", "failed", "error")
 
@@ -20,64 +23,104 @@ def watch(module: Any) -> None:
     construct, main = PytestPluginManager.__init__, module.main
 
     @wraps(construct)
-    def with_plugin(manager: Any, *arguments: Any, **keywords: Any) -> None:
+    def with_plugins(manager: Any, *arguments: Any, **keywords: Any) -> None:
         construct(manager, *arguments, **keywords)
-        if not record.depth:
-            manager.register(_Plugin(), "ci-toolkit-probe")
+        if not sessions.nested():
+            selection = Selection(record.settings)
+            manager.register(selection, "ci-toolkit-selection")
+            plugin = _Survey() if "survey" in record.settings else _Plugin(selection)
+            manager.register(plugin, "ci-toolkit-probe")
 
     @wraps(main)
     def watched_main(*arguments: Any, **keywords: Any) -> Any:
-        status = main(*arguments, **keywords)
+        if sessions.nested() or "survey" in record.settings:
+            return main(*arguments, **keywords)
+        calls.pause()
+        try:
+            status = main(*arguments, **keywords)
+        finally:
+            calls.resume()
+        sessions.main_returned()
         # Wrong usage and a broken conftest.py end before any session begins.
-        if not record.depth:
-            record.write("returned", int(status))
+        record.write("returned", int(status))
         return status
 
-    PytestPluginManager.__init__ = with_plugin  # type: ignore[method-assign, assignment]
+    PytestPluginManager.__init__ = with_plugins  # type: ignore[method-assign, assignment]
     module.main = watched_main
 
 
+class _Survey:
+    """For a run that only collects, to tell whether a whole lane has any test."""
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if not report.passed:
+            record.write("other-parts")
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        if session.items:
+            record.write("other-parts")
+
+
 class _Plugin:
-    def __init__(self) -> None:
-        self._reports: dict[str, list[Any]] = {}
-        self._kinds: dict[str, list[str]] = {}
+    def __init__(self, selection: Selection) -> None:
+        self._selection = selection
+        #: The reports of each test under way, by its id and its xdist worker.
+        self._reports: dict[tuple[str, object], list[Any]] = {}
+        self._rerun: set[str] = set()
+        self._ended: set[str] = set()
         self._cut_short = False
-        self._rootdir = ""
+        self._config: Any = None
         self._paths: dict[str, str] = {}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: Any) -> None:
-        record.write("session", "pytest")
-        self._rootdir = str(session.config.rootpath)
-        record.depth += 1
-        session.config.add_cleanup(self._leave)
+        self._config = session.config
+        sessions.enter("pytest")
+        session.config.add_cleanup(sessions.leave)
 
-    def _leave(self) -> None:
-        record.depth -= 1
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_newgateway(self, gateway: Any) -> None:
+        from ci_toolkit.inside.probing import xdist_worker
+
+        if gateway.spec.popen:  # A worker on another host cannot import our modules.
+            channel = gateway.remote_exec(xdist_worker)
+            channel.send((os.path.abspath(f"{START_SCRIPT}/../../.."), record.settings))
+            channel.waitclose()
 
     def pytest_collectstart(self, collector: Any) -> None:
         # The id of a file outside the rootdir does not say where the file is.
         if isinstance(collector, pytest.File):
-            self._paths[collector.nodeid] = str(
-                getattr(collector, "path", None) or collector.fspath
-            )
+            self._paths[collector.nodeid] = path_of(collector)
+            self._note_file(path_of(collector))
 
     def pytest_collectreport(self, report: Any) -> None:
-        if not report.passed:
+        # Every part of a lane meets a folder that skips itself, and one of them counts it.
+        if report.failed or (report.skipped and self._selection.owns(self._path_in(report))):
             self._write(report.nodeid, [report])
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         record.write("test", str(nodeid))
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_makereport(self, item: Any, call: Any) -> None:
-        if call.excinfo:
-            self._kinds.setdefault(item.nodeid, record.kinds_of(call.excinfo.value))
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
+        """Under xdist this runs in a worker, and what it adds travels with the report."""
+        report = (yield).get_result()
+        report.ci_toolkit_path = path_of(item)
+        if call.excinfo and report.failed:
+            chain = failures.chain_of(call.excinfo.value)
+            report.ci_toolkit_exceptions = failures.described(chain)
+            if chain[0] is not call.excinfo.value:
+                name = getattr(item, "originalname", item.name)
+                report.ci_toolkit_place = failures.place_of(chain[0], name, path_of(item))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        self._reports.setdefault(report.nodeid, []).append(report)
-        if report.when == "teardown":
-            self._write(report.nodeid, self._reports.pop(report.nodeid))
+        key = (report.nodeid, getattr(report, "worker_id", None))
+        self._reports.setdefault(key, []).append(report)
+        if report.outcome == "rerun":
+            self._rerun.add(report.nodeid)
+            del self._reports[key]
+        elif report.when not in ("setup", "call"):  # The teardown, or an xdist worker's death.
+            self._write(report.nodeid, self._reports.pop(key))
 
     def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
         # pytest.exit(returncode=0) would pass off the tests that it left out.
@@ -86,46 +129,84 @@ class _Plugin:
     # First, because some conftest.py files leave with os._exit from this hook.
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: Any, exitstatus: int) -> Generator[None, Any, None]:
-        for nodeid, reports in self._reports.items():
+        for (nodeid, _), reports in self._reports.items():
             if any(report.failed for report in reports):
                 self._write(nodeid, reports)
+        items = getattr(session, "items", ()) if self._ended and exitstatus == 0 else ()
+        if unrun := [item for item in items if item.nodeid not in self._ended]:
+            record.write("unrun", [self._test_of(path_of(item), item.nodeid) for item in unrun])
         if not self._cut_short:
             record.write("end", int(exitstatus))
+        exit_wait.start()
         yield
 
     def _write(self, nodeid: str, reports: list[Any]) -> None:
-        kinds = self._kinds.pop(nodeid, None)
-        final = [report for report in reports if report.outcome != "rerun"]
-        calls = [report for report in final if report.when == "call"]
-        if len(calls) > 1 and any(hasattr(r, "context") and r.passed for r in calls):
-            final = [report for report in final if not report.skipped]  # Other subtests ran.
-        if not final or (not calls and all(report.passed for report in final)):
+        bodies = [report for report in reports if report.when == "call"]
+        if not bodies and all(report.passed for report in reports):
+            record.write("dropped", str(nodeid))
             return
-        worst = max(final, key=lambda report: _BEST_TO_WORST.index(_status(report)))
-        seconds = float(sum(getattr(r, "duration", 0) for r in final if not hasattr(r, "context")))
-        path, separator, names = nodeid.partition("::")
-        test = self._paths.get(path, f"{self._rootdir}/{path}") + separator + names
-        record.write("case", str(nodeid), test, _status(worst), seconds, *_details(worst, kinds))
+        self._ended.add(nodeid)
+        whole = [report for report in reports if not hasattr(report, "context")]
+        if any(report.passed for report in bodies if hasattr(report, "context")):
+            # A subtest that skipped does not make its test a skip where another has passed.
+            reports = [r for r in reports if not (r.skipped and hasattr(r, "context"))]
+        worst = max(reports, key=lambda report: _BEST_TO_WORST.index(_status(report)))
+        path = self._path_in(reports[0])
+        self._note_file(path)
+        record.write(
+            "case",
+            str(nodeid),
+            self._test_of(path, nodeid),
+            _status(worst),
+            float(sum(getattr(report, "duration", 0) for report in whole)),
+            _exceptions_in(worst),
+            *self._place_of(worst, path),
+            worst.passed and nodeid in self._rerun,
+        )
+
+    def _note_file(self, path: str) -> None:
+        if calls.file and os.path.basename(path) == os.path.basename(calls.file):
+            sessions.selected = True
+
+    def _path_in(self, report: Any) -> str:
+        file = report.nodeid.partition("::")[0]
+        known = getattr(report, "ci_toolkit_path", None) or self._paths.get(file)
+        return known or f"{self._config.rootpath}/{file}"
+
+    def _test_of(self, path: str, nodeid: str) -> str:
+        # With --dist loadgroup, xdist adds the name of a test's group to its id.
+        if getattr(self._config.option, "dist", "") == "loadgroup":
+            nodeid = re.sub(r"@[^]/:]*$", "", nodeid)
+        _, separator, names = nodeid.partition("::")
+        return path + separator + names
+
+    def _place_of(self, report: Any, path: str) -> tuple[str, int]:
+        crash = getattr(report.longrepr, "reprcrash", None) if report.failed else None
+        place = getattr(report, "ci_toolkit_place", None) or (crash and (crash.path, crash.lineno))
+        if "lane" in record.settings and not (place and place[0] == path):
+            # A lane's case always says where its test is, as its result does not name a file.
+            file, line, _ = report.location or (path, None, "")
+            return str(file), 0 if line is None else int(line) + 1
+        return (str(place[0]), int(place[1])) if place else ("", 0)
 
 
 def _status(report: Any) -> str:
     if report.failed:
-        return "failed" if report.when == "call" else "error"
+        return "error" if report.when in ("setup", "teardown", "collect") else "failed"
     return "skipped" if report.skipped else "passed"
 
 
-def _details(report: Any, kinds: list[str] | None) -> tuple[list[str], str, str, int]:
+def _exceptions_in(report: Any) -> list[tuple[list[str], str]]:
     if report.passed:
-        return [], "", "", 0
+        return []
     if report.skipped:
         skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected failure"
-        return [], record.message_of(skip).replace("Skipped: ", "", 1), "", 0
-    crash = getattr(report.longrepr, "reprcrash", None)
-    raised = re.findall(r"(?m)^E +(.*)", report.longreprtext) if not crash else []
-    message = record.message_of(crash.message if crash else (raised or [report.longreprtext])[-1])
+        return [([], failures.message_of(skip).replace("Skipped: ", "", 1))]
+    if exceptions := getattr(report, "ci_toolkit_exceptions", None):
+        return list(exceptions)
+    # An error in collecting a file comes with its text alone.
+    raised = re.findall(r"(?m)^E +(.*)", report.longreprtext)
+    message = failures.message_of((raised or [report.longreprtext])[-1])
     if named := re.match(r"(?:\w+\.)*(\w+): ", message):
-        kinds, message = kinds or [named[1]], message[named.end() :]
-    elif message.startswith("assert "):
-        kinds = kinds or ["AssertionError"]
-    place = (str(crash.path), int(crash.lineno)) if crash else ("", 0)
-    return kinds or [], message, *place
+        return [([named[1]], message[named.end() :])]
+    return [(["AssertionError"] if message.startswith("assert ") else [], message)]

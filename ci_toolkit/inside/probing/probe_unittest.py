@@ -6,7 +6,7 @@ import sys
 from functools import cache, partial, wraps
 from time import perf_counter
 
-from ci_toolkit.inside.probing import record
+from ci_toolkit.inside.probing import calls, failures, record, sessions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,38 +14,90 @@ if TYPE_CHECKING:
     from typing import Any
 
 _BEST_TO_WORST = ("skipped", "passed", "failed", "error")
+_NEVER_RUN = {
+    "coroutine": "Derive its class from unittest.IsolatedAsyncioTestCase.",
+    "generator": "Remove its `yield`.",
+    "async_generator": "Remove its `yield`.",
+}
+#: unittest and pytest leave the frames of a module with this name out of a traceback.
+__unittest = True
+
+
+class _Clock:
+    """In a class, where freezegun does not replace it."""
+
+    now = staticmethod(perf_counter)
 
 
 def watch(unittest: Any) -> None:
     for kind in (unittest.BaseTestSuite, unittest.TestSuite, unittest.TestCase):
         kind.run = _as_session(kind.run)
+    unittest.TestProgram.__init__ = _as_program(unittest.TestProgram.__init__)
+    unittest.TestCase._callTestMethod = _with_body_check(unittest.TestCase._callTestMethod)
+
+
+def _as_program(main: Callable[..., None]) -> Callable[..., None]:
+    @wraps(main)
+    def watched(program: Any, *arguments: Any, **keywords: Any) -> None:
+        calls.pause()
+        try:
+            main(program, *arguments, **keywords)
+        finally:
+            named = any(getattr(program, name, None) for name in ("testNames", "testNamePatterns"))
+            own_loader = hasattr(getattr(program, "module", None), "load_tests")
+            if (named or own_loader) and not sessions.nested():
+                sessions.selected = True
+            calls.resume()
+
+    return watched
 
 
 def _as_session(run: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(run)
     def watched(test: Any, result: Any = None, *arguments: Any, **keywords: Any) -> Any:
-        if record.depth:
+        if sessions.nested():
             return run(test, result, *arguments, **keywords)
         if result is None:
             result = test.defaultTestResult()
-        record.write("session", "unittest")
-        record.depth += 1
+        sessions.enter("unittest")
         listener = _Listener(result)
         try:
             outcome = run(test, result, *arguments, **keywords)
+            # After Ctrl-C under `catchbreak`, unittest leaves the other tests out and says OK.
+            if not getattr(result, "shouldStop", False) or listener.saw_failure:
+                record.write("end", 0)
         finally:
             listener.detach()
-            record.depth -= 1
-        record.write("end", 0)
+            sessions.leave()
         return outcome
 
     return watched
+
+
+def _with_body_check(call: Callable[..., Any]) -> Callable[..., Any]:
+    """unittest passes a test that is a coroutine or a generator without running its body."""
+
+    @wraps(call)
+    def checked(test: Any, method: Callable[[], Any]) -> Any:
+        @wraps(method)
+        def run_body() -> Any:
+            returned = method()
+            if (kind := type(returned).__name__) in _NEVER_RUN:
+                if kind == "coroutine":
+                    returned.close()
+                raise TypeError(f"this test returned a {kind}, so it never ran. {_NEVER_RUN[kind]}")
+            return returned
+
+        return call(test, run_body)
+
+    return checked
 
 
 class _Listener:
     """Hears each call on a result object. A test counts once, by its worst outcome."""
 
     def __init__(self, result: Any) -> None:
+        self.saw_failure = False
         self._result = result
         self._id: str | None = None
         self._began = 0.0
@@ -74,14 +126,14 @@ class _Listener:
                 delattr(self._result, name)
 
     def _start(self, test: Any) -> None:
-        self._id, self._began, self._worst = _id_of(test), perf_counter(), ()
+        self._id, self._began, self._worst = _id_of(test), _Clock.now(), ()
         record.write("test", self._id)
 
     def _stop(self, test: Any) -> None:
         if self._id is not None and self._worst:
-            status, *details = self._worst
-            seconds = perf_counter() - self._began
-            record.write("case", self._id, _test_of(test), status, seconds, *details)
+            self._write(test, _Clock.now() - self._began, *self._worst)
+        elif self._id is not None:
+            record.write("dropped", self._id)
         self._id = None
 
     def _subtest(self, test: Any, subtest: Any, caught: Any) -> None:
@@ -92,27 +144,24 @@ class _Listener:
             self._raised("failed" if failed else "error", test, caught)
 
     def _raised(self, status: str, test: Any, caught: Any) -> None:
-        _, error, frames = caught
-        place = ("", 0)
-        while frames and not place[0]:
-            if "__unittest" not in frames.tb_frame.f_globals:
-                place = (frames.tb_frame.f_code.co_filename, frames.tb_lineno or 0)
-            frames = frames.tb_next
-        self._note(status, test, error, record.kinds_of(error), place)
+        chain = failures.chain_of(caught[1])
+        place = failures.place_of(chain[0], getattr(test, "_testMethodName", ""), calls.file)
+        self._keep(test, status, failures.described(chain), *place)
 
-    def _note(
-        self,
-        status: str,
-        test: Any,
-        message: object = "",
-        kinds: list[str] | None = None,
-        place: tuple[str, int] = ("", 0),
-    ) -> None:
-        details = (kinds or [], record.message_of(message), *place)
+    def _note(self, status: str, test: Any, message: object = "") -> None:
+        self._keep(test, status, [([], failures.message_of(message))], "", 0)
+
+    def _keep(self, test: Any, status: str, *details: object) -> None:
+        self.saw_failure = self.saw_failure or status in ("failed", "error")
         if self._id is None:  # setUpClass and its kin report outside any test.
-            record.write("case", _id_of(test), _test_of(test), status, 0.0, *details)
+            self._write(test, 0.0, status, *details)
         elif not self._worst or _BEST_TO_WORST.index(status) > _BEST_TO_WORST.index(self._worst[0]):
             self._worst = (status, *details)
+
+    def _write(self, test: Any, seconds: float, status: str, *details: object) -> None:
+        name = _test_of(test)
+        sessions.covered.add(name)
+        record.write("case", self._id or _id_of(test), name, status, seconds, *details, False)
 
 
 def _both(

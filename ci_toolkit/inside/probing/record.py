@@ -1,13 +1,21 @@
-"""Writes the probe's report: one Python literal a line, each as it happens.
+"""Takes the probe's settings, and writes its report: one Python literal a line, as things happen.
 
 ("began",)                   the interpreter has come as far as the file
 ("session", FRAMEWORK)       a test session begins
 ("test", ID)                 a test begins
-("case", ID, TEST, STATUS, SECONDS, KINDS, MESSAGE, FILE, LINE)     TEST is PATH::NAMES
+("case", ID, TEST, STATUS, SECONDS, EXCEPTIONS, FILE, LINE, FLAKY)     TEST is PATH::NAMES
+("dropped", ID)              a test has ended with no outcome
 ("end", EXIT STATUS)         the session came to its end
 ("returned", EXIT STATUS)    what pytest.main() gave back
-("uncaught", KINDS, MESSAGE), ("module-skipped", REASON)
+("uncaught", EXCEPTIONS), ("module-skipped", REASON)
+("unrun", TESTS)             defined, and started by nothing
+("idle-main",)               the file's __main__ block did nothing
+("exit-wait", SECONDS)       the tests have ended and the process must exit; 0 takes that back
+("other-parts",)             this part of a lane has no test, but the lane has
+("junit",)                   pytest runs without the probe, and writes JUnit beside this file
 ("verdict", STATUS, CAUSE, REASON), ("field", NAME, VALUE)     from our own helpers
+
+EXCEPTIONS is a list of (class names, message), as `failures.chain_of` gives it.
 """
 
 from __future__ import annotations
@@ -15,37 +23,43 @@ from __future__ import annotations
 import os
 
 VARIABLE = "CI_TOOLKIT_PROBE"
-#: Far more than results keep, so that a secret is masked before its message is cut.
-_LONGEST_RECORDED = 20_000
+SETTINGS_VARIABLE = "CI_TOOLKIT_PROBE_SETTINGS"
 
-# Tests patch these, and some close every descriptor.
-_open, _write, _close = os.open, os.write, os.close
-_path: str | None = None
-#: Sessions under way. One inside another belongs to a test, and is not counted.
-depth = 0
+#: The values of each setting. They are taken out of the environment, so tests do not inherit them.
+settings: dict[str, list[str]] = {}
+path: str | None = None
+
+
+class _Os:
+    """Tests patch these in `os`, and pyfakefs also replaces them in every module's globals."""
+
+    open, write, close = os.open, os.write, os.close
+    APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
 def begin() -> None:
-    global _path
-    _path = os.environ.pop(VARIABLE, None)
+    global path
+    path = os.environ.pop(VARIABLE, None)
+    for entry in os.environ.pop(SETTINGS_VARIABLE, "").split("\t"):
+        name, _, value = entry.partition("=")
+        settings.setdefault(name, []).append(value)
+
+
+def with_settings(**values: object) -> dict[str, str]:
+    """The variable that gives a probe these settings. Each is one value, or a list of them."""
+    entries = (
+        f"{name}={value}"
+        for name, given in values.items()
+        for value in (given if isinstance(given, (list, tuple)) else [given])
+    )
+    return {SETTINGS_VARIABLE: "\t".join(entries)}
 
 
 def write(*fields: object) -> None:
-    if _path:
-        descriptor = _open(_path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    if path:
+        # Opened each time, because some tests close every descriptor.
+        descriptor = _Os.open(path, _Os.APPEND, 0o666)
         try:
-            _write(descriptor, f"{fields!a}\n".encode())
+            _Os.write(descriptor, f"{fields!a}\n".encode())
         finally:
-            _close(descriptor)
-
-
-def kinds_of(error: BaseException) -> list[str]:
-    """The names of an exception's class and of its bases."""
-    return [kind.__name__ for kind in type(error).__mro__[:-2]] or ["BaseException"]
-
-
-def message_of(error: object) -> str:
-    try:
-        return str(error)[:_LONGEST_RECORDED]
-    except Exception:
-        return "(its message cannot be printed)"
+            _Os.close(descriptor)

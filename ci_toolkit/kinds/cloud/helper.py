@@ -109,7 +109,14 @@ def _record_results(
     cases = logs.read_cases(fetched, given.settings)
     record.write("session", "cloud")
     for case in cases:
-        facts: tuple[object, ...] = (case.status, case.duration_s, [], case.message, "", 0)
+        facts: tuple[object, ...] = (
+            case.status,
+            case.duration_s,
+            [([], case.message)],
+            "",
+            0,
+            False,
+        )
         record.write("case", case.id, node_id(case), *facts)
         if case.red:
             _say(f"{case.status} {case.id}: {case.message}")

@@ -11,6 +11,7 @@ from ci_toolkit.kinds.cloud.provider import Provider
 from ci_toolkit.kinds.cloud.qdc import KEY_VARIABLE, Qdc
 from ci_toolkit.model.config import A_YEAR, Cloud, HostRules
 from ci_toolkit.model.job import Evidence, Job, Pool, Step, Work, helper_command
+from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.paths import interpreter
 
 #: Each raises HostError where it cannot be used here, and makes no request.
@@ -66,6 +67,7 @@ def cloud_work(
         name=name,
         kind="cloud",
         root=str(root),
+        commit=head_commit(root),
         title=settings.title.replace("{name}", name).replace("{device}", ", ".join(devices)),
         jobs=tuple(job(device, resume) for device, resume in devices.items()),
         pools=(Pool.of_slots("remote", len(devices)),),

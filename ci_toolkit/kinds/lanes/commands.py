@@ -1,30 +1,57 @@
 """The command lines of a lane."""
 
+import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ci_toolkit.config.document import Document
+from ci_toolkit.inside.probing.part import lies_in
 from ci_toolkit.model.config import Lane, Locked, Uv
 from ci_toolkit.model.errors import InputError
 
+_TAKES_NO_VALUE = re.compile(r"|[^-].*|-[lqsvx]+|--.*=.*")
 
-def pytest_command(lane: Lane, python: str, more: Sequence[str]) -> list[str]:
-    """With `python` set, uv only installs: `uv run` would undo a locked variant."""
-    if lane.uv and not lane.python:
-        uv = lane.uv
-        chosen = [
-            *_each("--group", uv.groups),
-            *_each("--extra", uv.extras),
-            *_each("--with", uv.pins),
-        ]
-        start = ["uv", "run", *_project(uv), *chosen, "pytest"]
-    else:
-        start = [python, "-m", "pytest"]
+
+def typed_start(lane: Lane, python: str) -> list[str]:
+    """How a person would start the lane's pytest."""
+    return [*uv_run, "pytest"] if (uv_run := _uv_run(lane)) else [python, "-m", "pytest"]
+
+
+def probed_start(lane: Lane, python: str, start_script: str) -> list[str]:
+    """The same, under the probe."""
+    if uv_run := _uv_run(lane):
+        return [*uv_run, "python", start_script, "lane", "pytest"]
+    return [python, start_script, "lane", "-m"]
+
+
+def pytest_arguments(lane: Lane, more: Sequence[str]) -> list[str]:
     markers = ["-m", lane.markers] if lane.markers else []
-    ignored = [f"--ignore={path}" for path in lane.ignore]
-    return [*start, *lane.tests, *markers, *lane.args, *ignored, *more]
+    return [*lane.tests, *markers, *lane.args, *(f"--ignore={p}" for p in lane.ignore), *more]
+
+
+def typed_arguments(lane: Lane, more: Sequence[str], other_files: Collection[str]) -> list[str]:
+    """The arguments for which plain pytest does about what the probe will make it do.
+
+    The probe asks pytest which words are paths. This is only shown, so a guess will do.
+    """
+    after = zip(["", *more], more, strict=False)
+    paths = (word for before, word in after if _TAKES_NO_VALUE.fullmatch(before))
+    narrowed = any(lies_in(path, lane.tests, "/") for path in paths if not path.startswith("-"))
+    tests = [t for t in lane.tests if os.path.normpath(t.partition("::")[0]) not in other_files]
+    ignored = (*lane.ignore, *sorted(other_files))
+    return pytest_arguments(replace(lane, tests=() if narrowed else tests, ignore=ignored), more)
+
+
+def _uv_run(lane: Lane) -> list[str]:
+    """With `python` set, uv only installs: `uv run` would undo a locked variant."""
+    if not (uv := lane.uv) or lane.python:
+        return []
+    chosen = [*_each("--group", uv.groups), *_each("--extra", uv.extras), *_each("--with", uv.pins)]
+    return ["uv", "run", *_project(uv), *chosen]
 
 
 def setup_commands(lane: Lane, python: str, root: Path) -> list[str]:

@@ -16,6 +16,12 @@ def find_examples(name: str, pipeline: Pipeline, root: Path) -> dict[str, Exampl
     folders = folders_matching(pipeline.examples, root)
     if not folders:
         raise InputError(f"pipeline {name}: `examples` matches no folder in {root}. Correct it.")
+    for pattern in pipeline.examples:
+        if not pattern.startswith("!") and not folders_matching([pattern], root):
+            raise InputError(
+                f"pipeline {name}: {pattern!r} in `examples` matches no folder in {root}. "
+                "Correct or remove it."
+            )
     examples = {folder: _read(root / folder / pipeline.example_file, folders) for folder in folders}
     try:
         TopologicalSorter({folder: example.after for folder, example in examples.items()}).prepare()

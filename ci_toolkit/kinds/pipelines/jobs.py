@@ -16,6 +16,7 @@ from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job, Pool, Step, Work
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.quoting import fill_shell
+from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.paths import STATE_FOLDER, slug
 from ci_toolkit.runner.execute import new_run_id
 
@@ -73,6 +74,7 @@ class PipelineJobs:
             part=plan.part,
             plan=plan.partition.fingerprint,
             planned=plan.planned,
+            commit=head_commit(self._root),
             warnings=tuple(self._device_pools.warnings),
         )
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,24 +11,25 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools, cpu_count
+from ci_toolkit.inside import START_SCRIPT
+from ci_toolkit.inside.probing.record import with_settings
 from ci_toolkit.kinds.suites.items import SuiteFiles
 from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.item import Item
-from ci_toolkit.model.job import Evidence, Job, OnFailure, Pool, Retry, Step, WarmStart, Work
+from ci_toolkit.model.job import Evidence, Group, Job, OnFailure, Pool, Retry, Step, WarmStart, Work
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.plan.order import longest_first
 from ci_toolkit.registry.entry import needs_pytest
+from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import interpreter
-from ci_toolkit.runner.host.supervisor import START_SCRIPT
+from ci_toolkit.repo.pytest_config import PytestConfigs
 
 if TYPE_CHECKING:
     from ci_toolkit.services.containers.steps import ContainerRunner
 
 DEFAULT_TIMEOUT = 1800
-#: A suite's `args` are written for its scripts; these mean something else to pytest.
-_PYTEST_SPELLING = {"-f": "-x", "--failfast": "-x"}
 
 
 class Host(Struct, frozen=True):
@@ -63,12 +65,14 @@ class SuiteJobs:
             root=str(self._host.root),
             jobs=jobs,
             pools=pools,
-            setup=tuple({job.id: job for builder in builders for job in builder.setup()}.values()),
+            setup=_each_once([builder.setup() for builder in builders]),
             rules=combined_rules([builder.suite for builder in builders]),
             limit=self._limit(),
             part=plan.part,
             plan=plan.partition.fingerprint,
             planned=plan.planned,
+            commit=head_commit(self._host.root),
+            if_all_skipped="fail" if any(b.suite.fail_on_unrun for b in builders) else "warn",
             notes=(*self._files.notes, *notes),
             warnings=(*self._host.pools.warnings, *_tight_limits(jobs)),
         )
@@ -100,7 +104,11 @@ class SuiteJobs:
         )
         if item.skip:
             return replace(job, skip=item.skip.text, skip_cause=item.skip.cause)
-        return self._builder(item).with_needs(job, item.step_times[0], cpu)
+        builder = self._builder(item)
+        # The run's own limit is the highest of its suites', so a lower one needs a group.
+        if builder.suite.jobs and builder.suite.jobs != self._limit():
+            job = replace(job, group=Group(item.suite, builder.suite.jobs))
+        return builder.with_needs(job, item.step_times[0], cpu)
 
     def _job(self, item: Item, cpu: Pool) -> Job:
         ambiguous = item.path in self._files.ambiguous
@@ -124,6 +132,7 @@ class _JobBuilder:
             raise InputError(f"suite {name}: cwd {suite.cwd!r} is not a folder in {host.root}.")
         self._python = interpreter(suite.python, host.root, suite.env)
         self._container = self._container_runner(backend, host)
+        self._pytest_configs = PytestConfigs(host.root)
         self._locks = {lock: file_matcher(globs) for lock, globs in suite.locks.items()}
         self._exclusive = file_matcher(suite.exclusive)
         self._cold = file_matcher(suite.preload_exclude)
@@ -198,17 +207,20 @@ class _JobBuilder:
         suite, path = self.suite, f"{self._root}/{file}"
         with open(path, "rb") as source:
             mode = "pytest" if needs_pytest(source.read()) else "script"
-        arguments = [_PYTEST_SPELLING.get(a, a) if mode == "pytest" else a for a in suite.args]
+        names = self._pytest_configs.names_for(file)
+        settings = with_settings(
+            exit_wait=suite.exit_wait, classes=names.classes or (), functions=names.functions or ()
+        )
+        step = replace(outline, evidence=Evidence.PROBE, fail_on_unrun=suite.fail_on_unrun)
         if container := self._container:
             start = (container.program(suite.python), container.start_script)
-            argv = (*start, mode, container.path(path), *arguments)
-            step = replace(outline, argv=argv, env=suite.env, evidence=Evidence.PROBE)
+            argv = (*start, mode, container.path(path), *suite.args)
+            step = replace(step, argv=argv, env=suite.env | settings)
             return container.around(step, suite.secrets, suite.setup_timeout)
         return replace(
-            outline,
-            argv=(self._python, START_SCRIPT, mode, path, *arguments),
-            env=self._env,
-            evidence=Evidence.PROBE,
+            step,
+            argv=(self._python, START_SCRIPT, mode, path, *suite.args),
+            env=self._env | settings,
             private_tmp=suite.private_tmp and "TMPDIR" not in suite.env,
             warm=self._warm if suite.preload and not self._cold(file) else None,
         )
@@ -216,6 +228,21 @@ class _JobBuilder:
 
 def time_limit(suite: Suite, est_time: float) -> float:
     return suite.timeout or max(DEFAULT_TIMEOUT, 2 * est_time)
+
+
+def _each_once(by_suite: Sequence[Sequence[Job]]) -> tuple[Job, ...]:
+    """Suites share a set-up command only if it has the same folder and variables too."""
+    kept: list[Job] = []
+    for jobs in by_suite:
+        done = [job.steps for job in kept]
+        kept += (job for job in jobs if job.steps not in done)
+    # Each needs an id of its own, which names its log.
+    seen: Counter[str] = Counter()
+    for position, job in enumerate(kept):
+        seen[job.id] += 1
+        if seen[job.id] > 1:
+            kept[position] = replace(job, id=f"{job.id} ({seen[job.id]})")
+    return tuple(kept)
 
 
 def _tight_limits(jobs: Sequence[Job]) -> list[str]:

@@ -12,16 +12,14 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from ci_toolkit import inside
+from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.keeping import wire
 from ci_toolkit.model.job import WarmStart
 
-START_SCRIPT = str(Path(inside.__file__).with_name("start.py"))
 #: Seconds from TERM to KILL.
 GRACE = 3.0
 PRELOAD_LIMIT = 600.0

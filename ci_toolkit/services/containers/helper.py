@@ -32,7 +32,7 @@ from ci_toolkit.stop import on_stop_signal
 _TERM_TO_KILL = 2.5
 
 
-def main(action: str, encoded: str, report: str | None = None) -> NoReturn:
+def main(action: str, encoded: str) -> NoReturn:
     probe_file = Path(os.environ[record.VARIABLE])
     record.begin()
     spec = msgspec.json.decode(encoded, type=Spec)
@@ -42,7 +42,7 @@ def main(action: str, encoded: str, report: str | None = None) -> NoReturn:
             engine.provide_image(api, spec.container, _show)
             status = 0
         else:
-            status = _run(api, _ready(api, spec), probe_file, report)
+            status = _run(api, _ready(api, spec), probe_file)
     except HostError as error:
         _show(f"error: {error}")
         record.write("verdict", "error", "environment", str(error))
@@ -72,7 +72,7 @@ def _ready(api: engine.Api, spec: Spec) -> Spec:
     return replace(spec, by_name=(*spec.by_name, "CI_SLOT", "CI_PORT_BASE", "MASTER_PORT"))
 
 
-def _run(api: engine.Api, spec: Spec, probe_file: Path, report: str | None) -> int:
+def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
     stops: list[int] = []
     name = spec.name or f"ci-toolkit-{os.urandom(8).hex()}"
     with on_stop_signal(stops.append):
@@ -89,8 +89,7 @@ def _run(api: engine.Api, spec: Spec, probe_file: Path, report: str | None) -> i
             watch = _Watch(api, engine.create(api, spec, name, os.environ, labels))
             status = watch.run(stops)
             _bring_back(exchange / "probe", probe_file)
-            if report:
-                _bring_back(exchange / "report.xml", Path(report))
+            _bring_back(exchange / "probe.xml", Path(f"{probe_file}.xml"))
             _explain(status, watch.out_of_memory, exchange, spec)
     return status
 

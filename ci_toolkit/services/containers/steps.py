@@ -14,7 +14,7 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.job import REPORT, Device, Evidence, Job, Pool, Step, helper_command
+from ci_toolkit.model.job import Device, Evidence, Job, Pool, Step, helper_command
 from ci_toolkit.services.containers.spec import ENTRY, EXCHANGE, PACKAGE, Spec, shipped
 
 _HELPER = "ci_toolkit.services.containers.helper"
@@ -90,10 +90,7 @@ class ContainerRunner:
         )
         return replace(
             step,
-            argv=(
-                *helper_command(_HELPER, "run", spec),
-                *([REPORT] if step.evidence is Evidence.JUNIT else []),
-            ),
+            argv=helper_command(_HELPER, "run", spec),
             cwd=str(self._root),
             env=hidden,
             # The entry script holds the tests to their own limit.
@@ -106,14 +103,13 @@ class ContainerRunner:
 
     def _entry_command(self, step: Step, setup: Sequence[str], shell: bool) -> tuple[str, ...]:
         container = self._container
-        tests = [f"{EXCHANGE}/report.xml" if word == REPORT else word for word in step.argv]
         limits = [str(math.ceil(step.timeout)), str(max(container.stop_timeout, 1))]
         return (
             ENTRY,
             *(word for line in container.setup for word in ("--do", line)),
             *("--copy", container.source, container.workspace, "--cd", self.path(step.cwd)),
             *(word for line in setup for word in ("--do", line)),
-            *(["--shell"] if shell else ["--run", *limits, *tests]),
+            *(["--shell"] if shell else ["--run", *limits, *step.argv]),
         )
 
 

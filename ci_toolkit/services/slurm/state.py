@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.model.config import Slurm
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.job import Work
+from ci_toolkit.model.job import IfAllSkipped, Work
 from ci_toolkit.model.result import Result, Run
 from ci_toolkit.parsers.released import result_with_cause
 from ci_toolkit.partition.plan import MAX_PARTS, shrinking_chunks
@@ -62,6 +62,7 @@ class State(msgspec.Struct, kw_only=True, dict=True):
     command: tuple[str, ...]
     tries: dict[str, list[Submission]] = {}
     rounds: int = 0
+    if_all_skipped: IfAllSkipped = "warn"
 
     @property
     def job_name(self) -> str:
@@ -115,6 +116,7 @@ def new_state(
         cwd=str(Path.cwd()),
         command=(sys.executable, "-P", "-m", "ci_toolkit", *arguments),
         tries={part: [] for part in chunks},
+        if_all_skipped=work.if_all_skipped,
     )
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ci_toolkit.repo.changes import touches
+from ci_toolkit.repo.path_filters import touches
 from tests.harness import PROJECT, TASKS, need
 
 LOCK = "".join(

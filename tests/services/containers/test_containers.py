@@ -90,7 +90,7 @@ def test_invoke_runs_pytest_in_a_container_and_so_does_the_printed_line(repo, tp
 
     plan = repo.cli("tpu-tests", "--dry-run", program="invoke")
     assert "s3cret" not in output + plan + "".join(path.read_text() for path in written)
-    line = re.search(r"(?ms)^ *(docker run .*report\.xml)$", plan)[1]
+    line = re.search(r"(?ms)^ *(docker run .* lane -m -s)$", plan)[1]
     pasted = repo.cli("-c", line, program="sh", status=1)
     assert "1 failed, 1 passed" in pasted
 
@@ -256,7 +256,7 @@ def inspected(engine, root, name, devices, env=None):
     run = LaneRun(name=name, lane=config.settings.lanes[name])
     planned = plan(lane_items(name, run.lane, config.root, 1), PlanRequest())
     (step,) = lane_work(run, planned, config, DevicePools("0,1", {})).jobs[0].steps
-    spec = msgspec.json.decode(step.argv[-2], type=Spec).holding(devices)
+    spec = msgspec.json.decode(step.argv[-1], type=Spec).holding(devices)
     id = sdk.create(engine, spec, "inspected", env or {}, {})
     details = engine.inspect_container(id)
     engine.remove_container(id)
@@ -277,12 +277,14 @@ def test_marins_tpu_container_field_by_field(engine, monkeypatch):
     ]
     assert (host["CapAdd"], config["WorkingDir"]) == (["SYS_RESOURCE"], "/workspace")
     assert host["Ulimits"] == [{"Name": "memlock", "Soft": 68719476736, "Hard": 68719476736}]
-    assert [bind for bind in host["Binds"] if "entry.sh" not in bind] == [
+    assert [bind for bind in host["Binds"] if ":/ci-toolkit/" not in bind] == [
         f"{root}:/workspace-src:ro",
         "/tmp/uv-cache:/tmp/uv-cache",
     ]
     assert {
-        line for line in config["Env"] if not line.startswith(("PATH=", "PYTHONUNBUFFERED="))
+        line
+        for line in config["Env"]
+        if not line.startswith(("PATH=", "PYTHONUNBUFFERED=", "CI_TOOLKIT_PROBE"))
     } == {
         *("HF_TOKEN=a", "WANDB_API_KEY=b", "TPU_CI=true", "JAX_COORDINATOR_ADDRESS=127.0.0.1"),
         *(
@@ -296,7 +298,7 @@ def test_marins_tpu_container_field_by_field(engine, monkeypatch):
     _, do, node, *rest = config["Cmd"]
     assert do == "--do" and "command -v npx" in node and "export PATH=" in node
     names = ("audio", "new_cache", "hf_checkpoints", "hf_gpt2_serialize", "gdn_layer")
-    assert rest[:-4] == [
+    assert rest == [
         *("--copy", "/workspace-src", "/workspace", "--cd", "/workspace", "--run", "890", "5"),
         *(
             "uv",
@@ -309,6 +311,7 @@ def test_marins_tpu_container_field_by_field(engine, monkeypatch):
             "--with",
             "jax[tpu]==0.8.0",
         ),
+        *("python", "/ci-toolkit/ci_toolkit/inside/start.py", "lane"),
         *("pytest", "lib/levanter/tests", "-m", "not entry and not ray and not slow and not torch"),
         *("-n", "0", "-v", "--tb=short", "--log-cli-level=WARNING", "--durations=20"),
         *(f"--ignore=lib/levanter/tests/test_{name}.py" for name in names),

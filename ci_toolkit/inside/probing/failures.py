@@ -1,0 +1,58 @@
+"""Describes an exception, together with those that it was raised from."""
+
+from __future__ import annotations
+
+#: Far more than results keep, so that a secret is masked before its message is cut.
+_LONGEST_RECORDED = 20_000
+_LONGEST_CHAIN = 8
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """The exceptions that its traceback would show, with the one that says most first.
+
+    Some base classes replace every failed assertion by a plain Exception, so the last one raised
+    may say nothing.
+    """
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and len(chain) < _LONGEST_CHAIN and all(link is not e for e in chain):
+        chain.append(link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return sorted(chain, key=lambda e: (not _is_assertion(e), type(e) is Exception))
+
+
+def described(chain: list[BaseException]) -> list[tuple[list[str], str]]:
+    return [(kinds_of(error), message_of(error)) for error in chain]
+
+
+def place_of(error: BaseException, test: str, file: str) -> tuple[str, int]:
+    """The line in the test or its file that led to the error, else the first outside unittest."""
+    places = []
+    entry = error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        if code.co_name == test or code.co_filename == file:
+            return code.co_filename, entry.tb_lineno or 0
+        if "__unittest" not in entry.tb_frame.f_globals:
+            places.append((code.co_filename, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    return places[0] if places else ("", 0)
+
+
+def kinds_of(error: BaseException) -> list[str]:
+    """The names of an exception's class and of its bases."""
+    return [kind.__name__ for kind in type(error).__mro__[:-2]] or ["BaseException"]
+
+
+def message_of(error: object) -> str:
+    try:
+        return str(error)[:_LONGEST_RECORDED]
+    except Exception:
+        return "(its message cannot be printed)"
+
+
+def _is_assertion(error: BaseException) -> bool:
+    return isinstance(error, AssertionError) or kinds_of(error)[:2] == [
+        "Failed",
+        "OutcomeException",
+    ]

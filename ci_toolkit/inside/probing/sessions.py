@@ -1,0 +1,79 @@
+"""Knows which test sessions are under way, and what they have covered.
+
+A session that a test starts for its own purposes is nested, and is not counted. Sessions that a
+script starts in several threads are not nested.
+"""
+
+from __future__ import annotations
+
+import sys
+from _thread import get_ident
+
+from ci_toolkit.inside.probing import calls, exit_wait, record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_NESTED = "_ci_toolkit_in_session"
+
+#: The framework of each open session, by its thread.
+_open: dict[int, str] = {}
+_code_ended = False
+began = False
+#: The tests that unittest has run, and the classes and files whose set-up failed or skipped.
+covered: set[str] = set()
+#: Whether pytest has collected the main file, or the user has named the tests to run.
+selected = False
+
+
+def nested() -> bool:
+    if not _open:
+        return False
+    if get_ident() in _open or "pytest" in list(_open.values()):
+        return True
+    threading = sys.modules.get("threading")
+    return bool(threading and getattr(threading.current_thread(), _NESTED, False))
+
+
+def enter(framework: str) -> None:
+    global began
+    began = True
+    exit_wait.cancel()
+    calls.pause()
+    _open[get_ident()] = framework
+    record.write("session", framework)
+
+
+def leave() -> None:
+    _open.pop(get_ident(), None)
+    calls.resume()
+    if _code_ended and not _open:
+        exit_wait.start()
+
+
+def main_returned() -> None:
+    """pytest.main() has given control back to the file, which may have more to do."""
+    if not _code_ended:
+        exit_wait.cancel()
+
+
+def code_ended() -> None:
+    """The file's own code has come to its end. Only sessions in other threads may still run."""
+    global _code_ended
+    _code_ended = True
+    if not _open and (began or calls.started):
+        exit_wait.start()
+
+
+def watch_threads(threading: Any) -> None:
+    """A thread that a test starts belongs to that test's session."""
+    start = threading.Thread.start
+
+    def start_in_session(thread: Any) -> Any:
+        if nested():
+            setattr(thread, _NESTED, True)
+        return start(thread)
+
+    threading.Thread.start = start_in_session
+    calls.follow_threads()
