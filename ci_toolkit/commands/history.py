@@ -39,7 +39,7 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
         ],
         "device-hours": [(f"{c.device_hours:.2f}", c.suite, f"in {c.runs} run(s)") for c in spent],
     }
-    screen = stdout_screen()
+    screen = stdout_screen(is_result=True)
     if not records:
         screen.line(f"No run{f' of {suite}' if suite else ''} is recorded in this checkout yet.")
     for heading, rows in tables.items() if records else ():

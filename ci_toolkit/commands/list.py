@@ -44,7 +44,7 @@ def command(
         )
         for r in sorted(found, key=lambda r: (r.suite, r.backend, r.file))
     ]
-    screen = stdout_screen()
+    screen = stdout_screen(is_result=True)
     for line in columns(rows, "<<><<") or ["No file is registered."]:
         screen.line(line)
     return 0

@@ -51,7 +51,7 @@ class _Tally:
 
 
 def _as_text(records: Iterator[Record]) -> None:
-    screen, tally = stdout_screen(), _Tally()
+    screen, tally = stdout_screen(is_result=True), _Tally()
     for record in tally.over(records):
         if isinstance(record, Timing):
             screen.line(f"{record.elapsed:>8g}s {record.file}")

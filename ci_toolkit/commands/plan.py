@@ -65,7 +65,7 @@ def command(
         ]
         print_json({"plan": plan.fingerprint, "parts": listed})
         return 0
-    screen, items = stdout_screen(), {item.id: item for item in found.items()}
+    screen, items = stdout_screen(is_result=True), {item.id: item for item in found.items()}
     screen.line(f"{found.name}, plan {plan.fingerprint}", "bold")
     for name, ids in plan.parts.items():
         screen.line(f"part {name}: {len(ids)} file(s), {duration(plan.est_times[name])} estimated")

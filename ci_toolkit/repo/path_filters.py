@@ -27,6 +27,8 @@ def touches(files: Sequence[str], patterns: Sequence[str]) -> bool:
         negated = glob.startswith("!") and not glob.startswith("!(")
         expression, exact = _translated(glob[negated:].removeprefix("./"))
         matches = re.compile(expression, re.S).fullmatch
+        if glob in files:  # picomatch compares the two as text first.
+            return True
         if any(not (exact and matches(file)) if negated else matches(file) for file in files):
             return True
     return False
@@ -41,8 +43,9 @@ def _translated(glob: str) -> tuple[str, bool]:
         position = token.end()
     if position == len(glob):
         return expression, exact
-    # What is left may change the meaning of the last name, or with a bar that of the whole glob.
-    known = "" if "|" in glob[position:] else re.split(r"[*?{(!@]", glob[:position])[0]
+    # What is left may change the meaning of the last name, and some forms that of the whole glob.
+    unsure = "|" in glob[position:] or "***" in glob
+    known = "" if unsure else re.split(r"[*?{(!@]", glob[:position])[0]
     return re.escape(known.rpartition("/")[0]) + ".*", False
 
 

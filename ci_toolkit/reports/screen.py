@@ -11,8 +11,10 @@ _COLOURS = {"red": 31, "green": 32, "yellow": 33, "bold": 1}
 
 
 class Screen:
-    def __init__(self, stream: BinaryIO, env: Mapping[str, str]) -> None:
+    def __init__(self, stream: BinaryIO, env: Mapping[str, str], is_result: bool = False) -> None:
+        """`is_result` means that this output is all that the command makes, so it must arrive."""
         self.stream = stream
+        self._reader_left = BrokenPipeError if is_result else OSError
         self.github = env.get("GITHUB_ACTIONS") == "true"
         self.terminal = stream.isatty() and env.get("TERM") != "dumb" and not env.get("CI")
         self.colour = self.terminal and not env.get("NO_COLOR")
@@ -69,8 +71,8 @@ class Screen:
         try:
             self.stream.write(data)
             self.stream.flush()
-        except OSError:
-            self._gone = True  # The reader has left. The run and its files matter more.
+        except self._reader_left:
+            self._gone = True  # The run and its files matter more.
 
     def _own_line(self, text: str) -> None:
         self.raw(f"{chr(10) if self._mid_line else ''}{text}\n".encode(errors="replace"))

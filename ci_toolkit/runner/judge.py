@@ -75,7 +75,9 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
         return Verdict(Status.FAILED, Cause.UNFINISHED, reason)
     if refusals := [status for status in report.statuses if status not in (0, _NO_TESTS)]:
         reason = f"{exited}: pytest ended with status {refusals[0]}"
-        return Verdict(Status.FAILED, Cause.EXIT_STATUS, reason)
+        return Verdict(
+            Status.FAILED, Cause.EXIT_STATUS, reason + (during if report.running else "")
+        )
     if report.module_skipped is not None and not code and not counts.passed:
         reason = f"skipped itself: {_first_line(report.module_skipped)}"
         return Verdict(Status.SKIPPED, Cause.SKIPPED_ITSELF, reason)

@@ -3,6 +3,7 @@ import shutil
 import statistics
 import zipfile
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -149,3 +150,37 @@ def test_a_rewrite_changes_only_the_chosen_numbers(rows, newline, encoding):
 
     chosen = {(f"{n}-test-x", "cuda"): row[3] for n, row in enumerate(rows) if row[3]}
     assert rewritten("t.py", source(False), chosen) == source(True)
+
+
+def closing_block(passed, failed, total, timings=False):
+    rule = "=" * 60
+    text = f"{rule}\nTest Summary: {len(passed)}/{total} passed\n{rule}\n"
+    text += "✓ PASSED:\n" + "".join(f"  /ci/{file}\n" for file in passed)
+    if timings:
+        return text + "".join(f'{{"file": "{f}", "passed": false, "elapsed": 3}}\n' for f in failed)
+    listed = "".join(f"  /ci/{file} (exit code 1)\n" for file in failed)
+    return text + (f"\n✗ FAILED:\n{listed}" if failed else "") + f"{rule}\n"
+
+
+BOTH = lines("a.py", 100) + lines("data.py", 3)
+
+
+@pytest.mark.parametrize("decorate", [str, lambda text: actions_log(*text.splitlines())])
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (BOTH + closing_block(["a.py"], ["data.py"], 2), [100, 50]),
+        (BOTH + closing_block(["data.py"], ["a.py"], 2), [50, 3]),
+        (BOTH + closing_block(["a.py"], ["data.py"], 2, timings=True), [100, 50]),
+        (BOTH + closing_block(["a.py"], [], 2), [50, 50]),
+        (BOTH + lines("data.py", 200) + closing_block(["a.py", "data.py"], [], 2), [100, 200]),
+        (BOTH + closing_block(["a.py"], ["data.py"], 2) + lines("data.py", 9) + closing_block(["data.py"], [], 1), [100, 9]),
+    ],
+    ids=["last failed", "first failed", "timing rows", "block cut short", "retried", "started twice"],
+)  # fmt: skip
+def test_nothing_is_learnt_from_a_file_that_failed_in_an_old_log(repo, decorate, log, expected):
+    for name in ("a.py", "data.py"):
+        repo.register(name, est=50)
+    repo.write("s.log", decorate(log))
+    repo.cli("update-est-times", "--from", "s.log", "--min-samples", "1")
+    assert list(estimates(repo).values()) == expected

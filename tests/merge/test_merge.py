@@ -148,3 +148,63 @@ def test_plan_names_a_file_over_the_target_and_writes_the_matrix(repo):
     )
     assert "256" in repo.cli("plan", "s", "--parts", "257", "--github-output", env=env, status=2)
     assert "20m" in repo.cli("plan", "s", "--target-time", "soon", status=2)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [
+        (["--devices", "", "--device", "cuda"], 2),
+        (["--python", "./absent"], 3),
+        (["--jobs", "many"], 2),
+        (["--no-such-flag"], 2),
+        ([], 2),
+    ],
+)
+def test_a_part_that_fails_to_start_leaves_no_old_verdict(parts, fault, status):
+    config = parts.write("ci.toml", "" if fault else "not TOML")
+    parts.cli("run", "s", "--part", "2/2", *fault, "--out", "parts/2", status=status)
+    config.unlink()
+    merge(parts)
+    assert not parts.report()["passed"]
+
+
+def test_a_part_that_finds_no_device_leaves_no_old_verdict(repo):
+    for name in "ab":
+        repo.register(f"{name}.py", backend="cuda")
+    for n in (1, 2):
+        repo.cli("run", "s", "--part", f"{n}/2", "--devices", "0", "--out", f"parts/{n}")
+    repo.cli("run", "s", "--part", "2/2", "--devices", "", "--out", "parts/2", status=3)
+    assert "2/2" in merge(repo)
+    assert [path.name for path in (repo / "parts/2").iterdir()] == ["logs"]
+
+
+def test_a_dry_run_leaves_a_parts_results_alone(parts):
+    parts.cli("run", "s", "--part", "2/2", "--out", "parts/2", "--dry-run")
+    merge(parts, status=0)
+
+
+def test_parts_of_different_commits_do_not_add_up(parts):
+    commits = []
+    for n in (1, 2):
+        commits.append(parts.commit())
+        parts.cli("run", "s", "--part", f"{n}/2", "--out", f"parts/{n}")
+        assert parts.report(f"parts/{n}")["commit"] == commits[-1]
+    assert merge(parts) == (
+        f"the parts ran on different commits: {commits[0][:12]} (part 1/2) and {commits[1][:12]} (part 2/2)"
+    )
+    edit(parts, "parts/1", lambda report: report.pop("commit"))
+    assert merge(parts, status=0) == "" and "does not say which commit" in parts.output
+
+
+def test_a_second_run_with_the_same_out_is_refused(repo):
+    repo.register("a.py", "mark('up'); until('go'); assert 0")
+    repo.register("b.py", suite="other")
+    first = repo.start("run", "s", "--out", "out")
+    repo.wait_for("up")
+    (repo / "link").symlink_to("out")
+    for out in ("out", "link"):
+        assert "another run is writing" in repo.cli("run", "other", "--out", out, status=2)
+    assert repo.statuses() == {"a.py": "pending"}
+    repo.write("go", "")
+    assert first.wait(60) == 1 and repo.statuses() == {"a.py": "failed"}
+    assert list(repo.run("other")) == ["b.py"]

@@ -130,3 +130,58 @@ def test_json_that_cannot_be_written_is_an_error(repo):
     repo.write("log", "1 passed in 0.1s\n")
     output = repo.cli("-c", "ci-toolkit parse log --json >/dev/full", program="sh", status=3)
     assert "No space" in output
+
+
+RERUNS = """
+import os
+def test_flaky():
+    first = not os.path.exists("tried")
+    open("tried", "w")
+    assert not first
+def test_broken(): assert 0
+def test_fine(): pass
+"""
+SUBTESTS = """
+import unittest
+class T(unittest.TestCase):
+    def test_two_fail(self):
+        for n in range(3):
+            with self.subTest("a [label]", n=n): assert n == 0
+    def test_fine(self):
+        with self.subTest(n=1): pass
+def test_fixture(subtests):
+    with subtests.test(n=1): assert 0
+"""
+
+
+def test_a_rerun_test_counts_once_in_text_and_in_junit(repo):
+    repo.write("test_a.py", RERUNS)
+    flags = ["-v", "-p", "pytest_rerunfailures", "--reruns", "2", "--junitxml", "r.xml"]
+    log = repo.write("a.log", output_of(repo, "pytest", *flags).encode())
+    assert parse(log).counts == parse(repo / "r.xml").counts == Counts(passed=2, failed=1)
+    assert [case.id for case in parse(repo / "r.xml").cases if case.flaky] == ["test_a::test_flaky"]
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+@pytest.mark.parametrize("flags", ["", "-v", "-q -rA", "-v -p xdist -n 2"])
+def test_a_test_with_failed_subtests_has_failed_once(repo, flags):
+    repo.write("test_a.py", SUBTESTS)
+    parsed = parse(repo.write("a.log", output_of(repo, "pytest", *flags.split()).encode()))
+    assert parsed.counts == Counts(passed=1, failed=2)
+    assert {case.id for case in parsed.cases if case.red} == {
+        "test_a.py::T::test_two_fail",
+        "test_a.py::test_fixture",
+    }
+
+
+@pytest.mark.parametrize("prefix", ["[2026-01-02T03:04:05Z] ", "\x1b_bk;t=1767323045000\x07"])
+def test_buildkites_prefixes_change_nothing_but_the_time(repo, prefix):
+    repo.write("test_a.py", PYTEST)
+    repo.write("case.py", UNITTEST)
+    text = output_of(repo, "pytest", "-v") + output_of(repo, "unittest", "-v", "case")
+    text += "filename='/ci/a.py', elapsed=12, estimated_time=1\n"
+    plain = parse(repo.write("plain.log", text.encode()))
+    stamped = "".join(f"{prefix}{line}\r\n" for line in text.splitlines())
+    parsed = parse(repo.write("stamped.log", stamped.encode()))
+    assert (parsed.counts, parsed.cases) == (plain.counts, plain.cases) and plain.counts.failed
+    assert [(timing.seconds, timing.at) for timing in parsed.timings] == [(12, 1767323045)]

@@ -80,3 +80,75 @@ def test_a_retrys_wait_holds_no_device(repo):
 
 def test_the_default_limit_grows_with_the_estimate():
     assert [time_limit(Suite(), seconds) for seconds in (10, 18000)] == [1800, 36000]
+
+
+#: As SGLang's base class does it, and then in the two other ways of chaining.
+REPLACING = """
+import unittest
+class Base(unittest.TestCase):
+    def _callTestMethod(self, method):
+        try:
+            method()
+        except Exception as error:
+            raise Exception("retry() exceed maximum number of retries."){link}
+class T(Base):
+    def test_a(self):
+        if not os.path.exists(__file__ + ".tried"):
+            mark(__file__ + ".tried")
+            raise {error}
+if __name__ == "__main__":
+    unittest.main()
+"""
+WRAPPING = """
+def measure(): assert 0.7 > 0.8, "too low"
+def test_a():
+    try:
+        measure()
+    except AssertionError as error:
+        raise RuntimeError("wrapped") from error
+"""
+
+
+def test_a_replaced_assertion_is_retried_and_is_the_one_shown(repo):
+    low = "AssertionError('too low')"
+    repo.register("context.py", REPLACING.format(link="", error=low))
+    repo.register("cause.py", REPLACING.format(link=" from error", error=low))
+    repo.register("hidden.py", REPLACING.format(link=" from None", error=low))
+    repo.register("barred.py", REPLACING.format(link="", error="ImportError('no torch')"))
+    repo.register("pytest_form.py", WRAPPING)
+    results = repo.run("s", *RETRY, "--continue-on-error", "--jobs", "3", status=1)
+    assert {name: result["attempts"] for name, result in results.items()} == {
+        "barred.py": 1,
+        "cause.py": 2,
+        "context.py": 2,
+        "hidden.py": 1,
+        "pytest_form.py": 2,
+    }
+    for case, line in (
+        (results["context.py"]["steps"][0]["cases"][0], "raise AssertionError"),
+        (results["pytest_form.py"]["cases"][0], "measure()"),
+    ):
+        assert case["message"].startswith("AssertionError: too low")
+        assert (
+            (repo / case["file"])
+            .read_text()
+            .splitlines()[case["line"] - 1]
+            .strip()
+            .startswith(line)
+        )
+
+
+def test_a_failure_that_was_not_retried_says_why(repo):
+    notes = {
+        "raise ImportError('no torch')": "'ImportError: no torch' matches retry_never",
+        "raise KeyError(1)": "'KeyError: 1' matches nothing in retry_on",
+        "assert 0, 'CUDA out of memory'": "its log says 'CUDA out of memory'",
+        "os.kill(os.getpid(), 9)": "it was killed by a signal",
+        "assert 0": "it has had all of its 2 attempt(s)",
+    }
+    for n, source in enumerate(notes):
+        repo.register(f"t{n}.py", source)
+    results = repo.run("s", *RETRY, "--continue-on-error", status=1)
+    for result, note in zip(results.values(), notes.values(), strict=True):
+        assert result["notes"] == [f"not retried: {note}"]
+        assert note in repo.output

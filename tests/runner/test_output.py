@@ -181,3 +181,71 @@ def test_masking_does_not_depend_on_where_blocks_end(secrets, blocks):
     shown = b"".join(mask.stream(block.encode() for block in blocks))
     assert not any(secret.encode() in shown for secret in secrets)
     assert shown == mask.whole("".join(blocks).encode())
+
+
+def test_a_colour_code_inside_a_secret_does_not_defeat_the_mask(repo):
+    repo.register(
+        "a.py",
+        """
+        import subprocess
+        def test_a():
+            shown = subprocess.getoutput("echo $TOKEN | grep --color=always s3c")
+            print(shown)
+            raise ValueError(shown, f"{shown}".encode())
+        def test_b():
+            raise ValueError(subprocess.getoutput("echo $TOKEN | grep --color=always hf_"))
+        """,
+    )
+    repo.write("ci.toml", "[defaults]\nsecrets = ['TOKEN']")
+    env = {"TOKEN": "hf_s3cret_value", "GITHUB_STEP_SUMMARY": str(repo / "out/summary.md")}
+    repo.run("s", status=1, env=env)
+    written = "".join(p.read_text() for p in (repo / "out").rglob("*") if p.is_file())
+    assert "***" in repo.log("a.py") and "ret_value" not in written + repo.output
+
+
+COLOURS = ["\x1b[0m", "\x1b[01;31m", "\x1b[K", "\x1b(B", r"\x1b[m"]
+
+
+@given(
+    st.text("XY", min_size=1, max_size=4),
+    st.lists(st.sampled_from([*"XYZ", *COLOURS])),
+    st.integers(1, 9),
+)
+def test_no_secret_is_left_once_the_colour_codes_are_removed(secret, pieces, size):
+    data = "".join(pieces).encode()
+    blocks = (data[n : n + size] for n in range(0, len(data), size))
+    shown = b"".join(Mask([secret]).stream(blocks)).decode()
+    for code in COLOURS:
+        shown, data = shown.replace(code, ""), data.replace(code.encode(), b"")
+    assert shown == data.decode().replace(secret, "***")
+
+
+@pytest.mark.parametrize("jobs", ["1", "2"])
+def test_tests_do_not_wait_for_a_console_that_nobody_reads(repo, jobs):
+    for name in "abc":
+        repo.register(f"{name}.py", f"for n in range(50_000): print('{name}', n)")
+    toolkit = repo.start("run", "s", "--jobs", jobs, "--out", "out")
+    wait_until(lambda: (repo / "out/results.json").exists() and repo.report()["finished"])
+    assert repo.report()["passed"]
+    output = toolkit.communicate(timeout=60)[0]
+    assert len(re.findall(r"(?m)^[abc] \d+$", output)) == 150_000 and "PASSED" in output
+
+
+def test_a_signal_ends_a_run_whose_console_nobody_reads(repo):
+    repo.register("a.py", "print('x' * 10**6); mark('up'); until('never')")
+    toolkit = repo.start("run", "s", "--out", "out")
+    repo.wait_for("up")
+    toolkit.terminate()
+    assert toolkit.wait(30) == 143 and repo.statuses() == {"a.py": "cancelled"}
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "words", ["--help", "run --help", "--version", "", "schema", "list", "list --json"]
+)
+def test_a_full_standard_output_is_no_traceback(repo, words):
+    repo.register("a.py")
+    process = repo.start("-c", f"ci-toolkit {words} >/dev/full", program="sh")
+    output = process.communicate(timeout=60)[0]
+    assert "Traceback" not in output and "Exception" not in output
+    assert process.returncode in (2, 3) and output

@@ -20,10 +20,10 @@ def warn(text: str) -> None:
     say(f"warning: {text}")
 
 
-def stdout_screen() -> Screen:
+def stdout_screen(is_result: bool = False) -> Screen:
     with suppress(OSError):  # The reader has left, which Screen copes with.
         sys.stdout.flush()
-    return Screen(sys.stdout.buffer, os.environ)
+    return Screen(sys.stdout.buffer, os.environ, is_result)
 
 
 def print_json(value: object) -> None:

@@ -33,8 +33,8 @@ def preload(modules: list[str]) -> str | None:
             return f"importing {name} failed ({type(error).__name__}: {error})"
         if obstacle := _unforkable():
             return f"importing {name} {obstacle}"
+    _rehearse()  # Before the probe, or every fork would seem to have run a session.
     probe.install()
-    _rehearse()
     sys.stdout.flush()
     sys.stderr.flush()
     # The collector would otherwise touch, and so copy, every page of ours in every fork.

@@ -26,6 +26,8 @@ started: set[str] = set()
 called_own = called_other = False
 #: Set where another profiler took our place, so that calls may have been missed.
 blind = False
+#: The script's code has ended. What the main thread calls now are libraries' exit handlers.
+exiting = False
 _wanted = False
 _in_main_block = False
 _pauses = 0
@@ -88,7 +90,7 @@ def _on_call(frame: FrameType, event: str, function: Any) -> None:
             # The module and its comprehensions are not functions that the file defines.
             called_own = called_own or code.co_name[0] != "<" or code.co_name == "<lambda>"
         elif not code.co_filename.startswith(_STANDARD) or "-packages" in code.co_filename:
-            called_other = True
+            called_other = called_other or not (exiting and get_ident() == _MAIN_THREAD)
     elif event == "c_call" and frame.f_code.co_filename == file:
         module = getattr(function, "__module__", None) or "builtins"
         called_other = called_other or module not in sys.builtin_module_names

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 FUNCTIONS = (_ast.FunctionDef, _ast.AsyncFunctionDef)
+_MAY_BE_A_FUNCTION = (_ast.Call, _ast.Lambda, _ast.Name, _ast.Attribute)
 _FUNCTION = type(lambda: None)
 
 
@@ -29,17 +30,44 @@ def tests_in(variables: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any
             yield name, code
 
 
-def tests_among(statements: Iterable[Any]) -> Iterator[str]:
-    """The same for statements that never ran, as far as their text tells."""
+def tests_among(statements: Iterable[Any], variables: dict[str, Any]) -> Iterator[str]:
+    """The same for statements that never ran, as far as their text and what has loaded tell."""
     for node in statements:
         if isinstance(node, FUNCTIONS) and _named_as("functions", "test", node.name):
             yield node.name
         elif isinstance(node, _ast.ClassDef):
-            named = _named_as("classes", "Test", node.name)
-            methods = list(tests_among(node.body)) if named or node.bases else []
-            yield from (f"{node.name}::{method}" for method in methods)
-            if named and node.bases and not methods:
-                yield node.name
+            yield from _tests_of_class(node, variables)
+        elif isinstance(node, _ast.Assign) and isinstance(node.value, _MAY_BE_A_FUNCTION):
+            for target in node.targets:
+                if _named_as("functions", "test", _dotted(target)[-1]):
+                    yield "::".join(_dotted(target))
+        elif isinstance(node, _ast.ImportFrom):
+            known = getattr(sys.modules.get(node.module or ""), "__dict__", {})
+            imported = ((alias.asname or alias.name, known.get(alias.name)) for alias in node.names)
+            yield from (name for name, _ in tests_in(imported))
+        elif isinstance(node, (_ast.If, _ast.Try, _ast.With)):
+            yield from tests_among([*node.body, *getattr(node, "orelse", ())], variables)
+
+
+def _tests_of_class(node: Any, variables: dict[str, Any]) -> Iterator[str]:
+    named = _named_as("classes", "Test", node.name)
+    methods = list(tests_among(node.body, variables)) if named or node.bases else []
+    for first, *rest in map(_dotted, node.bases):
+        base = variables.get(first)
+        for name in rest:
+            base = getattr(base, "__dict__", {}).get(name)
+        if issubclass(type(base), type):
+            methods += (name for name in dir(base) if name.startswith(("test", "runTest")))
+    methods += (n.name for n in node.body if node.bases and getattr(n, "name", "") == "runTest")
+    yield from (f"{node.name}::{method}" for method in dict.fromkeys(methods))
+    if named and node.bases and not methods:
+        yield node.name
+
+
+def _dotted(node: Any) -> list[str]:
+    if isinstance(node, _ast.Attribute):
+        return [*_dotted(node.value), node.attr]
+    return [getattr(node, "id", "")]
 
 
 def _methods(name: str, kind: Any) -> Iterator[tuple[str, Any]]:
@@ -50,8 +78,10 @@ def _methods(name: str, kind: Any) -> Iterator[tuple[str, Any]]:
     if not (case or plain) or abstract or not getattr(kind, "__test__", True):
         return
     members = {key: value for base in kind.__mro__[-2::-1] for key, value in vars(base).items()}
+    # unittest falls back on runTest in a class that has no other test.
+    prefix = "test" if any(key.startswith("test") for key in members) else "runTest"
     for key, value in members.items():
-        named = key.startswith("test") if case else _named_as("functions", "test", key)
+        named = key.startswith(prefix) if case else _named_as("functions", "test", key)
         if named and (code := _code_of(value)):
             yield f"{name}::{key}", code
         elif plain and issubclass(type(value), type) and value is not kind:

@@ -26,17 +26,16 @@ def described(chain: list[BaseException]) -> list[tuple[list[str], str]]:
 
 
 def place_of(error: BaseException, test: str, file: str) -> tuple[str, int]:
-    """The line in the test or its file that led to the error, else the first outside unittest."""
+    """The line that led to the error: in the test, else in its file, else outside unittest."""
     places = []
     entry = error.__traceback__
     while entry:
         code = entry.tb_frame.f_code
-        if code.co_name == test or code.co_filename == file:
-            return code.co_filename, entry.tb_lineno or 0
         if "__unittest" not in entry.tb_frame.f_globals:
-            places.append((code.co_filename, entry.tb_lineno or 0))
+            rank = (code.co_name != test, code.co_filename != file)
+            places.append((rank, (code.co_filename, entry.tb_lineno or 0)))
         entry = entry.tb_next
-    return places[0] if places else ("", 0)
+    return min(places, key=lambda place: place[0])[1] if places else ("", 0)
 
 
 def kinds_of(error: BaseException) -> list[str]:

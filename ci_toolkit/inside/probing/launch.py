@@ -87,6 +87,9 @@ class _ScriptRun:
         kinds = failures.kinds_of(error)
         if "SkipTest" in kinds or ("Skipped" in kinds and "OutcomeException" in kinds):
             record.write("module-skipped", failures.message_of(error))
+            if calls.started:  # It is one test that has skipped, and the others were not reached.
+                self._script.note_exit(list(_places_in(error.__traceback__)))
+                self._status = 0
             return 0
         # Its imports may need what pytest sets up. With no block, pytest runs the very same code.
         if isinstance(error, ImportError) and self._script.is_for_pytest():

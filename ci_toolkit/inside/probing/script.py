@@ -61,7 +61,7 @@ class Script:
     def is_for_pytest(self) -> bool:
         """Whether it has tests, none of which has begun, and no block that would start them."""
         untouched = not (self.has_main_block or sessions.began or calls.started)
-        return untouched and any(definitions.tests_among(self._statements))
+        return untouched and any(definitions.tests_among(self._statements, self._namespace))
 
     def note_exit(self, places: list[tuple[CodeType, int]]) -> None:
         """`places` are the calls that led to an exit, outermost first."""
@@ -75,8 +75,8 @@ class Script:
         if children.has_the_file or sessions.selected:
             return False
         defined = [name for name, _ in definitions.tests_in(list(self._namespace.items()))]
-        defined += definitions.tests_among(self._statements_not_reached())
-        unrun = [name for name in defined if not self._has_run(name)]
+        defined += definitions.tests_among(self._statements_not_reached(), self._namespace)
+        unrun = [name for name in dict.fromkeys(defined) if not self._has_run(name)]
         if not sessions.began:
             if unrun and not self.has_main_block and not self._left_at:
                 return True

@@ -19,7 +19,6 @@ _NESTED = "_ci_toolkit_in_session"
 
 #: The framework of each open session, by its thread.
 _open: dict[int, str] = {}
-_code_ended = False
 began = False
 #: The tests that unittest has run, and the classes and files whose set-up failed or skipped.
 covered: set[str] = set()
@@ -48,20 +47,19 @@ def enter(framework: str) -> None:
 def leave() -> None:
     _open.pop(get_ident(), None)
     calls.resume()
-    if _code_ended and not _open:
+    if calls.exiting and not _open:
         exit_wait.start()
 
 
 def main_returned() -> None:
     """pytest.main() has given control back to the file, which may have more to do."""
-    if not _code_ended:
+    if not calls.exiting:
         exit_wait.cancel()
 
 
 def code_ended() -> None:
     """The file's own code has come to its end. Only sessions in other threads may still run."""
-    global _code_ended
-    _code_ended = True
+    calls.exiting = True
     if not _open and (began or calls.started):
         exit_wait.start()
 

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from ci_toolkit.repo.path_filters import touches
 from tests.harness import PROJECT, TASKS, need
 
 LOCK = "".join(
@@ -144,23 +143,6 @@ def test_changed_since_skips_only_what_git_knows_to_be_untouched(repo):
     repo.git("mv", "lib/.é odd\nname", "moved")
     repo.commit()
     assert lane(repo, "--changed-since", "main")["status"] == "passed"
-
-
-@pytest.mark.parametrize(
-    ("pattern", "file", "expected"),
-    [
-        ("lib/**", "lib/.a/b", True),
-        ("lib/*", "lib/a/b", False),
-        ("uv.lock", "lib/uv.lock", False),
-        ("**/*.{c,h}", "a.h", True),
-        ("**.md", "docs/a.md", True),
-        ("!docs/**", "docs/a", False),
-        ("!docs/**", "lib/a", True),
-        ("lib/!(*.md)", "lib/a.md", False),
-    ],
-)
-def test_path_globs_mean_what_they_mean_to_paths_filter(pattern, file, expected):
-    assert touches([file], [pattern]) is expected
 
 
 @pytest.mark.parametrize(

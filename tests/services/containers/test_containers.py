@@ -25,6 +25,7 @@ from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.services.containers import engine as sdk
 from ci_toolkit.services.containers.spec import Spec
 from tests.harness import PROJECT, TASKS, wait_until
+from tests.kinds.lanes.test_probed import ENDINGS, check_ending, source_of
 from tests.runner.test_output import read_until
 from tests.servers import IMAGE, image_registry
 
@@ -93,6 +94,22 @@ def test_invoke_runs_pytest_in_a_container_and_so_does_the_printed_line(repo, tp
     line = re.search(r"(?ms)^ *(docker run .* lane -m -s)$", plan)[1]
     pasted = repo.cli("-c", line, program="sh", status=1)
     assert "1 failed, 1 passed" in pasted
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_lane_that_is_cut_short_in_a_container_keeps_its_results(repo, tpu, ending):
+    tpu(source_of(ending), lane="timeout = 4" if ending == "hang" else "")
+    check_ending(repo, run(repo, status=1), ending)
+
+
+def test_a_lane_in_a_container_is_split_and_narrowed(repo, tpu):
+    tpu(lane="tests = ['t']")
+    for name in "abc":
+        repo.write(f"t/test_{name}.py", "def test_it(): pass")
+    parts = [repo.run("tpu-tests", "--part", f"{n}/2", command="lane") for n in (1, 2)]
+    found = [case["test"] for part in parts for result in part.values() for case in result["cases"]]
+    assert sorted(found) == [f"t/test_{name}.py::test_it" for name in "abc"]
+    assert [case["file"] for case in run(repo, "--", "t/test_b.py")["cases"]] == ["t/test_b.py"]
 
 
 def test_the_projects_own_tpu_lane_can_be_tried_on_the_cpu(repo, engine):
