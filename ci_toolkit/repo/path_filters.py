@@ -18,14 +18,17 @@ _TOKEN = re.compile(
     |(?P<plain>[^*?[\]{{}}()|!+@\\"^$]|[*?](?![*(]))""",
     re.X,
 )
+#: With these forms the expression may match more than picomatch does.
+_MATCHED_LOOSELY = re.compile(r"\(|^\*\*\.|\*/\*\*|/$")
+_HERE = re.compile(r"^(?:\./)+")
 
 
 def touches(files: Sequence[str], patterns: Sequence[str]) -> bool:
     """Each pattern counts by itself, so `!x` matches all that is not x."""
     for pattern in patterns:
-        glob = pattern.removeprefix("./")
+        glob = _HERE.sub("", pattern)
         negated = glob.startswith("!") and not glob.startswith("!(")
-        expression, exact = _translated(glob[negated:].removeprefix("./"))
+        expression, exact = _translated(_HERE.sub("", glob[negated:]))
         matches = re.compile(expression, re.S).fullmatch
         if glob in files:  # picomatch compares the two as text first.
             return True
@@ -36,8 +39,8 @@ def touches(files: Sequence[str], patterns: Sequence[str]) -> bool:
 
 def _translated(glob: str) -> tuple[str, bool]:
     """A regular expression that matches at least what picomatch does, and whether just that."""
+    expression, position, exact = "", 0, not _MATCHED_LOOSELY.search(glob)
     glob = re.sub(r"^\*\*(?=\.\w+$)", "**/*", glob)
-    expression, position, exact = "", 0, "(" not in glob
     while token := _TOKEN.match(glob, position):
         expression += _expression_of(token)
         position = token.end()

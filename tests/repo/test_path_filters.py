@@ -45,6 +45,8 @@ def test_every_change_that_the_action_would_run_is_run(pattern):
         ("./lib/**", "lib"),
         ("{a,b}", "{a,b}"),
         ("!lib/[ab]", "lib/c"),
+        ("!*/*/**", "lib/c"),
+        ("!**.py", "lib/a/b.py"),
     ],
 )
 def test_a_rarer_form_never_hides_a_change(pattern, file):

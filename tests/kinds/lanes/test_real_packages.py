@@ -1,6 +1,6 @@
 """On test suites that others wrote, a lane finds what plain pytest finds, whole and in parts.
 
-Set WHOLE_PACKAGES=1 to run each package's whole suite, which takes about 15 minutes.
+Set WHOLE_PACKAGES=1 to run each package's whole suite, which takes about ten minutes.
 """
 
 import importlib.util
