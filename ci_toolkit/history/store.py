@@ -129,6 +129,8 @@ class History:
             database = stack.enter_context(closing(sqlite3.connect(self._path, timeout=1.5)))
             # A killed run loses nothing by this, and the end of a run does wait for the disk.
             database.execute("PRAGMA synchronous = OFF")
+            # One file for all of a run's writes, in place of a new one for each job.
+            database.execute("PRAGMA journal_mode = TRUNCATE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT:
                 self._warn(f"{self._path} is from a newer ci-toolkit, so it is not used.")

@@ -10,6 +10,7 @@ from typing import IO, Any, BinaryIO
 
 _IN_MEMORY = 8 * 2**20
 _BLOCK = 1 << 16
+_PAUSE = 0.03
 
 
 class Spool(io.RawIOBase):
@@ -20,7 +21,7 @@ class Spool(io.RawIOBase):
         self._stream: Any = getattr(stream, "raw", stream)
         self._waiting: IO[bytes] | None = None
         self._changed = threading.Condition()
-        self._ending = False
+        self._ending = threading.Event()
         self._thread = threading.Thread(target=self._pass_on, daemon=True)
         self._thread.start()
 
@@ -42,7 +43,7 @@ class Spool(io.RawIOBase):
     def drain(self, keep_waiting: Callable[[], bool]) -> None:
         """Wait until the reader has all of it, or `keep_waiting` says no."""
         with self._changed:
-            self._ending = True
+            self._ending.set()
             self._changed.notify()
         while self._thread.is_alive() and keep_waiting():
             self._thread.join(0.05)
@@ -50,7 +51,7 @@ class Spool(io.RawIOBase):
     def _pass_on(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting is not None or self._ending)
+                self._changed.wait_for(lambda: self._waiting is not None or self._ending.is_set())
                 batch, self._waiting = self._waiting, None
             if batch is None:
                 return
@@ -58,6 +59,8 @@ class Spool(io.RawIOBase):
                 batch.seek(0)
                 while block := batch.read(_BLOCK):
                     self._write_all(block)
+            # Waking this thread for every line would cost more than writing it.
+            self._ending.wait(_PAUSE)
 
     def _write_all(self, block: bytes) -> None:
         while block:

@@ -3,7 +3,7 @@
 import ast
 import os
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from ci_toolkit.runner.mask import Mask
 
 #: For each exception of a chain, the names of its class and bases, and its message.
 Exceptions = list[tuple[list[str], str]]
+#: Most lines shorter than this are the same for every file, so they are parsed once.
+_SHORT = 32
 
 
 class ProbeReport(Struct):
@@ -52,10 +54,19 @@ def read_probe(path: Path, mask: Mask) -> ProbeReport:
     try:
         with path.open("rb") as lines:
             for line in lines:
-                _note(report, ast.literal_eval(line.decode()), mask)
+                _note(report, _record_in(line), mask)
     except (OSError, SyntaxError, ValueError):
         pass  # No file, or a line cut short by a kill. An unfinished session then tells.
     return report
+
+
+def _record_in(line: bytes) -> Any:
+    return _literal(line) if len(line) < _SHORT else ast.literal_eval(line.decode())
+
+
+@lru_cache(maxsize=64)
+def _literal(line: bytes) -> Any:
+    return ast.literal_eval(line.decode())
 
 
 def add_junit(report: ProbeReport, path: Path, mask: Mask) -> None:
@@ -75,12 +86,18 @@ def add_junit(report: ProbeReport, path: Path, mask: Mask) -> None:
 
 def name_from_root(report: ProbeReport, step: Step, root: Path) -> None:
     """Test runners name files absolutely, or from a rootdir at or above their folder."""
-    above = [f for f in (Path(step.cwd), *Path(step.cwd).parents) if f.is_relative_to(root)]
+    top = f"{(step.workspace or str(root)).rstrip('/')}/"
+    # Paths are text here, because pathlib would cost more than all the rest of a small file's run.
+    names = {"": ""}
 
-    @cache
     def located(file: str) -> str:
-        if file.startswith("/"):
-            return shown(Path(os.path.normpath(file)), Path(step.workspace or root))
+        if file not in names:
+            absolute = file.startswith("/")
+            names[file] = os.path.normpath(file).removeprefix(top) if absolute else searched(file)
+        return names[file]
+
+    def searched(file: str) -> str:
+        above = (f for f in (Path(step.cwd), *Path(step.cwd).parents) if f.is_relative_to(root))
         return next((shown(f / file, root) for f in above if os.path.isfile(f / file)), file)
 
     def renamed(test: str) -> str:

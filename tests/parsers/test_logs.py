@@ -184,4 +184,4 @@ def test_buildkites_prefixes_change_nothing_but_the_time(repo, prefix):
     stamped = "".join(f"{prefix}{line}\r\n" for line in text.splitlines())
     parsed = parse(repo.write("stamped.log", stamped.encode()))
     assert (parsed.counts, parsed.cases) == (plain.counts, plain.cases) and plain.counts.failed
-    assert [(timing.seconds, timing.at) for timing in parsed.timings] == [(12, 1767323045)]
+    assert [(timing.elapsed, timing.at) for timing in parsed.timings] == [(12, 1767323045)]

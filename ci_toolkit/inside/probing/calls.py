@@ -60,6 +60,14 @@ def resume() -> None:
     _update()
 
 
+def forget(tests: set[str]) -> None:
+    """A session has run these, so there is no need to watch for them."""
+    global called_own
+    called_own = called_own or bool(tests)
+    for key in [key for key, names in awaited.items() if tests.issuperset(names)]:
+        del awaited[key]
+
+
 def follow_threads() -> None:
     if _on and (threading := sys.modules.get("threading")):
         threading.setprofile(_on_call)

@@ -49,7 +49,8 @@ class _ScriptRun:
         self._pid = os.getpid()
         self._status: int | None = None
         # The script may change these, and pytest must start with them as they were.
-        self._folder, self._env = os.getcwd(), dict(os.environb)
+        self._folder = os.getcwd()
+        self._env = os.environb._data.copy()  # type: ignore[attr-defined]
 
     def run(self) -> int:
         sys.argv[:] = self._argv

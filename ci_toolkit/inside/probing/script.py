@@ -168,7 +168,8 @@ def _role_of(node: Any) -> int:
 def _asks_for_main(node: Any) -> bool:
     if not isinstance(node, _ast.Compare) or not isinstance(node.ops[0], (_ast.Eq, _ast.In)):
         return False
-    words = [getattr(part, "id", None) or getattr(part, "value", None) for part in _walk([node])]
+    sides = [node.left, *getattr(node.comparators[0], "elts", node.comparators)]
+    words = [getattr(side, "id", None) or getattr(side, "value", None) for side in sides]
     return "__name__" in words and "__main__" in words
 
 

@@ -46,6 +46,8 @@ def enter(framework: str) -> None:
 
 def leave() -> None:
     _open.pop(get_ident(), None)
+    if calls.awaited:
+        calls.forget({test.partition("::")[2] for test in covered if test.startswith(calls.file)})
     calls.resume()
     if calls.exiting and not _open:
         exit_wait.start()
