@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from ci_toolkit.model.errors import InputError, nearest
-from ci_toolkit.repo.reading import read_text
+from ci_toolkit.repo.reading import read_config_text
 
 T = TypeVar("T")
 Keys = tuple[str, ...]
@@ -22,7 +22,7 @@ class Document:
     def __init__(self, path: Path, under: Keys = ()) -> None:
         self.path = path
         self._under = under
-        self._text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+        self._text = read_config_text(path)
         try:
             table: Any = tomllib.loads(self._text)
         except tomllib.TOMLDecodeError as error:

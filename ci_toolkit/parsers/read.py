@@ -20,7 +20,7 @@ _XML = re.compile(rb"[\xef\xbb\xbf\xfe\xff]*\s*<(?:\?xml|!--|!DOCTYPE|(?:\w+:)?t
 _RESULTS = re.compile(rb'\s*\{(?=.*"(?:format|run_id|results)"\s*:)\s*"', re.S)
 #: In GitHub's log archives: "3_job name.txt", or "job name/3_step name.txt".
 _STEP_LOG = re.compile(r"([^/:]+)/\d+_[^/]*\.txt$")
-_JOB_LOG = re.compile(r"(?:^|[/:])(?:\d+_)?([^/:]+?)(?:\.txt|\.log)?(?:\.gz)?$")
+_JOB_LOG = re.compile(r"(?:^|[/:])(?:\d+_)?([^/:]+?)(?:\.txt|\.log)?(?:\.gz)?$", re.I)
 
 
 class Parsed(Struct, frozen=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.repo.reading import read_text
+from ci_toolkit.repo.reading import read_config_text
 
 #: The files in the order in which pytest tries them, each with the tables that may hold its keys.
 _FILES: dict[str, list[tuple[str, ...]]] = {
@@ -73,9 +73,9 @@ def _content(path: Path) -> Mapping[str, Any]:
 
     try:
         if path.suffix == ".toml":
-            return tomllib.loads(read_text(path))
+            return tomllib.loads(read_config_text(path))
         parser = configparser.RawConfigParser(strict=False)
-        parser.read_string(read_text(path))
+        parser.read_string(read_config_text(path))
     except (InputError, tomllib.TOMLDecodeError, configparser.Error):
         return {}
     return {name: dict(parser[name]) for name in parser.sections()}

@@ -28,6 +28,11 @@ def read_text(path: Path) -> str:
     return decode(read_bytes(path))
 
 
+def read_config_text(path: Path) -> str:
+    """With every line ending as a newline, which TOML and INI readers need."""
+    return read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+
+
 def decode(data: bytes) -> str:
     """UTF-8, or what a byte order mark says."""
     return str(webencodings.decode(data, "utf-8", _AS_WINDOWS_1252)[0])

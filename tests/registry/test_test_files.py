@@ -17,6 +17,7 @@ def unregistered(repo):
     [
         ("pytest.ini", "", ["core_test.py", "lib/test_b.py", "test_c.py"]),
         ("pytest.ini", "[pytest]\npython_files = check_*.py", ["lib/check_a.py"]),
+        ("pytest.ini", "[pytest]\rpython_files = check_*.py\r", ["lib/check_a.py"]),
         ("tox.ini", "[pytest]\npython_files =\n  check_*.py\n  *_test.py", ["core_test.py", "lib/check_a.py"]),
         ("setup.cfg", "[tool:pytest]\npython_files = lib/*.py", ["lib/check_a.py", "lib/test_b.py"]),
         ("pyproject.toml", "[tool.pytest.ini_options]\npython_files = 'test*.py'", ["lib/test_b.py", "test_c.py", "testing.py"]),
