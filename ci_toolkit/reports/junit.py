@@ -18,7 +18,13 @@ def write_junit(run: Run, out: Path) -> None:
     totals = _totals(Counts.of(case for _, cases in suites for case in cases))
     root = Element("testsuites", {"name": printable(run.name), **totals}, time=str(run.duration_s))
     root.extend([_suite(run, result, cases, out) for result, cases in suites])
-    write_whole(out / "junit.xml", tostring(root, "unicode", xml_declaration=True).encode())
+    # Properties are most of the elements and hardly differ, so each set is serialised only once.
+    head, *pieces = tostring(root, "unicode", xml_declaration=True).split("<properties />")
+    properties = (
+        _properties(r.suite, r.backend, r.status, r.run_id or run.run_id) for r in run.results
+    )
+    text = head + "".join(map(str.__add__, properties, pieces))
+    write_whole(out / "junit.xml", text.encode())
 
 
 def _suite(run: Run, result: Result, cases: list[Case], out: Path) -> Element:
@@ -30,9 +36,7 @@ def _suite(run: Run, result: Result, cases: list[Case], out: Path) -> Element:
         timestamp=printable(run.started[:19]),
         hostname=printable(result.host or run.host),
     )
-    suite.append(
-        _properties(result.suite, result.backend, result.status, result.run_id or run.run_id)
-    )
+    SubElement(suite, "properties")
     for case in cases:
         names = {"classname": name, "name": printable(case.id), **file}
         element = SubElement(suite, "testcase", names, time=str(case.duration_s))
@@ -46,12 +50,12 @@ def _suite(run: Run, result: Result, cases: list[Case], out: Path) -> Element:
 
 
 @lru_cache(maxsize=1024)
-def _properties(*values: str) -> Element:
+def _properties(*values: str) -> str:
     """What makes a suite a sample for update-est-times."""
     properties = Element("properties")
     for name, value in zip(("suite", "backend", "status", "run"), values, strict=True):
         SubElement(properties, "property", name=f"ci_toolkit.{name}", value=printable(value))
-    return properties
+    return tostring(properties, "unicode")
 
 
 def _totals(counts: Counts) -> dict[str, str]:

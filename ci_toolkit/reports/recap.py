@@ -45,8 +45,7 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
 
 def _count(run: Run) -> str:
     """A lane is one job, so there it is tests that are counted."""
-    tests = str(sum((result.counts for result in run.results), Counts()))
-    if run.kind != "lane" or not tests:
+    if run.kind != "lane" or not (tests := str(sum((r.counts for r in run.results), Counts()))):
         return tally(run.results)
     cut_short = any(not r.status.green and r.cause is not Cause.TESTS_FAILED for r in run.results)
     return f"{tests}, but the lane did not run to a clean end," if cut_short else tests
