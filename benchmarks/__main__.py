@@ -8,6 +8,7 @@ NAMES = [
     "scheduling",
     "overhead",
     "warm",
+    "spreading",
     "scanning",
     "partitioning",
     "scaling",

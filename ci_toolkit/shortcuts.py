@@ -9,7 +9,10 @@ from ci_toolkit import commands
 from ci_toolkit.config import load_config
 from ci_toolkit.model.config import task_name
 from ci_toolkit.model.errors import ToolkitError
-from ci_toolkit.registry import scan
+from ci_toolkit.registry.configured import scan_configured
+
+#: A user's suite or lane of such a name had its session first, and keeps it.
+_NEWER_COMMANDS = ("pytest",)
 
 
 class Shortcut(NamedTuple):
@@ -28,8 +31,9 @@ class Shortcut(NamedTuple):
 
 
 def shortcuts(folder: Path) -> list[Shortcut]:
-    """Commands first, so that they win a clash. A fault in the repository hides only its part."""
-    found = [Shortcut(name, name, summary) for name, summary in commands.SUMMARIES.items()]
+    """The first of a name wins. A fault in the repository hides only its part."""
+    own = [Shortcut(name, name, summary) for name, summary in commands.SUMMARIES.items()]
+    found = [shortcut for shortcut in own if shortcut.name not in _NEWER_COMMANDS]
     try:
         config = load_config(folder)
         suites = set(config.settings.suites)
@@ -38,10 +42,11 @@ def shortcuts(folder: Path) -> list[Shortcut]:
         found += [_named("lane", "lane", name) for name in lanes]
         found += [_named("pipeline", "pipeline", name) for name in config.settings.pipelines]
         found += [_named("cloud", "cloud job", name) for name in config.settings.cloud]
-        registered = {r.suite for r in scan(config.root, config.settings.registry).registrations}
+        registered = {r.suite for r in scan_configured(config).registrations}
         found += [_named("run", "suite", suite) for suite in sorted(registered - suites - {""})]
     except ToolkitError as error:
         click.echo(f"error: {error}", err=True)
+    found += own
     return list({shortcut.name: shortcut for shortcut in reversed(found)}.values())[::-1]
 
 

@@ -1,15 +1,22 @@
 """What `check` looks for, and its one repair."""
 
 import ast
+import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
 
 from ci_toolkit.adopt.reach import parsed, unreached
+from ci_toolkit.inside.probing.id_patterns import matcher
+from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.kinds.suites.jobs import time_limit
-from ci_toolkit.model.config import Config, task_name
-from ci_toolkit.model.errors import Finding, nearest
+from ci_toolkit.model.config import Config, Registry, task_name
+from ci_toolkit.model.errors import Finding, InputError, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
+from ci_toolkit.registry.candidates import candidate_files
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 
@@ -20,7 +27,8 @@ def lint(config: Config, found: Scan) -> list[Finding]:
     return sorted(
         [
             *found.findings,
-            *found.unregistered_findings(),
+            *replace(found, unregistered=run_by_nothing(config, found)).unregistered_findings(),
+            *_stale_quarantine(config),
             *(
                 finding
                 for file in files
@@ -31,6 +39,16 @@ def lint(config: Config, found: Scan) -> list[Finding]:
             *(() if found.findings else _settings_for_nothing(config, found.registrations)),
         ]
     )
+
+
+def run_by_nothing(config: Config, found: Scan) -> list[str]:
+    """The unregistered test files that no lane has either."""
+    in_lanes: set[str] = set()
+    for lane in config.settings.lanes.values() if found.unregistered else ():
+        with suppress(InputError):  # Running the lane says which of its paths is wrong.
+            files = () if lane.template else expected_files(lane, config.root)
+            in_lanes.update(os.path.normpath(f"{lane.cwd}/{file}") for file in files)
+    return [file for file in found.unregistered if file not in in_lanes]
 
 
 def registered(data: bytes, backend: str, suite: str, est_time: int) -> bytes | None:
@@ -62,6 +80,21 @@ def registered(data: bytes, backend: str, suite: str, est_time: int) -> bytes | 
         "",
     ]
     return head + newline.join(line.encode() for line in added[0 if after else 1 :]) + rest
+
+
+def _stale_quarantine(config: Config) -> Iterator[Finding]:
+    for entry in config.settings.quarantine:
+        assert config.file
+        line = read_text(config.file).partition(entry.test)[0].count("\n") + 1
+        place, path = (shown(config.file, config.root), line), entry.test.partition("::")[0]
+        if entry.has_expired():
+            problem = f"the quarantine of {entry.test} ended on {entry.until}."
+            yield Finding(*place, problem, "Remove the entry, or move its `until`.")
+        is_pattern = "*" in path or "?" in path
+        files = candidate_files(config.root, Registry()) if is_pattern else ()
+        if not (config.root / path).exists() and not any(map(matcher((path,)), files)):
+            problem = f"the quarantine names {entry.test}, but there is no {path}."
+            yield Finding(*place, problem, "Remove the entry, or name the file from the root.")
 
 
 def _over_the_limit(config: Config, live: Sequence[Registration]) -> Iterator[Finding]:

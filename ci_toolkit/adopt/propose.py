@@ -14,8 +14,11 @@ from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.lexer import Code
 from ci_toolkit.repo.globs import literally
+from ci_toolkit.repo.pytest_config import PytestConfigs
 from ci_toolkit.repo.reading import read_bytes
 
+#: Most projects have a session or task of their own that is called `test` or `tests`.
+LANE = "unit"
 _DEVICES_IN_NAME = re.compile(r"(?<![a-z0-9])([1-9]\d?)[-_]?[gntx]pus?(?![a-z])", re.I)
 #: Slow to import, and safe to fork after. jax is left out: it reads its platform at import.
 _HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch", "transformers")
@@ -50,6 +53,16 @@ def propose(root: Path, registrations: Sequence[Registration]) -> dict[str, Any]
         "suites": suites,
         "est_times": {"min_change_seconds": 10, "min_change": 15},
     }
+
+
+def propose_lane(root: Path, test_files: Sequence[str]) -> dict[str, Any]:
+    """For a repository with no marker call. pytest's `testpaths` wins over the folders found."""
+    lane: dict[str, Any] = {"spread": True}
+    folders = sorted({file.partition("/")[0] for file in test_files})
+    usual = [folder for folder in folders if folder in ("test", "tests", "testing")]
+    if usual == folders and not PytestConfigs(root).names_in("").testpaths:
+        lane["tests"] = usual
+    return {"lanes": {LANE: lane}}
 
 
 def savings(

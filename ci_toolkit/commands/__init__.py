@@ -8,9 +8,10 @@ if TYPE_CHECKING:
 
 #: Kept here so that --help loads no command.
 SUMMARIES = {
-    "run": "Run registered test files: suites, parts or single files.",
+    "run": "Run test files: suites, parts, single files or single tests.",
+    "pytest": "Run pytest on every device at once, with no config.",
     "list": "List the registrations.",
-    "plan": "Show how a suite splits into parts.",
+    "plan": "Show how a suite or a lane splits into parts.",
     "lane": "Run one pytest invocation, on the host or in a container.",
     "pipeline": "Build, run and verify examples.",
     "cloud": "Run a bundle on rented devices.",

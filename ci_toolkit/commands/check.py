@@ -8,7 +8,7 @@ from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.config import A_YEAR
 from ci_toolkit.model.errors import InputError, ToolkitError
-from ci_toolkit.registry import scan
+from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.reading import read_bytes
 from ci_toolkit.repo.writing import write_whole
 
@@ -34,7 +34,7 @@ def command(fix: bool, suite: str | None, backend: str | None, est_time: int, dr
         raise InputError("--fix and --suite go together, and --device is one word, such as cuda.")
     try:
         config = load_config()
-        found = scan(config.root, config.settings.registry)
+        found = scan_configured(config)
     except InputError as error:
         raise ToolkitError(str(error)) from error
     screen = stdout_screen()
@@ -47,7 +47,7 @@ def command(fix: bool, suite: str | None, backend: str | None, est_time: int, dr
                 screen.line(f"{'would register' if dry_run else 'registered'} {file}")
                 if not dry_run:
                     write_whole(config.root / file, source)
-        found = scan(config.root, config.settings.registry)
+        found = scan_configured(config)
     findings = lint(config, found)
     for finding in findings:
         screen.line(f"{finding.file}:{finding.line}: {finding.problem}", "red")

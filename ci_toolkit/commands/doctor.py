@@ -6,7 +6,7 @@ from ci_toolkit.adopt.diagnose import diagnose
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.registry import scan
+from ci_toolkit.registry.configured import scan_configured
 
 
 @click.command("doctor")
@@ -18,7 +18,7 @@ def command() -> int:
       ci-toolkit doctor
     """
     config, screen, status = load_config(), stdout_screen(), 0
-    registrations = scan(config.root, config.settings.registry).registrations
+    registrations = scan_configured(config).registrations
     for topic, finding, remedy, needed in diagnose(config, registrations, os.environ):
         mark, style = (
             ("ok", None) if not remedy else ("FAULT", "red") if needed else ("note", "yellow")

@@ -4,7 +4,8 @@ from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.history import history_of
 from ci_toolkit.commands.wiring.output import print_json, stdout_screen
 from ci_toolkit.config import load_config
-from ci_toolkit.history.trends import costs, trends
+from ci_toolkit.history.trends import costs, flaky_tests, recovered_tests, trends
+from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.reports.text import columns, duration
 
 
@@ -13,13 +14,21 @@ from ci_toolkit.reports.text import columns, duration
 @click.option("--top", type=click.IntRange(1), default=10, help="Rows in each list.")
 @options.as_json
 def command(suite: str | None, top: int, as_json: bool) -> int:
-    """Show the slowest, flakiest and slowing files of this checkout's runs, and each suite's cost.
+    """Show the slow, flaky and slowing files and tests of this checkout, and each suite's cost.
 
     \b
     Example:
       ci-toolkit history runtime-1gpu --top 5
     """
-    records = history_of(load_config().root).records([suite] if suite else None)
+    config = load_config()
+    history = history_of(config.root)
+    records = history.records([suite] if suite else None)
+    outcomes = {
+        key: own for key, own in history.test_outcomes().items() if suite in (None, key.suite)
+    }
+    quarantined = matcher(tuple(entry.test for entry in config.settings.quarantine))
+    flaky = flaky_tests(outcomes)[:top]
+    recovered = [trend for trend in recovered_tests(outcomes) if quarantined(trend.test)][:top]
     jobs, spent = trends(records), costs(records)
     timed = (j for j in jobs if j.recent_s is not None)
     slowest = sorted(timed, key=lambda j: -(j.recent_s or 0))[:top]
@@ -28,11 +37,15 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
     if as_json:
         lists = {"slowest": slowest, "flakiest": flakiest, "slowing": slowing}
         by_job = {name: [job._asdict() for job in listed] for name, listed in lists.items()}
+        tests = {"flaky_tests": flaky, "passing_in_quarantine": recovered}
+        by_job |= {name: [test._asdict() for test in listed] for name, listed in tests.items()}
         print_json(by_job | {"suites": [cost._asdict() for cost in spent]})
         return 0
     tables = {
         "slowest": [(duration(j.recent_s or 0), j.suite, j.job) for j in slowest],
         "flakiest": [(f"{j.flakes} of {j.runs} runs", j.suite, j.job) for j in flakiest],
+        "flaky tests": [(f"{t.times} time(s)", t.suite, t.test) for t in flaky],
+        "passing in quarantine": [(f"{t.times} in a row", t.suite, t.test) for t in recovered],
         "slowing": [
             (f"{duration(j.earlier_s or 0)} to {duration(j.recent_s or 0)}", j.suite, j.job)
             for j in slowing
@@ -40,9 +53,9 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
         "device-hours": [(f"{c.device_hours:.2f}", c.suite, f"in {c.runs} run(s)") for c in spent],
     }
     screen = stdout_screen(is_result=True)
-    if not records:
+    if not (records or outcomes):
         screen.line(f"No run{f' of {suite}' if suite else ''} is recorded in this checkout yet.")
-    for heading, rows in tables.items() if records else ():
+    for heading, rows in tables.items() if records or outcomes else ():
         screen.line(heading, "bold")
         for line in columns(rows, "><<") or ["none"]:
             screen.line(f"  {line}")

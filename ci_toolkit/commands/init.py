@@ -6,8 +6,10 @@ from typing import Any
 import click
 import msgspec
 import tomli_w
+from msgspec.structs import replace
 
-from ci_toolkit.adopt.propose import propose, savings
+from ci_toolkit.adopt.lint import run_by_nothing
+from ci_toolkit.adopt.propose import propose, propose_lane, savings
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import stdout_screen, warn
 from ci_toolkit.config import load_config
@@ -16,7 +18,7 @@ from ci_toolkit.devices import find_pool
 from ci_toolkit.model.config import Settings, task_name
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.registry import scan
+from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.reading import decode, read_bytes
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.reports.screen import Screen
@@ -42,13 +44,16 @@ def command(pyproject: bool, dry_run: bool) -> int:
       ci-toolkit init --pyproject
     """
     config, screen = load_config(), stdout_screen()
-    found = scan(config.root, config.settings.registry)
+    found = scan_configured(config)
     files: dict[str, bytes] = {}
     if config.file:
         screen.line(f"kept {config.file.name}")
         settings = config.settings
     else:
-        tables = propose(config.root, found.registrations)
+        if found.registrations or found.findings:
+            tables = propose(config.root, found.registrations)
+        else:
+            tables = propose_lane(config.root, found.unregistered)
         files.update([_config_file(config.root, tables, pyproject)])
         settings = msgspec.convert(with_defaults(tables), Settings)
     for name, text in _FRONT_ENDS.items():
@@ -66,7 +71,7 @@ def command(pyproject: bool, dry_run: bool) -> int:
         screen.line(
             f"{len(users)} files share {lock} and never overlap; CI_PORT_BASE would free them"
         )
-    if found.findings or found.unregistered:
+    if found.findings or run_by_nothing(replace(config, settings=settings), found):
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
     _show_savings(screen, settings, found.registrations)
     return 0
@@ -97,6 +102,11 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
     here = {b: 1 if b == "cpu" else len(find_pool(b, None, os.environ).devices) for b in backends}
     devices = {backend: count or _USUAL_HOST for backend, count in here.items()}
     ranked = sorted(savings(settings, registrations, devices), key=lambda s: s.after - s.before)
+    if not ranked and (
+        lanes := [name for name, lane in settings.lanes.items() if not lane.template]
+    ):
+        screen.line(f"try: ci-toolkit lane {lanes[0]}")
+        return
     if not ranked:
         screen.line("No file is registered yet: `ci-toolkit check --fix --suite NAME` does that.")
         return

@@ -4,7 +4,7 @@ import msgspec
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import print_json, stdout_screen
 from ci_toolkit.config import load_config
-from ci_toolkit.registry import scan
+from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.registry.select import in_suite, of_one_backend, why_skipped
 from ci_toolkit.reports.text import columns
 
@@ -24,7 +24,7 @@ def command(
     """
     config = load_config()
     registry = config.settings.registry
-    found = scan(config.root, registry).checked(strict or registry.strict)
+    found = scan_configured(config).checked(strict or registry.strict)
     if suite is not None:
         found = in_suite(found, suite)
     if backend is not None and found:

@@ -8,11 +8,15 @@ import click
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.kinds.lanes.items import lane_items, parts_for
 from ci_toolkit.kinds.suites.items import Targets, find_files
 from ci_toolkit.kinds.suites.sizing import fewest_parts, seconds_in
+from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.item import Item
 from ci_toolkit.partition import Plan
 from ci_toolkit.plan import split
+from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import columns, duration
 from ci_toolkit.services.github import MATRIX_LIMIT
@@ -27,17 +31,19 @@ from ci_toolkit.services.github import MATRIX_LIMIT
 @click.option("--devices-per-host", type=int, help="For --target-time.  [default: 1]")
 @click.option("--github-output", is_flag=True, help="Write the matrix to $GITHUB_OUTPUT.")
 @options.suite_selection
+@options.durations_file
 @options.as_json
 def command(
     suite: str,
     backend: str | None,
     nightly: bool,
     strict: bool,
+    durations_file: Path | None,
     github_output: bool,
     as_json: bool,
     **flags: Any,
 ) -> int:
-    """Show how a suite splits into parts. The split is the same on every host.
+    """Show how a suite or a lane splits into parts. The split is the same on every host.
 
     \b
     Example:
@@ -45,17 +51,13 @@ def command(
     """
     if flags["parts"] is not None and flags["target_time"]:
         raise InputError("give --parts or --target-time, not both.")
-    config = load_config()
-    found = find_files(
-        config, Targets(suites=[suite], backend=backend, nightly=nightly, strict=strict)
-    )
-    settings = options.override(config.settings.suite(found.name), flags)
-    if settings.target_time and flags["parts"] is None:
-        plan, warnings = fewest_parts(found, settings, seconds_in(settings.target_time))
-        for warning in warnings:
-            warn(warning)
+    config = options.with_durations_file(load_config(), durations_file)
+    targets = Targets(suites=[suite], backend=backend, nightly=nightly, strict=strict)
+    is_suite = suite in config.settings.suites or suite not in config.settings.lanes
+    if is_suite or any(r.suite == suite for r in scan_configured(config).registrations):
+        name, plan, items, notes = _of_suite(config, targets, flags)
     else:
-        plan = split(found.items(), settings.parts or 1)
+        name, plan, items, notes = suite, *_of_lane(config, suite, flags), ()
     if github_output:
         _write_matrix(plan)
     if as_json:
@@ -65,19 +67,45 @@ def command(
         ]
         print_json({"plan": plan.fingerprint, "parts": listed})
         return 0
-    screen, items = stdout_screen(is_result=True), {item.id: item for item in found.items()}
-    screen.line(f"{found.name}, plan {plan.fingerprint}", "bold")
-    for name, ids in plan.parts.items():
-        screen.line(f"part {name}: {len(ids)} file(s), {duration(plan.est_times[name])} estimated")
+    screen, by_id = stdout_screen(is_result=True), {item.id: item for item in items}
+    screen.line(f"{name}, plan {plan.fingerprint}", "bold")
+    for part, ids in plan.parts.items():
+        screen.line(f"part {part}: {len(ids)} file(s), {duration(plan.est_times[part])} estimated")
         rows = [
             (f"{i.est_time:g}s", i.path, i.skip.text if i.skip else "")
-            for i in map(items.__getitem__, ids)
+            for i in map(by_id.__getitem__, ids)
         ]
         for line in columns(rows, "><<"):
             screen.line(f"  {line}")
-    for note in found.notes:
+    for note in notes:
         screen.line(note)
     return 0
+
+
+def _of_suite(
+    config: Config, targets: Targets, flags: dict[str, Any]
+) -> tuple[str, Plan, list[Item], tuple[str, ...]]:
+    found = find_files(config, targets)
+    settings = options.override(config.settings.suite(found.name), flags)
+    if settings.target_time and flags["parts"] is None:
+        plan, warnings = fewest_parts(found, settings, seconds_in(settings.target_time))
+        for warning in warnings:
+            warn(warning)
+    else:
+        plan = split(found.items(), settings.parts or 1)
+    return found.name, plan, found.items(), found.notes
+
+
+def _of_lane(config: Config, name: str, flags: dict[str, Any]) -> tuple[Plan, list[Item]]:
+    lane = options.override(config.settings.lanes[name], {"parts": flags["parts"]})
+    count = lane.parts or 1
+    if flags["target_time"]:
+        files = lane_items(name, lane, config.root, 1, listed=True)
+        count = parts_for(
+            files, lane, seconds_in(flags["target_time"]), flags["devices_per_host"] or 1
+        )
+    items = lane_items(name, lane, config.root, count, listed=True)
+    return split(items, count), items
 
 
 def _write_matrix(plan: Plan) -> None:

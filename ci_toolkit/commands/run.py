@@ -5,23 +5,49 @@ from typing import Any
 import click
 
 from ci_toolkit.commands.wiring import options, slurm
-from ci_toolkit.commands.wiring.history import recent_records
+from ci_toolkit.commands.wiring.history import earlier_run, recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
-from ci_toolkit.commands.wiring.output import warn
+from ci_toolkit.commands.wiring.output import stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.history.records import records_in
+from ci_toolkit.kinds.suites.desk import for_a_person, for_repeats
 from ci_toolkit.kinds.suites.items import Targets, find_files
 from ci_toolkit.kinds.suites.jobs import Host, SuiteJobs
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
+from ci_toolkit.reports.rates import failure_rates
+from ci_toolkit.runner.quarantine import in_force
+
+#: These choose the files or say when to stop, and so do not matter to a rerun of one file.
+_CHOOSING = (
+    *("suites", "backend", "nightly", "strict", "part", "keyword", "durations_file", "jobs"),
+    *("auto_partition_id", "auto_partition_size", "continue_on_error", "kill_on_failure"),
+    *("runner_label", "lease_timeout"),
+)
 
 
-@click.command("run", cls=RunCommand)
+class _Command(RunCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Words after `--` are for the tests. With no target before it, they are the targets."""
+        own = args[: args.index("--")] if "--" in args else args
+        if own is not args and not ctx.resilient_parsing:
+            given = self.make_context(ctx.info_name, list(own), resilient_parsing=True).params
+            if given.get("targets") or given.get("suites"):
+                ctx.meta["arguments"], args = args[len(own) + 1 :], own
+        return super().parse_args(ctx, args)
+
+
+@click.command("run", cls=_Command)
 @click.argument(
-    "targets", nargs=-1, metavar="(SUITE... | FILE...)", shell_complete=options.complete_suite
+    "targets",
+    nargs=-1,
+    metavar="(SUITE... | FILE[::TEST]...) [-- ARGS]",
+    shell_complete=options.complete_suite,
 )
 @click.option(
     "--suite", "suites", multiple=True, help="A suite; with files, the one they run under."
@@ -30,6 +56,15 @@ from ci_toolkit.repo.changes import Changes
 @options.part
 @options.keyword
 @options.failed
+@options.failed_from
+@options.durations_file
+@options.interactive
+@click.option(
+    "--repeat",
+    type=click.IntRange(1, 10_000),
+    metavar="N",
+    help="Run each file N times, and show how often each test failed.",
+)
 @click.option("--runner-label", envvar="CI_RUNNER_LABEL", help="Matched with disabled_on_runners.")
 @options.device_ids
 @slurm.flags
@@ -53,9 +88,7 @@ from ci_toolkit.repo.changes import Changes
 @options.unrun_and_exit_wait
 @setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
 @setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
-@setting("--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors.")
-@setting("--max-attempts", type=int, help="With retry.  [default: 2]")
-@setting("--retry-wait-seconds", type=float, help="With retry.  [default: 60]")
+@options.retry
 @setting(
     "--retry-timeout-increase", type=float, help="Added to the limit with retry.  [default: 600]"
 )
@@ -72,6 +105,10 @@ def command(
     part: str | None,
     keyword: str | None,
     failed: bool,
+    failed_from: Path | None,
+    durations_file: Path | None,
+    interactive: bool,
+    repeat: int | None,
     runner_label: str | None,
     device_ids: str | None,
     out: Path | None,
@@ -82,25 +119,40 @@ def command(
     auto_partition_size: int | None,
     **flags: Any,
 ) -> int:
-    """Run registered test files, each in its own process.
+    """Run test files, each in its own process. ARGS go to the tests.
 
     \b
     Example:
       ci-toolkit run runtime-1gpu --part 1/2
     """
     own_part = _part(part, auto_partition_id, auto_partition_size)
-    files = [target for target in targets if target.endswith(".py")]
+    files = [target for target in targets if target.partition("::")[0].endswith(".py")]
     names = [*suites, *(target for target in targets if target not in files)]
     if not files and not names:
         raise InputError("name a suite or a file to run. `ci-toolkit list` shows them.")
-    config = load_config()
-    found = find_files(
-        config, Targets(suites=names, files=files, backend=backend, nightly=nightly, strict=strict)
+    config = options.with_durations_file(load_config(), durations_file)
+    arguments = click.get_current_context().meta.get("arguments", ())
+    interactive = interactive or options.opens_a_debugger(arguments)
+    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
+    wanted = Targets(
+        suites=names,
+        files=files,
+        backend=backend,
+        nightly=nightly,
+        strict=strict,
+        usual_backend=lambda: pools.accelerator(config.settings.defaults.env),
     )
+    found = find_files(config, wanted).repeated(repeat or 1)
     settings = {
         name: options.override(config.settings.suite(name), _as_keys(flags))
         for name in {registration.suite for registration in found.by_id.values()}
     }
+    if repeat:
+        settings = {name: for_repeats(name, suite) for name, suite in settings.items()}
+    if interactive:
+        settings = {
+            name: for_a_person(suite, cluster.submitting) for name, suite in settings.items()
+        }
     changes = Changes(config.root, changed_since, warn)
     unchanged = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
     items = found.items(runner_label, unchanged.get)
@@ -108,17 +160,30 @@ def command(
         keyword=keyword,
         if_none=f"-k {keyword!r} matches no file of {found.name}. See `ci-toolkit list`.",
         part=own_part,
-        failed=failed,
+        failed=failed or bool(failed_from),
         share=cluster.share,
     )
-    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
-    host = Host(config.root, pools, config.settings.containers, _rerun_flags(device_ids, flags))
+    again = options.rerun_flags(*_CHOOSING)
+    quarantine = in_force(config.settings.quarantine)
+    host = Host(
+        config.root, pools, config.settings.containers, again, arguments, interactive, quarantine
+    )
     jobs = SuiteJobs(found, settings, host)
-    planned = plan(items, request, recent_records(config.root, items), jobs.order)
+    if failed_from:
+        records = records_in(earlier_run(failed_from, found.name))
+    else:
+        records = recent_records(config.root, items)
+    planned = plan(items, request, records, jobs.order)
     note = f"--failed: {len(planned.items)} file(s) did not pass last time"
-    work = jobs.work(planned, [note] if failed and not cluster.task else [])
+    work = jobs.work(planned, [note] if request.failed and not cluster.task else [])
     width = max((settings[item.suite].devices or 1 for item in planned.items), default=1)
-    return cluster.run_work(work, config, out, dry_run, width)
+    return cluster.run_work(work, config, out, dry_run, width, _show_rates if repeat else None)
+
+
+def _show_rates(run: Run, folder: Path) -> None:
+    screen = stdout_screen()
+    for line in failure_rates(run):
+        screen.line(line)
 
 
 def _part(part: str | None, index: int | None, count: int | None) -> Part:
@@ -144,14 +209,3 @@ def _as_keys(flags: dict[str, Any]) -> dict[str, Any]:
     if "/" in (flags["python"] or ""):
         keys["python"] = os.path.abspath(flags["python"])
     return keys
-
-
-def _rerun_flags(device_ids: str | None, flags: dict[str, Any]) -> list[str]:
-    given = {
-        "--devices": device_ids,
-        "--devices-per-file": flags["devices_per_file"],
-        "--python": flags["python"],
-        "--container": flags["container"],
-        "--timeout-per-file": flags["timeout"],
-    }
-    return options.repeated(given, flags["allow_cpu"])

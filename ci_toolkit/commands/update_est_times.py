@@ -12,13 +12,13 @@ from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.history import history_of
 from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
-from ci_toolkit.est_time import Estimate, Samples, estimate, rewritten
+from ci_toolkit.est_time import Estimate, Samples, durations_files, estimate, rewritten
 from ci_toolkit.est_time.report import console_lines, pull_request_body
-from ci_toolkit.model.config import EstTimes
+from ci_toolkit.model.config import Config, EstTimes
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.parsers import Timing, read_records
 from ci_toolkit.parsers.records import epoch
-from ci_toolkit.registry import scan
+from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.paths import slug, state_folder
 from ci_toolkit.repo.reading import decode, read_bytes
 from ci_toolkit.repo.writing import write_whole
@@ -69,16 +69,21 @@ def command(
     rules = options.override(config.settings.est_times, flags)
     if rules.min_samples > rules.window:
         raise InputError(f"--window {rules.window} is below --min-samples. Change one of them.")
-    samples = Samples(scan(config.root, config.settings.registry).checked())
+    samples = Samples([*scan_configured(config).checked(), *durations_files.lane_files(config)])
+    other_lanes = {"pytest", *config.settings.lanes} - samples.suites
+
+    def is_wanted(timing: Timing) -> bool:
+        return timing.suite not in other_lanes
+
     for record in read_records((*paths, *more_paths)):
-        if isinstance(record, Timing):
+        if isinstance(record, Timing) and is_wanted(record):
             samples.add(record)
-    for timing in _remembered(config.root) if local else ():
+    for timing in filter(is_wanted, _remembered(config.root) if local else ()):
         samples.add(timing)
     if flags["repo"] or not (paths or more_paths or local):
         _from_github(samples, rules, config.root)
-    estimates = estimate(samples, rules)
-    edits = list(_edits(estimates, config.root))
+    estimates = estimate(samples, rules, fine=lambda r: durations_files.place_of(r, config))
+    edits = [*_edits(estimates, config), *durations_files.edits(estimates, config)]
     screen = stdout_screen()
     for file, old, new in edits:
         if dry_run:
@@ -144,12 +149,19 @@ def _from_github(samples: Samples, rules: EstTimes, root: Path) -> None:
         )
 
 
-def _edits(estimates: Sequence[Estimate], root: Path) -> Iterator[tuple[str, bytes, bytes]]:
+def _edits(estimates: Sequence[Estimate], config: Config) -> Iterator[tuple[str, bytes, bytes]]:
     by_file: dict[str, dict[tuple[str, str], float]] = {}
+    without_place = set()
     for one in estimates:
-        if one.changed:
-            r = one.registration
+        r = one.registration
+        if not one.changed or durations_files.place_of(r, config):
+            continue
+        if r.spans:
             by_file.setdefault(r.file, {})[r.suite, r.backend] = one.new
+        else:
+            without_place.add(r.suite)
+    for suite in sorted(without_place):
+        warn(f"some files of {suite} have no marker to rewrite. Give the suite a `durations` file.")
     for file, values in by_file.items():
-        old = read_bytes(root / file)
+        old = read_bytes(config.root / file)
         yield file, old, rewritten(file, old, values)

@@ -5,7 +5,7 @@ from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import say
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import InputError, ToolkitError
-from ci_toolkit.registry import scan
+from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.reading import read_text
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.services.workflows import est_times
@@ -31,7 +31,7 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
     if weekly:
         file, content = est_times.FILE, est_times.est_times_workflow(settings.workflow)
     else:
-        enabled = [r for r in scan(config.root, settings.registry).checked() if r.disabled is None]
+        enabled = [r for r in scan_configured(config).checked() if r.disabled is None]
         # Unless it is named, a suite that its own flag would leave empty gets no job.
         named = settings.workflow.suites is not None
         suites = {r.suite for r in enabled if named or r.nightly == settings.suite(r.suite).nightly}

@@ -21,6 +21,10 @@ _NVIDIA_LINE = re.compile(r"^(?:GPU (\d+):|\s+MIG ).*\(UUID: (\S+)\)", re.M)
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
 
 
+class ToolFailure(Exception):
+    """A vendor's tool is installed, but it failed or hung."""
+
+
 def nvidia() -> list[Device]:
     """GPUs by index; of a GPU in MIG mode, its instances instead."""
     devices: list[Device] = []
@@ -33,7 +37,10 @@ def nvidia() -> list[Device]:
 
 def nvidia_memory() -> dict[str, float]:
     query = ("--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits")
-    rows = re.findall(r"(?m)^(\S+), *(\d+)\s*$", _output(MEMORY_LIMIT, "nvidia-smi", *query))
+    try:
+        rows = re.findall(r"(?m)^(\S+), *(\d+)\s*$", _output(MEMORY_LIMIT, "nvidia-smi", *query))
+    except ToolFailure:
+        return {}
     return {uuid: float(used) for uuid, used in rows}
 
 
@@ -105,21 +112,26 @@ def _numbered(folder: Path, prefix: str) -> list[int]:
 
 
 def _output(limit: float, *command: str) -> str:
-    """What a tool printed; nothing if it is absent, fails or hangs."""
-    quiet = subprocess.DEVNULL
+    """What a tool printed, or nothing if it is not installed."""
+    line, pipe = " ".join(command), subprocess.PIPE
     try:
         tool = subprocess.Popen(
-            command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
         )
-    except OSError:
+    except FileNotFoundError:
         return ""
+    except OSError as error:
+        raise ToolFailure(f"`{line}` could not start: {error.strerror}") from error
     try:
-        output = tool.communicate(timeout=limit)[0]
+        output, errors = (data.decode(errors="replace") for data in tool.communicate(timeout=limit))
     except subprocess.TimeoutExpired:
-        return ""
+        raise ToolFailure(f"`{line}` did not answer within {limit:g} s") from None
     finally:
         if tool.returncode is None:
             # Not waited for: a process stuck in a driver outlasts SIGKILL.
             with suppress(OSError):
                 os.killpg(tool.pid, 9)
-    return output.decode(errors="replace") if tool.returncode == 0 else ""
+    if tool.returncode:
+        words = " ".join(f"{errors} {output}".split())[:300] or "no message"
+        raise ToolFailure(f"`{line}` ended with exit status {tool.returncode} ({words})")
+    return output

@@ -5,9 +5,13 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.vendors import find_pool, vendor_of
+from ci_toolkit.devices.vendors import NO_DEVICES, find_pool, vendor_of
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Pool
+
+#: In the order in which a host is asked for them.
+_DETECTED = ("cuda", "amd", "npu", "xpu", "tpu")
+_HIDING = ("", *NO_DEVICES)
 
 
 class DevicePools:
@@ -49,6 +53,28 @@ class DevicePools:
                 )
                 return None
         return pool
+
+    def accelerator(self, own_env: Mapping[str, str]) -> str:
+        """The backend whose devices this host offers, or "cpu". `own_env` may hide them."""
+        env = {**self._env, **own_env}
+        offered = [b for b in _DETECTED if env.get(vendor_of(b).variable(env)) not in _HIDING]
+        for backend in offered if self._given not in _HIDING else ():
+            if self._pool(backend).on_host:
+                return backend
+        for backend in offered if self._given not in _HIDING else ():
+            if self._pool(backend).devices:  # Their ids were given, and no tool knows better.
+                return backend
+            self.check_tool(backend)
+        return "cpu"
+
+    def check_tool(self, backend: str) -> None:
+        """A host whose vendor tool fails must not be taken for one that has no device."""
+        pool = self._pool(backend)
+        if pool.failure and pool.discovered:
+            self._refuse(
+                f"{pool.failure}, so this host's devices are not known. Repair the driver, name "
+                "the devices with --devices 0,1, or run on the cores with --devices none."
+            )
 
     def limit(self, backend: str, count: int) -> None:
         """Use the backend's first `count` devices; where none is known, ids from 0."""

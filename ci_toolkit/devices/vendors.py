@@ -14,7 +14,7 @@ Env = Mapping[str, str]
 Narrow = Callable[[str, Sequence[str], Pool, Env], dict[str, str]]
 
 #: What people and Slurm put in a visibility variable to say that there is no device.
-_NO_DEVICES = ("-1", "NoDevFiles", "none", "void")
+NO_DEVICES = ("-1", "NoDevFiles", "none", "void")
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 
 
@@ -164,7 +164,10 @@ def vendor_of(backend: str) -> Vendor:
 def find_pool(backend: str, given: str | None, env: Env) -> Pool:
     """The pool from `given` ids, else the visibility variable, else discovery. It may be empty."""
     vendor = vendor_of(backend)
-    found = vendor.discover()
+    try:
+        found, failure = vendor.discover(), ""
+    except discovery.ToolFailure as error:
+        found, failure = [], str(error)
     variable = vendor.variable(env)
     listed = env.get(variable) if given is None else _checked(vendor, given)
     if listed is None:
@@ -178,14 +181,14 @@ def find_pool(backend: str, given: str | None, env: Env) -> Pool:
             named.setdefault(_lease_key(vendor, real, found), id)
         devices = [Device(id, key) for key, id in named.items()]
     aligned = bool(vendor.block_sizes)
-    return Pool(backend, tuple(devices), backend, aligned, listed is None, len(found))
+    return Pool(backend, tuple(devices), backend, aligned, listed is None, len(found), failure)
 
 
 def _checked(vendor: Vendor, given: str) -> str:
     """A runtime silently drops a malformed id and all after it. In our own flag it is an error."""
     entries = [entry.strip() for entry in given.split(",") if entry.strip()]
     malformed = [entry for entry in entries if not re.fullmatch(vendor.id_form, entry)]
-    if malformed and given.strip() not in _NO_DEVICES:
+    if malformed and given.strip() not in NO_DEVICES:
         raise InputError(
             f"--devices (or CI_TOOLKIT_DEVICES) has {malformed[0]!r}, which is no {vendor.name} "
             "device's id. List each id, with commas between them, as in 0,1,2,3."

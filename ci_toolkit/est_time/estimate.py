@@ -1,7 +1,7 @@
 """Computes new estimates, and what they gain. Pure."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ci_toolkit.est_time.samples import Samples
@@ -37,12 +37,15 @@ class Gain(NamedTuple):
     after: float
 
 
-def estimate(samples: Samples, rules: EstTimes) -> list[Estimate]:
-    """One for each registration."""
+def estimate(
+    samples: Samples, rules: EstTimes, fine: Callable[[Registration], object] = lambda r: False
+) -> list[Estimate]:
+    """One for each registration. Estimates are whole seconds, unless `fine` allows fractions."""
     estimates = []
     for key, registration in samples.registrations.items():
         newest = samples.newest(key, rules.window)
-        estimates.append(Estimate(registration, newest, _new(registration.est_time, newest, rules)))
+        new = _new(registration.est_time, newest, rules, bool(fine(registration)))
+        estimates.append(Estimate(registration, newest, new))
     return estimates
 
 
@@ -59,9 +62,10 @@ def gains(estimates: Sequence[Estimate], parts: int) -> Iterator[Gain]:
             yield Gain(suite, backend, before, max(partition(new, parts).est_times.values()))
 
 
-def _new(old: float, samples: list[float], rules: EstTimes) -> float:
+def _new(old: float, samples: list[float], rules: EstTimes, fine: bool) -> float:
     if len(samples) < rules.min_samples:
         return old
-    new = min(max(round(statistics.median(samples)), 1), A_YEAR)
+    median = statistics.median(samples)
+    new = max(round(median, 1), 0.1) if fine and median < 10 else min(max(round(median), 1), A_YEAR)
     small = abs(new - old) < max(rules.min_change_seconds, old * rules.min_change / 100)
-    return old if small else new
+    return old if small and (old or not fine) else new

@@ -10,6 +10,8 @@ from ci_toolkit.parsers.records import Timing
 
 #: An old line has no status. The caller passes those only from jobs that succeeded.
 _SAMPLED = (None, "passed", "flaky")
+#: The backend of a lane's file, which runs on whatever the host has.
+ANY_BACKEND = "any"
 
 
 def bare_job_name(name: str) -> str:
@@ -64,10 +66,14 @@ class Samples:
             return (
                 f"it could be {' or '.join(files)}" if files else "no registered file has this path"
             )
-        keys = [key for key in self._keys[files[0]] if timing.backend in (None, key.backend)]
         suite = timing.suite or suite_of_job(timing.job or "", self.suites)
-        if suite:
-            keys = [key for key in keys if key.suite == suite]
+        named = [key for key in self._keys[files[0]] if not suite or key.suite == suite]
+        keys = [
+            key
+            for key in named
+            if key.backend != ANY_BACKEND and timing.backend in (None, key.backend)
+        ]
+        keys = keys or [key for key in named if key.backend == ANY_BACKEND]
         if len(keys) == 1:
             return keys[0]
         if not keys:

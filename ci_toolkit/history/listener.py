@@ -18,7 +18,10 @@ class HistoryListener:
                 # Every job is pending until it has ended.
                 self._run = run if self._history.note(run, run.results) else None
                 self._ids = {result.id for result in run.results}
-            case events.JobEnded(result) if self._run and result.id in self._ids:
+            case events.JobsFound(_, _, pending) if self._run:
+                if not self._history.note(self._run, pending):
+                    self._run = None
+            case events.JobEnded(result) if self._run and (result.parent or result.id in self._ids):
                 if not self._history.note(self._run, [result]):
                     self._run = None
             case events.RunEnded(run):

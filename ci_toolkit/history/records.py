@@ -41,3 +41,10 @@ def record_of(run: Run, result: Result) -> Record:
     steps = [step.duration_s for step in result.steps if step.attempt == result.attempts]
     run_id = result.run_id or run.run_id
     return Record(run_id, run.started, result.status, result.duration_s, device_s, steps)
+
+
+def records_in(run: Run) -> Records:
+    """As if the history held only this run."""
+    return {
+        key_of(r): [record_of(run, r)] for r in run.results if r.status.at_fault or not r.narrowed
+    }

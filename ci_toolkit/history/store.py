@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
+from ci_toolkit.history import single_tests
 from ci_toolkit.history.records import Key, Record, key_of, record_of
 from ci_toolkit.model.result import Result, Run, Status
 
@@ -71,14 +73,30 @@ class History:
         with closing(self):
             return (self._use(read) if self._path.exists() else None) or {}
 
+    def unsettled_tests(self, suite: str) -> set[str] | None:
+        """The tests of a spread lane that have failed or not run. None if that cannot be read."""
+        with closing(self):
+            return (
+                self._use(lambda database: single_tests.unsettled(database, suite))
+                if self._path.exists()
+                else None
+            )
+
+    def test_outcomes(self) -> dict[single_tests.TestKey, list[str]]:
+        """Of the tests that were flaky or in quarantine, newest first."""
+        with closing(self):
+            return (self._use(single_tests.outcomes) if self._path.exists() else None) or {}
+
     def add(self, run: Run) -> None:
         """Record all of a run's results, in place of what `note` has recorded for them."""
 
         def write(database: sqlite3.Connection) -> None:
             database.execute("PRAGMA synchronous = NORMAL")
             with database:
-                database.executemany(_ADD, (_row(run, result) for result in run.results))
-                alike = (key_of(r)._asdict() | {"status": r.status.value} for r in run.results)
+                results = _recorded(run, run.results)
+                database.executemany(_ADD, (_row(run, result) for result in results))
+                single_tests.note(database, run, run.results)
+                alike = (key_of(r)._asdict() | {"status": r.status.value} for r in results)
                 database.executemany(_TRIM, alike)
 
         with closing(self):
@@ -89,7 +107,8 @@ class History:
 
         def write(database: sqlite3.Connection) -> bool:
             with database:
-                database.executemany(_ADD, (_row(run, result) for result in results))
+                database.executemany(_ADD, (_row(run, r) for r in _recorded(run, results)))
+                single_tests.note(database, run, results)
             return True
 
         return bool(self._use(write, again=True))
@@ -139,6 +158,19 @@ class History:
                 database.executescript(_SCHEMA)
             stack.pop_all()
         return database
+
+
+def _recorded(run: Run, results: Sequence[Result]) -> list[Result]:
+    """A pass of some tests says nothing about their file. An ordinary lane's files get records."""
+    kept = [result for result in results if result.status.at_fault or not result.narrowed]
+    lanes = (r for r in kept if run.kind == "lane" and r.status.succeeded and not r.parent)
+    files = [
+        replace(lane, id=file, duration_s=seconds, steps=())
+        for lane in lanes
+        for file, seconds in lane.seconds_by_file().items()
+        if file
+    ]
+    return [*kept, *files]
 
 
 def _row(run: Run, result: Result) -> tuple[object, ...]:

@@ -1,10 +1,12 @@
 """What the history says over time. Pure."""
 
 from collections.abc import Mapping
+from itertools import takewhile
 from statistics import median
 from typing import NamedTuple
 
 from ci_toolkit.history.records import Key, Record
+from ci_toolkit.history.single_tests import TestKey
 from ci_toolkit.model.result import Status
 
 _RECENT = 3
@@ -67,3 +69,22 @@ def costs(records: Mapping[Key, list[Record]]) -> list[Cost]:
         for suite, listed in by_suite.items()
     )
     return sorted(found, key=lambda cost: (-cost.device_hours, cost.suite))
+
+
+class TestTrend(NamedTuple):
+    test: str
+    suite: str
+    #: Its passes on a retry, or its newest passes in a row.
+    times: int
+
+
+def flaky_tests(outcomes: Mapping[TestKey, list[str]]) -> list[TestTrend]:
+    found = (TestTrend(key.test, key.suite, own.count("flaky")) for key, own in outcomes.items())
+    return sorted((trend for trend in found if trend.times), key=lambda t: (-t.times, t.test))
+
+
+def recovered_tests(outcomes: Mapping[TestKey, list[str]]) -> list[TestTrend]:
+    """Those that have kept passing in quarantine."""
+    streaks = {key: len(list(takewhile("passed".__eq__, own))) for key, own in outcomes.items()}
+    found = (TestTrend(key.test, key.suite, n) for key, n in streaks.items() if n >= _RECENT)
+    return sorted(found, key=lambda trend: (-trend.times, trend.test))

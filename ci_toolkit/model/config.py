@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -63,6 +64,14 @@ class Runnable(HostRules, frozen=True):
     timeout_minutes: Count | None = None
 
 
+_RETRY_ON = (r"^(AssertionError|Failed|TimeoutError):",)
+_RETRY_NEVER = (
+    r"^(SyntaxError|ImportError|ModuleNotFoundError|MemoryError):",
+    r"(?i)out ?of ?memory",
+)
+
+
+# The order of these fields is public, so a new one goes to the end.
 class Suite(Runnable, frozen=True):
     backend: str | None = None
     container: str | None = None
@@ -83,11 +92,8 @@ class Suite(Runnable, frozen=True):
     max_attempts: Count = 2
     retry_wait_seconds: Seconds = 60
     retry_timeout_increase: Seconds = 600
-    retry_on: Texts = (r"^(AssertionError|Failed|TimeoutError):",)
-    retry_never: Texts = (
-        r"^(SyntaxError|ImportError|ModuleNotFoundError|MemoryError):",
-        r"(?i)out ?of ?memory",
-    )
+    retry_on: Texts = _RETRY_ON
+    retry_never: Texts = _RETRY_NEVER
     exclusive: Texts = ()
     locks: dict[str, Texts] = {}
     setup: Texts = ()
@@ -97,6 +103,10 @@ class Suite(Runnable, frozen=True):
     fast_exit: bool = False
     fail_on_unrun: bool = False
     exit_wait: Seconds = 120
+    files: Texts = ()
+    est_time: Seconds = 60
+    launch: Literal["auto", "script", "pytest"] = "auto"
+    durations: Text | None = None
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never))
@@ -133,6 +143,15 @@ class Locked(Table, frozen=True):
     index_strategy: Text | None = None
 
 
+#: CUDA and HIP keep these errors until the process ends, so every later call fails too.
+_DEVICE_FAULTS = (
+    r"(?i)illegal memory access|device-side assert|launch failure|misaligned address",
+    r"(?i)illegal instruction was encountered|uncorrectable ECC error|memory access fault",
+    r"(?i)(cuda|hip)_?error_?(illegal|launch_?(fail|timeout)|assert|misaligned|ecc)",
+    r"HSA_STATUS_ERROR_(EXCEPTION|MEMORY_(FAULT|APERTURE))",
+)
+
+
 class Lane(Runnable, frozen=True):
     extends: str | None = None
     template: bool = False
@@ -157,6 +176,30 @@ class Lane(Runnable, frozen=True):
     python_files: Texts = ("test_*.py", "*_test.py")
     fail_on_unrun: bool = False
     exit_wait: Seconds = 120
+    spread: bool = False
+    jobs: Count | None = None
+    test_timeout: Limit | None = None
+    restart_on: Texts = _DEVICE_FAULTS
+    enable_retry: bool = False
+    max_attempts: Count = 2
+    retry_wait_seconds: Seconds = 60
+    retry_on: Texts = _RETRY_ON
+    retry_never: Texts = _RETRY_NEVER
+    exclusive: Texts = ()
+    locks: dict[str, Texts] = {}
+
+    def __post_init__(self) -> None:
+        _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))
+
+
+class Quarantine(Table, frozen=True):
+    test: Annotated[str, Meta(pattern=r"^[^\x00\t]+$")]
+    reason: Text
+    until: date | None = None
+
+    def has_expired(self) -> bool:
+        """By UTC, so that all hosts agree."""
+        return self.until is not None and self.until < datetime.now(UTC).date()
 
 
 Size = Annotated[str, Meta(pattern=r"^[0-9]+[bkmgBKMG]?$")]
@@ -342,6 +385,7 @@ class Settings(Table, frozen=True):
     slurm: Slurm = Slurm()
     est_times: EstTimes = EstTimes()
     workflow: Workflow = Workflow()
+    quarantine: tuple[Quarantine, ...] = ()
 
     def suite(self, name: str) -> Suite:
         return self.suites.get(name, self.defaults)

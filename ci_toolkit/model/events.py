@@ -14,6 +14,14 @@ class RunStarted(Struct, frozen=True):
     serial: bool
 
 
+class JobsFound(Struct, frozen=True):
+    """A planned job has turned out to be these, which are reported in its place."""
+
+    parent: str
+    jobs: tuple[Job, ...]
+    pending: tuple[Result, ...]
+
+
 class StepStarted(Struct, frozen=True):
     job: Job
     step: Step
@@ -43,6 +51,13 @@ class Notice(Struct, frozen=True):
     warning: bool = False
 
 
+class Excerpt(Struct, frozen=True):
+    """Output that belongs to no job, with secrets masked."""
+
+    title: str
+    data: bytes
+
+
 class Tick(Struct, frozen=True):
     """Time has passed; sent a few times a second."""
 
@@ -56,6 +71,16 @@ class RunEnded(Struct, frozen=True):
 
 
 Event = (
-    RunStarted | StepStarted | Output | StepEnded | JobEnded | Notice | Tick | Stopping | RunEnded
+    RunStarted
+    | JobsFound
+    | StepStarted
+    | Output
+    | StepEnded
+    | JobEnded
+    | Notice
+    | Excerpt
+    | Tick
+    | Stopping
+    | RunEnded
 )
 Emit = Callable[[Event], None]

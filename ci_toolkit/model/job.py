@@ -4,12 +4,17 @@ import sys
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from importlib import import_module
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct, json
 
-from ci_toolkit.model.config import HostRules
+from ci_toolkit.model.config import HostRules, Lane, Suite
 from ci_toolkit.model.result import Cause, Result, StepResult
+
+if TYPE_CHECKING:
+    from ci_toolkit.model.coordination import Coordinator
+else:
+    Coordinator = Any  # That module imports this one.
 
 
 class Device(Struct, frozen=True):
@@ -31,6 +36,8 @@ class Pool(Struct, frozen=True):
     discovered: bool = False
     #: How many devices discovery found.
     on_host: int = 0
+    #: What went wrong with the vendor's tool, if it is installed and did not answer.
+    failure: str = ""
 
     @classmethod
     def of_slots(cls, name: str, count: int) -> "Pool":
@@ -89,6 +96,12 @@ class Step(Struct, frozen=True, kw_only=True):
     workspace: str | None = None
     #: Tests that it defines and does not run make it fail.
     fail_on_unrun: bool = False
+    #: Tests that the user named. It is empty if one of them does not run.
+    named_tests: tuple[str, ...] = ()
+    #: How many of its processes need devices and ports of their own, as xdist's workers do.
+    shares: int = 1
+    #: It reads our standard input.
+    interactive: bool = False
 
 
 def helper_command(module: str, action: str, given: Struct) -> tuple[str, ...]:
@@ -101,6 +114,11 @@ class Retry(Struct, frozen=True):
     wait: float
     on: tuple[str, ...]
     never: tuple[str, ...]
+
+    @classmethod
+    def of(cls, table: Suite | Lane) -> "Retry | None":
+        retry = cls(table.max_attempts, table.retry_wait_seconds, table.retry_on, table.retry_never)
+        return retry if table.enable_retry else None
 
 
 class OnFailure(Enum):
@@ -167,6 +185,8 @@ class Job(Struct, frozen=True, kw_only=True):
     on_failure: OnFailure = OnFailure.CONTINUE
     #: The command that runs this job alone.
     rerun: str = ""
+    #: It runs only some of its file's tests.
+    narrowed: bool = False
     #: The jobs that it waits for. If one of them does not get far enough, it is cancelled.
     after: tuple[str, ...] = ()
     #: How many of its steps must pass before the jobs that wait for it start. None means all.
@@ -210,6 +230,10 @@ class Work(Struct, frozen=True, kw_only=True):
     commit: str = ""
     #: What it means for the run if every job that ran skipped itself.
     if_all_skipped: IfAllSkipped = "warn"
+    #: Patterns for the tests whose failure is not red.
+    quarantine: tuple[str, ...] = ()
+    #: Runs in place of `jobs`, which then only say what is planned.
+    coordinator: Coordinator | None = None
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ Outcome = Literal["passed", "failed", "error", "skipped"]
 class Status(StrEnum):
     PASSED = "passed"
     FLAKY = "flaky"
+    QUARANTINED = "quarantined"
     SKIPPED = "skipped"
     FAILED = "failed"
     TIMEOUT = "timeout"
@@ -28,7 +29,7 @@ class Status(StrEnum):
 
     @property
     def green(self) -> bool:
-        return self.succeeded or self is Status.SKIPPED
+        return self.succeeded or self in (Status.SKIPPED, Status.QUARANTINED)
 
     @property
     def succeeded(self) -> bool:
@@ -111,10 +112,16 @@ class Case(Struct, frozen=True, omit_defaults=True):
     test: str = ""
     #: It passed, but had failed before in this run.
     flaky: bool = False
+    #: A quarantine entry names it, so its failure is not red.
+    quarantined: bool = False
+
+    @property
+    def failing(self) -> bool:
+        return self.status in ("failed", "error")
 
     @property
     def red(self) -> bool:
-        return self.status in ("failed", "error")
+        return self.failing and not self.quarantined
 
 
 class Counts(Struct, frozen=True):
@@ -182,6 +189,10 @@ class Result(Struct, frozen=True, kw_only=True):
     unrun: tuple[str, ...] = ()
     #: What else a reader should know, such as why it was not retried.
     notes: tuple[str, ...] = ()
+    #: The planned job that it was found by, as a spread lane finds its files.
+    parent: str | None = None
+    #: Only some of its tests were asked for, so it says nothing about the file as a whole.
+    narrowed: bool = False
     failing_step: str | None = None
     example: str | None = None
     arch: str | None = None
@@ -196,6 +207,13 @@ class Result(Struct, frozen=True, kw_only=True):
     part: str | None = None
     host: str | None = None
     run_id: str | None = None
+
+    def seconds_by_file(self) -> dict[str, float]:
+        seconds: dict[str, float] = {}
+        for case in self.cases:
+            file = case.test.partition("::")[0]
+            seconds[file] = seconds.get(file, 0) + case.duration_s
+        return seconds
 
     def reported_cases(self) -> list[Case]:
         """Its tests, and the job itself where they do not tell its status."""

@@ -41,10 +41,17 @@ def read_results(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
     run = _decode(name, blocks, Run)
     for result in run.results:
         yield from result.reported_cases()
-        if result.file and result.attempts:
-            facts = (result.suite, result.backend, result.status.value, result.run_id or run.run_id)
-            at = epoch(run.started)
+        if result.narrowed or not result.attempts:
+            continue
+        facts = (result.suite, result.backend, result.status.value, result.run_id or run.run_id)
+        at = epoch(run.started)
+        if result.file:
             yield Timing(result.file, result.duration_s, result.est_time, *facts, at=at)
+        elif run.kind == "lane":
+            files = result.seconds_by_file().items()
+            yield from (
+                Timing(file, seconds, None, *facts, at=at) for file, seconds in files if file
+            )
 
 
 def _decode(name: str, blocks: Iterable[bytes], kind: type[R]) -> R:

@@ -17,11 +17,16 @@ _FOREIGN_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
 
 def candidate_files(
-    root: Path, registry: Registry, on_submodule: Callable[[str], None] = lambda folder: None
+    root: Path,
+    registry: Registry,
+    on_submodule: Callable[[str], None] = lambda folder: None,
+    key: str = "[registry] paths",
 ) -> list[str]:
-    """Paths relative to the root, in an order that no locale changes."""
+    """Paths relative to the root, in an order that no locale changes. Errors name `key`."""
     files = {
-        file for path in registry.paths or (".",) for file in _files_at(root, path, on_submodule)
+        file
+        for path in registry.paths or (".",)
+        for file in _files_at(root, path, on_submodule, key)
     }
     excluded = file_matcher(registry.exclude)
 
@@ -40,19 +45,17 @@ def candidate_files(
     )
 
 
-def _files_at(root: Path, path: str, on_submodule: Callable[[str], None]) -> list[str]:
+def _files_at(root: Path, path: str, on_submodule: Callable[[str], None], key: str) -> list[str]:
     if is_glob(path) and not (root / path).exists():
-        everything = _files_at(root, ".", on_submodule)
+        everything = _files_at(root, ".", on_submodule, key)
         if matching := list(filter(matcher([path, f"{path}/**"]), everything)):
             return matching
-        raise InputError(
-            f"[registry] paths has {path!r}, which matches no Python file. Correct it."
-        )
+        raise InputError(f"{key} has {path!r}, which matches no Python file. Correct it.")
     relative = os.path.relpath(root / path, root)
     if (root / path).is_file():
         return [relative]
     if not (root / path).is_dir():
-        raise InputError(f"[registry] paths names {path!r}, which is not in {root}. Correct it.")
+        raise InputError(f"{key} names {path!r}, which is not in {root}. Correct it.")
     prefix = "" if relative == "." else f"{relative}/"
     listing = git(root / path, "ls-files", "-z", "-co", "--stage", "--exclude-standard") or ""
     entries = listing.split("\0")
@@ -63,7 +66,7 @@ def _files_at(root: Path, path: str, on_submodule: Callable[[str], None]) -> lis
         folder = prefix + entry.partition("\t")[2]
         if entry.startswith(_SUBMODULE) and (root / folder / ".git").exists():
             on_submodule(f"{folder}/")
-            files += _files_at(root, folder, on_submodule)
+            files += _files_at(root, folder, on_submodule, key)
     return files or [prefix + name for name in _walk(root / path)]
 
 

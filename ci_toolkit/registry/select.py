@@ -38,7 +38,7 @@ def in_suite(registrations: Sequence[Registration], suite: str) -> list[Registra
     if suite not in known and len(alike) != 1:
         advice = nearest(suite, known) if known else "No file is registered at all."
         if "/" in suite or "::" in suite:
-            advice = "Name a suite or whole .py files; -k narrows a suite to a folder."
+            advice = "Name a suite, a .py file or FILE::TEST; -k narrows a suite to a folder."
         raise InputError(f"no file is registered in suite {suite!r}. {advice}")
     name = suite if suite in known else alike[0]
     return [r for r in registrations if r.suite == name]

@@ -23,11 +23,13 @@ _FILES: dict[str, list[tuple[str, ...]]] = {
 
 
 class PytestNames(NamedTuple):
-    """pytest's `python_files`, `python_classes` and `python_functions`. None is its default."""
+    """pytest's `python_files`, `python_classes`, `python_functions` and two keys more."""
 
     files: tuple[str, ...] = ("test_*.py", "*_test.py")
     classes: tuple[str, ...] | None = None
     functions: tuple[str, ...] | None = None
+    addopts: tuple[str, ...] = ()
+    testpaths: tuple[str, ...] = ()
 
     def is_test_file(self, path: str) -> bool:
         name = path.rpartition("/")[2]
@@ -62,6 +64,7 @@ def _names_in(folder: Path) -> PytestNames | None:
             for table in (_table_at(content, place) for place in places):
                 if table is not None:
                     given = {key: table.get(f"python_{key}") for key in PytestNames._fields}
+                    given |= {key: table.get(key) for key in ("addopts", "testpaths")}
                     return PytestNames(**{key: _words(v) for key, v in given.items() if v})
     return None
 

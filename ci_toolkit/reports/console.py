@@ -34,11 +34,11 @@ class Console:
         self._heartbeat = heartbeat
         self._beat_at = time.monotonic() + heartbeat
         self._ids = {job.id for job in work.jobs}
-        self._done = 0
+        self._done: set[str] = set()
         self._run_id = ""
         self._serial = True
         self._stopping = False
-        #: Each running step, when it began, and where in its log.
+        #: By its log, each running step, when it began, and where in that log.
         self._running: dict[str, tuple[events.StepStarted, float, int]] = {}
         self._live: LiveProgress | None = None
 
@@ -50,6 +50,11 @@ class Console:
                 self._screen.raw(data)
             case events.RunStarted(run, serial):
                 self._begin(run.run_id, serial)
+            case events.JobsFound(parent, jobs):
+                self._ids.update(job.id for job in jobs)
+                self._ids.discard(parent)
+            case events.Excerpt(title, data):
+                self._show_excerpt(title, data)
             case events.StepStarted():
                 self._step_started(event)
             case events.StepEnded():
@@ -84,14 +89,14 @@ class Console:
         offset = 0
         with suppress(OSError):
             offset = (self._out / started.log).stat().st_size
-        self._running[started.job.id] = (started, time.monotonic(), offset)
+        self._running[started.log] = (started, time.monotonic(), offset)
         if self._serial:
             self._screen.open_block(_title(started))
         elif not self._live:
             self._screen.line(f"started   {_title(started)}")
 
     def _step_ended(self, ended: events.StepEnded) -> None:
-        started, _, offset = self._running.pop(ended.job.id)
+        started, _, offset = self._running.pop(ended.result.log)
         if self._serial:
             self._screen.close_block()
         elif not self._live and not self._stopping:
@@ -103,16 +108,25 @@ class Console:
                             self._screen.line(f"(the first {cut} bytes are only in {started.log})")
                         self._screen.raw(log.read(_MOST_REPLAYED))
 
+    def _show_excerpt(self, title: str, data: bytes) -> None:
+        if not self._live:
+            with self._screen.block(title):
+                self._screen.raw(data)
+            return
+        for line in [f"--- {title}", *data.decode(errors="replace").splitlines()]:
+            self._screen.line(line)
+
     def _job_ended(self, result: Result) -> None:
         counted = result.id in self._ids
-        self._done += counted
+        self._done.update([result.id] if counted else ())
         if not result.attempts and not result.status.at_fault:
             return  # The plan has shown what is skipped; the ending shows what was not run.
-        place = f"[{self._done}/{len(self._ids)}] " if counted else ""
+        place = f"[{len(self._done)}/{len(self._ids)}] " if counted else ""
         reason = f": {result.reason}" if result.reason else ""
         text = f"{result.status:<9} {place}{result.id} ({duration(result.duration_s)}){reason}"
         self._screen.line(text, style_of(result.status))
-        if result.file and result.attempts and result.status is not Status.CANCELLED:
+        timed = result.file and result.attempts and not result.narrowed
+        if timed and result.status is not Status.CANCELLED:
             self._screen.line(timing_line(result, self._root, self._run_id))
 
     def _beat(self) -> None:

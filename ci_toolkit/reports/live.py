@@ -36,12 +36,15 @@ class LiveProgress:
 
     def __call__(self, event: events.Event) -> None:
         match event:
+            case events.JobsFound(parent, jobs):
+                self._total += len(jobs) - (self._left.pop(parent, None) is not None)
+                self._left |= {job.id: job.steps for job in jobs}
             case events.StepStarted(job):
-                self._running[job.id] = (event, time.monotonic())
+                self._running[event.log] = (event, time.monotonic())
                 if job.id in self._left:
                     self._left[job.id] = job.steps[job.steps.index(event.step) + 1 :]
-            case events.StepEnded(job):
-                del self._running[job.id]
+            case events.StepEnded(_, result):
+                del self._running[result.log]
             case events.JobEnded(result):
                 self._left.pop(result.id, None)
             case events.Tick():

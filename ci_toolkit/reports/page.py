@@ -6,10 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from ci_toolkit.model.result import Counts, Result, Run, Status
+from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports import charts
-from ci_toolkit.reports.text import duration, printable, tally, title
+from ci_toolkit.reports.text import duration, printable, tally, tally_of_tests, title
 
 _ASSETS = Path(__file__).with_name("assets")
 _MOST_TAILS = 200
@@ -39,11 +39,12 @@ def render_page(run: Run, out: Path) -> str:
         run=run,
         title=title(run),
         tally=tally(run.results),
-        tests=str(sum((result.counts for result in run.results), Counts())),
+        tests=tally_of_tests(run.results),
         rows=[_row(n, r) for n, r in numbered],
         distinct_points={(round(p.x * 2), round(p.y * 2)): p for p in points}.values(),
         failures=[(n, r) for n, r in numbered if r.status.at_fault],
         flaky=[(n, r) for n, r in numbered if r.status is Status.FLAKY],
+        quarantined=[(n, r) for n, r in numbered if r.status is Status.QUARANTINED],
         most_tails=_MOST_TAILS,
         log_tail=log_tail,
         timeline=charts.timeline(run),

@@ -15,6 +15,9 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
     heading = f"{work.name}, part {work.part}"
     if not work.jobs:
         screen.line(f"{heading} is empty: there is nothing to run in it", "bold")
+    elif work.coordinator:  # Its tests are not known yet.
+        screen.line(heading, "bold")
+        running = running if commands else []
     else:
         screen.line(
             f"{heading}: {len(running)} to run ({total} estimated), {len(skipped)} skipped", "bold"
@@ -30,7 +33,7 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
             _show_command(step, screen, hide)
     for job in skipped:
         screen.line(f"  skip  {job.id}: {job.skip}")
-    used = {step.pool for job in running for step in job.steps}
+    used = {step.pool for job in work.jobs for step in job.steps}
     for pool in (pool for pool in work.pools if pool.name in used):
         ids = ",".join(device.id for device in pool.devices)
         screen.line(

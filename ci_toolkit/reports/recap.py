@@ -2,11 +2,19 @@
 
 from pathlib import Path
 
-from ci_toolkit.model.result import Cause, Counts, Result, Run, Status
+from ci_toolkit.model.result import Cause, Result, Run, Status
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports.screen import Screen
-from ci_toolkit.reports.text import columns, duration, one_line, printable, tally, title
+from ci_toolkit.reports.text import (
+    columns,
+    duration,
+    one_line,
+    printable,
+    tally,
+    tally_of_tests,
+    title,
+)
 
 _TAIL_LINES = 30
 _MOST_LISTED = 20
@@ -26,7 +34,13 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
     for result in failures[:_MOST_ANNOTATIONS]:
         _annotate(result, screen, _MOST_ANNOTATIONS // len(failures) or 1)
     screen.line()
-    for status in (Status.FLAKY, Status.SKIPPED, Status.CANCELLED, Status.PENDING):
+    for status in (
+        Status.FLAKY,
+        Status.QUARANTINED,
+        Status.SKIPPED,
+        Status.CANCELLED,
+        Status.PENDING,
+    ):
         listed = [result for result in run.results if result.status is status]
         for result in listed[:_MOST_LISTED]:
             screen.line(f"{status:<9} {result.id}: {result.reason}", "yellow")
@@ -44,10 +58,14 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
 
 
 def _count(run: Run) -> str:
-    """A lane is one job, so there it is tests that are counted."""
-    if run.kind != "lane" or not (tests := str(sum((r.counts for r in run.results), Counts()))):
+    """For a lane, as for pytest, it is tests that are counted."""
+    if run.kind != "lane" or not (tests := tally_of_tests(run.results)):
         return tally(run.results)
-    cut_short = any(not r.status.green and r.cause is not Cause.TESTS_FAILED for r in run.results)
+    # The file of a spread lane has an outcome for each test that is not in `unrun`.
+    cut_short = any(
+        r.unrun if r.parent and r.file else not r.status.green and r.cause is not Cause.TESTS_FAILED
+        for r in run.results
+    )
     return f"{tests}, but the lane did not run to a clean end," if cut_short else tests
 
 
@@ -68,14 +86,23 @@ def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None
     with screen.block(f"{result.status} {result.id}: {result.reason}", fold=False):
         if result.log:
             screen.raw(printable(tail(out / result.log, _TAIL_LINES)).encode())
+    red = [case for case in result.cases if case.red]
+    for case in red[:_MOST_LISTED]:
+        screen.line(f"{case.status:<6} {case.test or case.id}: {_headline(case.message)}", "red")
+    if len(red) > _MOST_LISTED:
+        screen.line(f"and {len(red) - _MOST_LISTED} more, in results.json", "red")
     if result.log:
         screen.line(f"log:   {shown(out / result.log, root)}")
-    for note in result.notes:
+    for note in result.notes[:_MOST_LISTED]:
         screen.line(note)
     if result.build_folder:
         screen.line(f"build: {shown(Path(result.build_folder), root)}")
     if result.rerun:
         screen.line(f"rerun: {result.rerun}")
+
+
+def _headline(message: str) -> str:
+    return message.partition("\n")[0][:200]
 
 
 def _annotate(result: Result, screen: Screen, most: int) -> None:

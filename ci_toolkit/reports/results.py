@@ -30,7 +30,13 @@ class ResultFiles:
                 self._write_unfinished(run)
                 with writing(self._journal):
                     self._journal.write_bytes(b"")
-            case events.JobEnded(result) if self._run and result.id in self._results:
+            case events.JobsFound(parent, _, pending):
+                self._results.pop(parent, None)
+                self._results |= {result.id: result for result in pending}
+                self._stale = True
+            case events.JobEnded(result) if self._run and (
+                result.parent or result.id in self._results
+            ):
                 self._results[result.id] = result
                 self._stale = True
                 entry = {"format": RESULTS_FORMAT, "run_id": self._run.run_id}

@@ -9,10 +9,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.model.result import Counts, Result, Run, Status
+from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.repo.writing import writing
-from ci_toolkit.reports.text import duration, markdown, one_line, printable, tally, title
+from ci_toolkit.reports.text import (
+    duration,
+    markdown,
+    one_line,
+    printable,
+    tally,
+    tally_of_tests,
+    title,
+)
 
 LIMIT = 2**20
 _ROOM_FOR_NOTE = 600
@@ -56,7 +64,7 @@ def summary(run: Run, out: Path, room: int = LIMIT) -> str:
 
 def _head(run: Run) -> str:
     verdict = "✅ Passed" if run.passed else "❌ Failed"
-    tests = str(sum((result.counts for result in run.results), Counts()))
+    tests = tally_of_tests(run.results)
     facts = f"Jobs: {tally(run.results)}." + (f" Tests: {tests}." if tests else "")
     return (
         f"\n\n## {verdict}: {_cell(title(run))}\n\n{facts} Wall time: {duration(run.duration_s)}.\n"
@@ -95,6 +103,7 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     details = (_folded(f"{case.id} ({result.id})", case.message) for result, case in red)
     yield _Section("Failing tests", 2, len(red), details, share=0.7)
     yield reasons("Flaky", 3, having(Status.FLAKY))
+    yield reasons("Quarantined", 3, having(Status.QUARANTINED))
     yield reasons("Skipped or not run", 5, having(Status.SKIPPED, Status.CANCELLED, Status.PENDING))
     slowest = sorted((r for r in run.results if r.attempts), key=lambda r: -r.duration_s)[:10]
     times = (_row(r.id, duration(r.duration_s), duration(r.est_time)) for r in slowest)

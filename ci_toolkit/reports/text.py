@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from ci_toolkit.model.result import MERGED, Result, Run, Status
+from msgspec.structs import replace
+
+from ci_toolkit.model.result import MERGED, Counts, Result, Run, Status
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -32,6 +34,15 @@ def duration(seconds: float) -> str:
 def tally(results: Iterable[Result]) -> str:
     counts = Counter(result.status for result in results)
     return ", ".join(f"{counts[s]} {s}" for s in Status if counts[s]) or "nothing to run"
+
+
+def tally_of_tests(results: Sequence[Result]) -> str:
+    """A quarantined failure is not counted as failed."""
+    counts = sum((result.counts for result in results), Counts())
+    excused = Counts.of(c for r in results for c in r.cases if c.failing and c.quarantined)
+    red = replace(counts, failed=counts.failed - excused.failed, error=counts.error - excused.error)
+    quarantined = excused.failed + excused.error
+    return ", ".join(filter(None, [str(red), f"{quarantined} quarantined" if quarantined else ""]))
 
 
 def title(run: Run) -> str:

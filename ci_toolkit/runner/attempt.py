@@ -14,18 +14,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
+from ci_toolkit.inside.probing.record import SHARES_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, Output
 from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, REPORT, Evidence, Hooks, Pool
 from ci_toolkit.model.result import Cause, Reason, Status, StepResult, Verdict
 from ci_toolkit.repo.paths import slug
+from ci_toolkit.runner import quarantine
 from ci_toolkit.runner.host.admission import StepLeases
 from ci_toolkit.runner.host.supervisor import GRACE, Command, Ending
 from ci_toolkit.runner.judge import judge
 from ci_toolkit.runner.log import Log, stage_log
 from ci_toolkit.runner.mask import Mask
-from ci_toolkit.runner.probe_report import ProbeReport, add_junit, name_from_root, read_probe
+from ci_toolkit.runner.probe_report import ProbeReport, RootNames, add_junit, read_probe
 from ci_toolkit.runner.scheduler import Start
 
 #: A Unix socket's whole path must fit in about 100 bytes.
@@ -46,6 +48,7 @@ class RunContext(Struct, dict=True):
     emit: Emit
     #: Told of a failure of the host, which ends the run.
     on_fault: Callable[[HostError], None]
+    quarantine: tuple[str, ...] = ()
 
     @cached_property
     def scratch_parent(self) -> str:
@@ -105,6 +108,8 @@ class Attempt:
         env |= self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
+        if step.shares > 1:
+            env[SHARES_VARIABLE] = self._shares(leases)
         argv = step.argv
         if step.evidence is Evidence.JUNIT:
             argv = tuple(self._junit_file if word == REPORT else word for word in argv)
@@ -117,6 +122,7 @@ class Attempt:
             stacks=step.evidence is Evidence.PROBE,
             scratch=scratch,
             unmasked=(self._probe_file, self._junit_file),
+            interactive=step.interactive,
         )
 
     def finish(self, ending: Ending, now: float, stopped: Reason | None) -> StepResult:
@@ -127,6 +133,8 @@ class Attempt:
         verdict = (
             Verdict(Status.CANCELLED, *stopped) if stopped else judge(step, ending, self.report)
         )
+        if verdict.status.at_fault and self.job.file:
+            verdict = quarantine.for_file(verdict, self.job.file, self._run.quarantine)
         code = _TIMED_OUT if verdict.status is Status.TIMEOUT else ending.exit_code
         result = StepResult(
             name=step.name,
@@ -156,7 +164,8 @@ class Attempt:
         self.report = read_probe(Path(self._probe_file), self._run.mask)
         if self.step.evidence is Evidence.JUNIT or self.report.junit:
             add_junit(self.report, Path(self._junit_file), self._run.mask)
-        name_from_root(self.report, self.step, self._run.root)
+        RootNames(self.step, self._run.root).apply(self.report)
+        self.report.cases = quarantine.marked(self.report.cases, self._run.quarantine)
         self._remove_reports()
 
     def _device_environment(self) -> dict[str, str]:
@@ -166,6 +175,22 @@ class Attempt:
         if self.step.helper:
             env[HELD_DEVICES_VARIABLE] = msgspec.json.encode(self.start.devices).decode()
         return env
+
+    def _shares(self, leases: StepLeases) -> str:
+        """The variables of each share. With more shares than devices, they take turns."""
+        shares = [dict(ports) for ports in leases.share_ports]
+        if backend := self._pool.backend:
+            vendor, ids, pool, env = vendor_of(backend), self.slots, self._pool, self._run.env
+            if self.step.workspace:
+                env = {}
+                if not vendor.carried:  # A container is given only these, and counts from 0.
+                    ids, pool = tuple(map(str, range(len(ids)))), replace(pool, discovered=True)
+            fair = max(len(ids) // len(shares), 1)
+            width = max(size for size in vendor.block_sizes or [fair] if size <= fair)
+            for number, share in enumerate(shares):
+                first = number * width % len(ids)
+                share |= vendor.job_environment(ids[first : first + width], pool, env)
+        return msgspec.json.encode(shares).decode()
 
     def _remove_reports(self) -> None:
         for path in (self._probe_file, self._junit_file):

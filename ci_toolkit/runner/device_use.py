@@ -30,8 +30,14 @@ def lower_bound(results: Sequence[Result], pools: Sequence[Pool]) -> float:
     for step in (step for result in results for step in result.steps):
         work[step.pool] += step.duration_s * len(step.slots) / step.seats
     spread = [work[pool.name] / len(pool.devices) for pool in pools if pool.devices]
-    longest = [sum(step.duration_s for step in result.steps) for result in results]
-    return max([0.0, *spread, *longest])
+    return max([0.0, *spread, *map(_serial_time, results)])
+
+
+def _serial_time(result: Result) -> float:
+    """The file of a spread lane can be split by test, and no further."""
+    if result.parent:
+        return max((case.duration_s for case in result.cases), default=0)
+    return sum(step.duration_s for step in result.steps)
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:

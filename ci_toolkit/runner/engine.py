@@ -4,10 +4,12 @@ It never prints and never starts a process itself.
 """
 
 import heapq
+import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from ci_toolkit.model.coordination import Coordinator
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
 from ci_toolkit.model.job import Evidence, Hooks, Job, OnFailure, Work
@@ -17,7 +19,7 @@ from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
 from ci_toolkit.runner.host.memory import MemoryGuard
-from ci_toolkit.runner.host.supervisor import Ending, Supervisor
+from ci_toolkit.runner.host.supervisor import Ending, RunningStep, Supervisor
 from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.progress import JobProgress
@@ -46,15 +48,16 @@ class Engine:
         self._memory = MemoryGuard(work.rules, emit)
         self._admission = Admission(self._pools, work.rules, env, self._memory, emit)
         self._supervisor = Supervisor(env)
-        self._context = RunContext(
-            Path(work.root).absolute(), out, env, Mask.of(work, env), emit, self.fail
-        )
+        root, mask = Path(work.root).absolute(), Mask.of(work, env)
+        self._context = RunContext(root, out, env, mask, emit, self.fail, work.quarantine)
         self._prepared: list[Hooks] = []
         self._awaited = {id for job in work.jobs for id in job.after}
         self._open: dict[str, JobProgress] = {}
         self._running: dict[str, tuple[Attempt, StepLeases]] = {}
-        #: When each is due, the job's rank and id, and the attempt's number.
-        self._retries: list[tuple[float, int, str, int]] = []
+        self._processes: dict[str, RunningStep] = {}
+        self._ranks = itertools.count()
+        #: Attempts that must wait: when each is due, its job's rank and id, and its number.
+        self._delayed: list[tuple[float, int, str, int]] = []
         self._results: list[Result] = []
         self._dispatch_at = 0.0
         self._stopped_at: float | None = None
@@ -93,8 +96,50 @@ class Engine:
             if job.skip is not None:
                 self._end(self._open[job.id], Verdict(Status.SKIPPED, job.skip_cause, job.skip))
         self._end_what_cannot_fit()
+        self._loop()
+        return self._results
+
+    def coordinate(self, coordinator: Coordinator) -> list[Result]:
+        """Run the jobs that `coordinator` adds. The methods of `JobControl` are for it."""
+        emit = self._emit
+        self._emit = self._context.emit = coordinator.hear
+        coordinator.begin(self, self._context.out, emit)
+        self._loop(coordinator.expects_more)
+        return coordinator.finish()
+
+    def add(self, job: Job) -> None:
+        progress = self._open[job.id] = JobProgress(job, next(self._ranks))
+        heapq.heappush(self._delayed, (self.now(), progress.rank, job.id, 1))
+        self._dispatch_at = 0.0
+
+    def withdraw(self, id: str) -> None:
+        del self._open[id]
+        for ready in [ready for ready in self._scheduler.waiting() if ready.job.id == id]:
+            self._scheduler.withdraw(ready)
+        self._admission.stop_waiting()
+
+    def expire(self, id: str) -> None:
+        self._supervisor.expire(self._processes[id])
+
+    def flush(self, id: str) -> None:
+        if id in self._processes:
+            self._supervisor.flush(self._processes[id])
+
+    def usable(self, pool: str) -> int:
+        return self._scheduler.usable(pool)
+
+    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
+        self._supervisor.watch(descriptor, on_readable)
+
+    def unwatch(self, descriptor: int) -> None:
+        self._supervisor.unwatch(descriptor)
+
+    def _loop(self, expects_more: Callable[[], bool] = lambda: False) -> None:
+        def goes_on() -> bool:
+            return bool(self._open) or (expects_more() and not self.halted)
+
         tick_at = self._dispatch_at = 0.0
-        while self._open:
+        while goes_on():
             if self.halted:
                 self._wind_down(self.halted)
             elif self.now() >= self._dispatch_at:
@@ -102,10 +147,9 @@ class Engine:
             if self.now() >= tick_at:
                 tick_at = self.now() + _TICK
                 self._emit(Tick())
-            if self._open and (self._running or not self.halted):
+            if goes_on() and (self._running or not self.halted):
                 wake_at = tick_at if self.halted else min(tick_at, self._dispatch_at)
                 self._supervisor.wait(wake_at - self.now())
-        return self._results
 
     def close(self) -> None:
         for _, leases in self._running.values():
@@ -132,17 +176,18 @@ class Engine:
             self._end_unfit(ready)
 
     def _dispatch(self) -> None:
-        while self._retries and self._retries[0][0] <= self.now():
-            *_, id, number = heapq.heappop(self._retries)
-            self._open[id].begin_attempt(number)
-            self._submit(self._open[id], 0)
+        while self._delayed and self._delayed[0][0] <= self.now():
+            *_, id, number = heapq.heappop(self._delayed)
+            if progress := self._open.get(id):  # Otherwise it was withdrawn.
+                progress.begin_attempt(number)
+                self._submit(progress, 0)
         try:
             refused = self._start_what_can_start()
         except HostError as fault:
             self.fail(fault)
             return
-        next_retry = self._retries[0][0] if self._retries else float("inf")
-        self._dispatch_at = min(next_retry, self.now() + (_POLL if refused else 1))
+        next_due = self._delayed[0][0] if self._delayed else float("inf")
+        self._dispatch_at = min(next_due, self.now() + (_POLL if refused else 1))
 
     def _start_what_can_start(self) -> set[LeaseRequest]:
         refused = {LeaseRequest(key, 1) for key in self._memory.begin_round(self.now())}
@@ -187,7 +232,7 @@ class Engine:
         self._running[job.id] = (attempt, leases)
         self._emit(StepStarted(job, step, attempt.slots, attempt.number, attempt.log))
         try:
-            self._supervisor.start(
+            self._processes[job.id] = self._supervisor.start(
                 attempt.command(leases),
                 [*leases.descriptors, *leases.job_descriptors],
                 attempt.output,
@@ -201,6 +246,7 @@ class Engine:
         if job.id not in self._running:
             return
         attempt, leases = self._running.pop(job.id)
+        self._processes.pop(job.id, None)
         release(leases.descriptors)
         self._scheduler.ended(attempt.start)
         self._dispatch_at = 0.0
@@ -231,7 +277,7 @@ class Engine:
             return False
         self._release(job, passed=False)
         heapq.heappush(
-            self._retries, (self.now() + again.wait, progress.rank, job.id, again.number)
+            self._delayed, (self.now() + again.wait, progress.rank, job.id, again.number)
         )
         when = f"attempt {again.number} of {job.retry.max_attempts} in {again.wait:g} s"
         self._emit(Notice(f"{job.id} failed ({result.reason}); {when}"))
@@ -251,6 +297,8 @@ class Engine:
         self._emit(JobEnded(result))
         if result.unrun and status.green:
             self._emit(Notice(f"{job.id}: {unrun_text(result.unrun)}", warning=True))
+        for warning in progress.report.warnings:
+            self._emit(Notice(f"{job.id}: {warning}", warning=True))
         if progress.report.junit:
             self._emit(Notice(f"{job.id}: {_WITHOUT_PROBE}", warning=True))
         # Narrower jobs may still fit a pool that has lost a device, so that stops no other job.

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -67,11 +67,18 @@ def execute(
 
     engine = Engine(work, out.absolute(), dict(os.environ if env is None else env), relay)
     with on_stop_signal(interrupt):
-        with closing(engine):
+        with ExitStack() as stack:
+            if work.coordinator:
+                stack.callback(work.coordinator.close)
+            stack.callback(engine.close)
             relay(RunStarted(run, _is_serial(work)))
             _set_up(engine, work.setup)
             setting_up = engine.now() if work.setup else 0.0
-            results = tuple(sorted(engine.run(work.jobs), key=lambda result: result.id))
+            if work.coordinator and not engine.halted:
+                ended = engine.coordinate(work.coordinator)
+            else:
+                ended = engine.run(work.jobs)
+            results = tuple(sorted(ended, key=lambda result: result.id))
             wall = round(engine.now(), 3)
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         why = engine.halted if cut_short else None
@@ -158,6 +165,8 @@ def _set_up(engine: Engine, commands: tuple[Job, ...]) -> None:
 
 
 def _is_serial(work: Work) -> bool:
+    if work.coordinator:
+        return work.limit == 1
     runnable = [job for job in work.jobs if job.skip is None]
     steps = [step for job in runnable for step in job.steps]
     sizes = {pool.name: len(pool.devices) for pool in work.pools}

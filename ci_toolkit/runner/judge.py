@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Collection
 
+from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.model.job import Evidence, Step
 from ci_toolkit.model.result import Cause, Counts, Status, Verdict
 from ci_toolkit.runner.host.supervisor import Ending
@@ -41,6 +42,8 @@ def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
         return _failure(step, Cause.CRASH, f"killed by {signal_name(-ending.exit_code)}{during}")
     if step.evidence is not Evidence.NONE:
         verdict = _judge_tests(ending.exit_code, report, during)
+        if step.named_tests and (missing := _not_found(step.named_tests, verdict, report)):
+            return Verdict(Status.EMPTY, Cause.NO_TESTS, f"it has no test {some_of(missing)}")
         if step.fail_on_unrun and report.unrun and verdict.status.green:
             return Verdict(Status.FAILED, Cause.UNRUN_TESTS, unrun_text(report.unrun))
         return verdict
@@ -55,10 +58,28 @@ def _failure(step: Step, cause: Cause, reason: str) -> Verdict:
     return Verdict(Status.FAILED, cause, reason)
 
 
+def _not_found(named: Collection[str], verdict: Verdict, report: ProbeReport) -> list[str]:
+    if not (verdict.status.green or verdict.status is Status.EMPTY) or report.module_skipped:
+        return []
+    # A class or a file that skips itself has one case for all of its tests.
+    ran = tuple(case.test for case in report.cases)
+    return [t for t in named if not (any(map(matcher((t,), False), ran)) or matcher(ran, False)(t))]
+
+
+def _only_quarantined_failed(code: int, report: ProbeReport) -> bool:
+    """The failures must also have kept no other test from running."""
+    complete = report.sessions == report.finished_sessions and not report.stopped_early
+    plain = not report.uncaught and {code, *report.statuses} <= {0, 1}
+    return complete and plain and not any(case.red for case in report.cases)
+
+
 def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
     counts = Counts.of(report.cases)
     exited = f"exit status {code}"
     if counts.failed or counts.error:
+        if _only_quarantined_failed(code, report):
+            failed = some_of([case.test for case in report.cases if case.failing])
+            return Verdict(Status.QUARANTINED, Cause.TESTS_FAILED, f"{counts}: {failed}")
         dropped = "" if code else ", yet the file dropped that result"
         if report.sessions > report.finished_sessions:
             reason = f"{exited}: {counts}, before its tests had ended{during}"
@@ -69,7 +90,7 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
         reason = f"{exited} with no sign that the file was started; {fix}"
         return Verdict(Status.ERROR, Cause.NOT_STARTED, reason)
     if report.uncaught:
-        return Verdict(Status.FAILED, Cause.EXCEPTION, f"{exited}: {_first_line(report.uncaught)}")
+        return Verdict(Status.FAILED, Cause.EXCEPTION, f"{exited}: {first_line(report.uncaught)}")
     if report.sessions > report.finished_sessions:
         reason = f"{exited} before its tests had ended{during}"
         return Verdict(Status.FAILED, Cause.UNFINISHED, reason)
@@ -79,7 +100,7 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
             Status.FAILED, Cause.EXIT_STATUS, reason + (during if report.running else "")
         )
     if report.module_skipped is not None and not code and not counts.passed:
-        reason = f"skipped itself: {_first_line(report.module_skipped)}"
+        reason = f"skipped itself: {first_line(report.module_skipped)}"
         return Verdict(Status.SKIPPED, Cause.SKIPPED_ITSELF, reason)
     if report.idle_main_block and not code:
         reason = "it ran no test: its __main__ block calls nothing that the file defines"
@@ -94,7 +115,7 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
     if counts.passed:
         return Verdict(Status.PASSED, None, str(counts))
     if counts.skipped:
-        reason = f"every test skipped itself: {_first_line(report.cases[0].message)}"
+        reason = f"every test skipped itself: {first_line(report.cases[0].message)}"
         return Verdict(Status.SKIPPED, Cause.SKIPPED_ITSELF, reason)
     if report.tests_in_other_parts:
         return Verdict(
@@ -104,13 +125,13 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
 
 
 def unrun_text(tests: Collection[str]) -> str:
-    return f"{len(tests)} test(s) that it defines did not run: {_some_of(tests)}"
+    return f"{len(tests)} test(s) that it defines did not run: {some_of(tests)}"
 
 
 def _progress(report: ProbeReport) -> str:
     """How far the tests had come, for a process that did not end by itself."""
     if report.running:
-        return f", during {_some_of(report.running)}"
+        return f", during {some_of(report.running)}"
     if report.exit_wait or 0 < report.sessions == report.finished_sessions:
         return f"; {_tests_ended(report)}"
     return ""
@@ -121,10 +142,10 @@ def _tests_ended(report: ProbeReport) -> str:
     return f"its tests had ended ({counts})" if counts else "its tests had ended"
 
 
-def _some_of(tests: Collection[str]) -> str:
+def some_of(tests: Collection[str]) -> str:
     more = f" and {len(tests) - _MOST_NAMED} more" if len(tests) > _MOST_NAMED else ""
     return ", ".join(list(tests)[:_MOST_NAMED]) + more
 
 
-def _first_line(text: str) -> str:
+def first_line(text: str) -> str:
     return text.strip().partition("\n")[0][:200] or "no reason given"

@@ -2,6 +2,7 @@
 
 import ast
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -33,6 +34,9 @@ class ProbeReport(Struct):
     failures: list[list[str]] = []
     #: The tests that had begun and not ended, in order.
     running: dict[str, None] = {}
+    #: A session left tests out because one had failed.
+    stopped_early: bool = False
+    warnings: list[str] = []
     uncaught: str = ""
     module_skipped: str | None = None
     unrun: list[str] = []
@@ -84,28 +88,45 @@ def add_junit(report: ProbeReport, path: Path, mask: Mask) -> None:
         report.finished_sessions += 1
 
 
-def name_from_root(report: ProbeReport, step: Step, root: Path) -> None:
+class RootNames:
     """Test runners name files absolutely, or from a rootdir at or above their folder."""
-    top = f"{(step.workspace or str(root)).rstrip('/')}/"
-    # Paths are text here, because pathlib would cost more than all the rest of a small file's run.
-    names = {"": ""}
 
-    def located(file: str) -> str:
-        if file not in names:
+    def __init__(self, step: Step, root: Path) -> None:
+        self._root, self._cwd = root, step.cwd
+        # Paths are text here, since pathlib would cost more than the rest of a small file's run.
+        self._top = f"{(step.workspace or str(root)).rstrip('/')}/"
+        self._names = {"": ""}
+
+    def file(self, file: str) -> str:
+        if file not in self._names:
             absolute = file.startswith("/")
-            names[file] = os.path.normpath(file).removeprefix(top) if absolute else searched(file)
-        return names[file]
+            name = os.path.normpath(file).removeprefix(self._top) if absolute else self._find(file)
+            self._names[file] = name
+        return self._names[file]
 
-    def searched(file: str) -> str:
-        above = (f for f in (Path(step.cwd), *Path(step.cwd).parents) if f.is_relative_to(root))
+    def test(self, test: str) -> str:
+        path, separator, names = test.partition("::")
+        return self.file(path) + separator + names
+
+    def case(self, case: Case) -> Case:
+        return replace(case, file=self.file(case.file), test=self.test(case.test))
+
+    def apply(self, report: ProbeReport) -> None:
+        report.cases = list(map(self.case, report.cases))
+        report.unrun = list(map(self.test, report.unrun))
+
+    def _find(self, file: str) -> str:
+        cwd, root = Path(self._cwd), self._root
+        above = (folder for folder in (cwd, *cwd.parents) if folder.is_relative_to(root))
         return next((shown(f / file, root) for f in above if os.path.isfile(f / file)), file)
 
-    def renamed(test: str) -> str:
-        path, separator, names = test.partition("::")
-        return located(path) + separator + names
 
-    report.cases = [replace(c, file=located(c.file), test=renamed(c.test)) for c in report.cases]
-    report.unrun = list(map(renamed, report.unrun))
+def case_in(fields: Sequence[Any], mask: Mask) -> tuple[Case, list[str]]:
+    """The case in the fields of a `case` record, and the texts of its failure."""
+    id, test, status, seconds, exceptions, file, line, flaky = fields
+    place = (mask.text(file), line, mask.text(test))
+    case = Case(mask.text(id), status, round(seconds, 4), _message(exceptions, mask), *place, flaky)
+    return case, failure_texts(exceptions, mask) if case.failing else []
 
 
 def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
@@ -118,21 +139,23 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.running[mask.text(id)] = None
         case ("dropped", id):
             report.running.pop(mask.text(id), None)
-        case ("case", id, test, status, seconds, exceptions, file, line, flaky):
-            place = (mask.text(file), line, mask.text(test))
-            message = _message(exceptions, mask)
-            case = Case(mask.text(id), status, round(seconds, 4), message, *place, flaky)
+        case ("case", *fields):
+            case, failure = case_in(fields, mask)
             report.cases.append(case)
             report.running.pop(case.id, None)
-            if case.red:
-                report.failures.append(_failure_texts(exceptions, mask))
+            if case.failing:
+                report.failures.append(failure)
+        case ("stopped-early",):
+            report.stopped_early = True
+        case ("warning", text):
+            report.warnings.append(mask.text(text))
         case ("end", status):
             report.finished_sessions += 1
             report.statuses.append(status)
         case ("returned", status):
             report.statuses.append(status)
         case ("uncaught", exceptions):
-            report.failures.append(_failure_texts(exceptions, mask))
+            report.failures.append(failure_texts(exceptions, mask))
             report.uncaught = _message(exceptions, mask)
         case ("unrun", tests):
             report.unrun += map(mask.text, tests)
@@ -158,7 +181,7 @@ def _message(exceptions: Exceptions, mask: Mask) -> str:
     return mask.text("\nin a chain with ".join(texts))[:LONGEST_MESSAGE]
 
 
-def _failure_texts(exceptions: Exceptions, mask: Mask) -> list[str]:
+def failure_texts(exceptions: Exceptions, mask: Mask) -> list[str]:
     texts = []
     for kinds, message in exceptions:
         text = mask.text(message)[:LONGEST_MESSAGE]

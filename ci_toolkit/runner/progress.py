@@ -24,7 +24,8 @@ class JobProgress(Struct):
 
     def begin_attempt(self, number: int) -> None:
         """The tests of the attempt before stay with its last step."""
-        self.steps[-1] = replace(self.steps[-1], cases=tuple(self.report.cases))
+        if self.steps:
+            self.steps[-1] = replace(self.steps[-1], cases=tuple(self.report.cases))
         self.attempt = number
 
     def result(self, verdict: Verdict, device_pools: Collection[str] = ()) -> Result:
@@ -58,6 +59,7 @@ class JobProgress(Struct):
             cases=self._cases(),
             unrun=tuple(self.report.unrun),
             notes=tuple(self.notes),
+            narrowed=job.narrowed,
             failing_step=last[-1].name if last and last[-1].status.at_fault else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
             **self.report.fields,
@@ -65,7 +67,7 @@ class JobProgress(Struct):
         return job.hooks.complete(result) if job.hooks else result
 
     def _cases(self) -> tuple[Case, ...]:
-        failed_before = {case.test for step in self.steps for case in step.cases if case.red}
+        failed_before = {case.test for step in self.steps for case in step.cases if case.failing}
         return tuple(
             replace(case, flaky=True)
             if case.status == "passed" and case.test in failed_before

@@ -43,12 +43,18 @@ def next_attempt(
     if found := _OUT_OF_MEMORY.search(log_tail):
         return NoRetry(f"its log says {found[0]!r}")
     for texts in failures or [log_tail.splitlines()]:
-        if barred := _first_match(retry.never, texts):
-            return NoRetry(f"{_quoted(barred)} matches retry_never")
-        if not _first_match(retry.on, texts):
-            subject = _quoted(texts[0]) if failures else "the end of its log"
-            return NoRetry(f"{subject} matches nothing in retry_on")
+        if refusal := refusal_of(retry, texts, "" if failures else "the end of its log"):
+            return refusal
     return NextAttempt(result.attempt + 1, retry.wait)
+
+
+def refusal_of(retry: Retry, texts: Sequence[str], subject: str = "") -> NoRetry | None:
+    """Why the patterns rule out a retry of one failure, if they do."""
+    if barred := _first_match(retry.never, texts):
+        return NoRetry(f"{_quoted(barred)} matches retry_never")
+    if not _first_match(retry.on, texts):
+        return NoRetry(f"{subject or _quoted(''.join(texts[:1]))} matches nothing in retry_on")
+    return None
 
 
 def _first_match(patterns: Sequence[str], texts: Sequence[str]) -> str | None:

@@ -100,6 +100,9 @@ class Scheduler:
         for name, devices in self._usable.items():
             self._usable[name] = [device for device in devices if device.key != key]
 
+    def usable(self, pool: str) -> int:
+        return len(self._usable[pool])
+
     def fits(self, step: Step) -> bool:
         """Whether the step could start on an idle host."""
         return _pick(self._pools[step.pool], self._usable[step.pool], step.width) is not None

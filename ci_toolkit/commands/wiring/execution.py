@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -23,6 +23,7 @@ from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.spool import Spool
 from ci_toolkit.runner import Execution, execute
 from ci_toolkit.runner.execute import new_run_id
+from ci_toolkit.runner.host.terminal import terminal_restored
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.services.slurm import node_name
 
@@ -35,9 +36,9 @@ def run_work(
     root: Path,
     out: Path | None,
     dry_run: bool,
-    then: Callable[[Run], None] = lambda run: None,
+    then: Callable[[Run, Path], None] = lambda run, folder: None,
 ) -> int:
-    """Run `work` on this host. Returns the exit status."""
+    """Run `work` here, and give `then` the results and their folder. Returns the exit status."""
     hide = Mask.of(work, os.environ).text
     if dry_run:
         show_plan(work, stdout_screen(), True, hide)
@@ -55,7 +56,7 @@ def run_work(
         execution = run_here(work, root, folder, run_id, output, record)
         if out and execution.exit_status < 128:
             write_page(execution.run, folder)
-    then(execution.run)
+    then(execution.run, folder)
     return execution.exit_status
 
 
@@ -90,7 +91,11 @@ def run_here(
     record: Emit = lambda event: None,
 ) -> Execution:
     files = ResultFiles(folder)
-    with closing(Console(output.screen, work, root, folder, _heartbeat())) as console:
+    interactive = any(step.interactive for job in work.jobs for step in job.steps)
+    with (
+        terminal_restored() if interactive else nullcontext(),
+        closing(Console(output.screen, work, root, folder, _heartbeat())) as console,
+    ):
 
         def emit(event: Event) -> None:
             try:

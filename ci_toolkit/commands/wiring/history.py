@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import click
+
+from ci_toolkit.commands.wiring.out_folder import EARLIER_RUN
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.history import History, Records
 from ci_toolkit.history.listener import HistoryListener
-from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Run
 from ci_toolkit.repo.paths import STATE_FOLDER, state_folder
@@ -39,3 +42,13 @@ def _writable(root: Path, warn: Callable[[str], None]) -> History:
     with suppress(HostError):  # The checkout is read-only, and the history will say so itself.
         state_folder(root)
     return history_of(root, warn)
+
+
+def earlier_run(folder: Path, name: str) -> Run:
+    """For --failed-from. It is read before --out is taken, since that may be the same folder."""
+    from ci_toolkit.parsers.results import load_run
+
+    run = click.get_current_context().meta.get(EARLIER_RUN) or load_run(folder, Run)
+    if run.name != name:
+        raise InputError(f"{folder} has the results of {run.name}, not of {name}. Name another.")
+    return run

@@ -1,16 +1,25 @@
 """Options that several commands share, and how flags override the config."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import msgspec
+from click.core import ParameterSource
+from msgspec.structs import replace
 
+from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=msgspec.Struct)
+
+#: Flags that choose what one run does or where it goes, and that its rerun must not repeat.
+_ONCE = (
+    *("out", "dry_run", "slurm", "detach", "resume", "changed_since", "failed", "failed_from"),
+    *("store", "shell", "repeat"),
+)
 
 
 def setting(*names: str, help: str, **details: Any) -> Callable[[F], F]:
@@ -37,6 +46,24 @@ def repeated(given: Mapping[str, object], allow_cpu: bool | None) -> list[str]:
         word for flag, value in given.items() if value is not None for word in (flag, str(value))
     ]
     return [*words, "--allow-cpu"] if allow_cpu else words
+
+
+def rerun_flags(*left_out: str) -> list[str]:
+    """This command's flags that a rerun needs, whether they were typed or came from variables."""
+    context, words = click.get_current_context(), []
+    for option in context.command.params:
+        name, flag = option.name or "", max(option.opts, key=len)
+        given = context.get_parameter_source(name) not in (None, ParameterSource.DEFAULT)
+        if not given or not isinstance(option, click.Option) or name in (*_ONCE, *left_out):
+            continue
+        value = context.params[name]
+        if option.is_flag:
+            words += [flag] if value else option.secondary_opts
+        else:
+            words += (
+                w for one in (value if option.multiple else [value]) for w in (flag, str(one))
+            )
+    return words
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -70,6 +97,50 @@ def keyword(function: F) -> F:
 def failed(function: F) -> F:
     text = "Only those that did not pass last time here."
     return click.option("--failed", is_flag=True, help=text)(function)
+
+
+def failed_from(function: F) -> F:
+    text = "As --failed, but by the results in this folder."
+    return click.option("--failed-from", type=Path, metavar="DIR", help=text)(function)
+
+
+def interactive(function: F) -> F:
+    text = "Give the tests the terminal, for breakpoint() and --pdb."
+    return click.option("--interactive", is_flag=True, help=text)(function)
+
+
+def opens_a_debugger(arguments: Iterable[str]) -> bool:
+    return not {"--pdb", "--trace"}.isdisjoint(arguments)
+
+
+def durations_file(function: F) -> F:
+    text = "Measured times, in place of the estimates in the files."
+    return click.option("--durations-file", type=Path, metavar="FILE", help=text)(function)
+
+
+def with_durations_file(config: Config, path: Path | None) -> Config:
+    if not path:
+        return config
+    if not path.is_file():
+        raise InputError(f"--durations-file names {path}, which is no file. Correct it.")
+    settings, key = config.settings, {"durations": str(path.absolute())}
+    suites = {name: replace(suite, **key) for name, suite in settings.suites.items()}
+    lanes = {name: replace(lane, **key) for name, lane in settings.lanes.items()}
+    defaults = replace(settings.defaults, **key)
+    return replace(
+        config, settings=replace(settings, defaults=defaults, suites=suites, lanes=lanes)
+    )
+
+
+def retry(function: F) -> F:
+    flags: Callable[[F], F] = together(
+        setting(
+            "--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors."
+        ),
+        setting("--max-attempts", type=int, help="With retry.  [default: 2]"),
+        setting("--retry-wait-seconds", type=float, help="With retry.  [default: 60]"),
+    )
+    return flags(function)
 
 
 def out(function: F) -> F:
@@ -134,11 +205,11 @@ def suite_selection(function: F) -> F:
 
 def complete_suite(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
     from ci_toolkit.config import load_config
-    from ci_toolkit.registry import scan
+    from ci_toolkit.registry.configured import scan_configured
 
     try:
         config = load_config()
-        found = scan(config.root, config.settings.registry).registrations
+        found = scan_configured(config).registrations
     except InputError:
         return []
     return sorted({r.suite for r in found if r.suite and r.suite.startswith(begun)})

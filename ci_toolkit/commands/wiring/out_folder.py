@@ -8,9 +8,12 @@ from pathlib import Path
 import click
 
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.result import Run
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.services.slurm import TASK_VARIABLE
 
+#: Holds the results of --failed-from, which taking the same folder as --out would remove.
+EARLIER_RUN = "ci_toolkit.earlier_run"
 _VERDICT_FILES = ("results.json", "events.jsonl", "junit.xml", "report.html")
 
 
@@ -30,6 +33,11 @@ class RunCommand(click.Command):
             ).params
             out = given.get("out")
             goes_on_in_slurm = "slurm" in given and not flags.isdisjoint({"--slurm", "--resume"})
+            if isinstance(earlier := given.get("failed_from"), Path):
+                from ci_toolkit.parsers.results import load_run
+
+                with suppress(InputError):  # The command will say what is wrong.
+                    ctx.meta[EARLIER_RUN] = load_run(earlier, Run)
             if isinstance(out, Path) and not (goes_on_in_slurm and (out / "slurm.json").exists()):
                 take(out)
         return super().parse_args(ctx, args)

@@ -1,4 +1,4 @@
-"""SlurmOptions a run's results go, and the reports that are made from them."""
+"""Where a run's results go, and the reports that are made from them."""
 
 import os
 from collections.abc import Callable

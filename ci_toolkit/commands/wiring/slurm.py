@@ -19,6 +19,7 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import Work
+from ci_toolkit.model.result import Run
 from ci_toolkit.plan import Share
 from ci_toolkit.runner.execute import exit_status, flag_if_all_skipped, new_run_id
 from ci_toolkit.services.slurm import TASK_VARIABLE
@@ -43,9 +44,20 @@ class SlurmOptions(NamedTuple):
         return share_of(self.task)
 
     def run_work(
-        self, work: Work, config: Config, out: Path | None, dry_run: bool, width: int
+        self,
+        work: Work,
+        config: Config,
+        out: Path | None,
+        dry_run: bool,
+        width: int,
+        then: Callable[[Run, Path], None] | None = None,
+        in_chunks: Callable[[int], Work] | None = None,
     ) -> int:
-        """`width` is the most devices that one job needs."""
+        """`width` is the most devices that one job needs.
+
+        `in_chunks` is for work that has yet to be split into a job for each Slurm task.
+        """
+        then = then or (lambda run, folder: None)
         if self.task:
             # One chunk may well skip all of its files. The driver looks at the whole run.
             own = replace(work, if_all_skipped="pass")
@@ -53,11 +65,18 @@ class SlurmOptions(NamedTuple):
                 ended = execution.run_here(own, config.root, self.task, new_run_id(), output)
             return ended.exit_status
         if self.submitting and any(job.skip is None for job in work.jobs):
-            return self._submit(work, config, out, dry_run, width)
-        return execution.run_work(work, config.root, out, dry_run)
+            return self._submit(work, config, out, dry_run, width, then, in_chunks)
+        return execution.run_work(work, config.root, out, dry_run, then)
 
     def _submit(
-        self, work: Work, config: Config, out: Path | None, dry_run: bool, width: int
+        self,
+        work: Work,
+        config: Config,
+        out: Path | None,
+        dry_run: bool,
+        width: int,
+        then: Callable[[Run, Path], None],
+        in_chunks: Callable[[int], Work] | None,
     ) -> int:
         from ci_toolkit.services.slurm import client
         from ci_toolkit.services.slurm.state import FILE, LONGEST_ARRAY, new_state
@@ -73,6 +92,8 @@ class SlurmOptions(NamedTuple):
                 raise
             tasks_at_once = 1
         tasks_at_once = min(tasks_at_once, settings.array_limit or tasks_at_once)
+        if in_chunks:
+            work = in_chunks(settings.chunks or tasks_at_once)
         state = new_state(work, settings, tasks_at_once, click.get_current_context().obj, run_id)
         if dry_run:
             first_array = state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))
@@ -83,7 +104,7 @@ class SlurmOptions(NamedTuple):
         if (folder / FILE).exists():
             raise InputError(f"{folder} holds a Slurm run already. Use --resume, or another --out.")
         remember(state.run, config.root)  # As pending, in case nobody ever resumes it.
-        return _drive(state, folder, config.root, self.detach, page=bool(out))
+        return _drive(state, folder, config.root, self.detach, bool(out), then)
 
 
 def flags(command: Callable[..., int]) -> Callable[..., int]:
@@ -115,7 +136,14 @@ def flags(command: Callable[..., int]) -> Callable[..., int]:
     return with_options
 
 
-def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -> int:
+def _drive(
+    state: "State",
+    folder: Path,
+    root: Path,
+    detach: bool,
+    page: bool,
+    then: Callable[[Run, Path], None] = lambda run, folder: None,
+) -> int:
     from ci_toolkit.merge import combine
     from ci_toolkit.services.slurm.driver import Driver
 
@@ -133,6 +161,7 @@ def _drive(state: "State", folder: Path, root: Path, detach: bool, page: bool) -
         run = replace(run, passed=False, reason=text, cause=cause, problems=())
     publish(run, root, folder, page and not driver.signal)
     remember(run, root)
+    then(run, folder)
     if driver.signal:
         return 128 + driver.signal
     return HostError.exit_status if driver.stopped else exit_status(run)

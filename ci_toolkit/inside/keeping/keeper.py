@@ -1,7 +1,8 @@
 """A keeper runs one step at a time, and answers only when the step's last descendant is gone.
 
 A command brings the output pipe and then the step's leases, as descriptors. When the channel
-closes, whether by the toolkit's choice or by its death, the keeper ends its step and exits.
+closes, whether by the toolkit's choice or by its death, the keeper ends its step and exits. An
+empty message says that the step's time is up.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
     os.setsid()
     adopting = libc.adopt_orphans()
     wakeup = Wakeup()
-    while message := wire.receive(channel):
+    while (message := wire.receive(channel)) and message[0]:
         command, descriptors = message
         try:
             os.chdir(command["cwd"])
@@ -62,6 +63,8 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
 def _spawn(command: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> int:
     env = {**inherited, **command["env"]}
     actions = [(os.POSIX_SPAWN_DUP2, descriptors[0], target) for target in (1, 2)]
+    if command["interactive"]:
+        actions.append((os.POSIX_SPAWN_DUP2, descriptors[-1], 0))
     if command["pass_descriptor"]:
         actions.append((os.POSIX_SPAWN_DUP2, descriptors[1], command["pass_descriptor"]))
     os.environ["PATH"] = env.get("PATH", os.defpath)  # posix_spawnp searches our own.
@@ -92,7 +95,9 @@ def _watch(
                 _dump_stacks(step)
             return {"end": "timeout"}
         if wakeup.wait(left, channel):
-            return {"end": "stopped"}
+            if not wire.receive(channel):
+                return {"end": "stopped"}
+            deadline = 0
 
 
 def _dump_stacks(step: tree.Tree) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Generator
+import sys
+from collections.abc import Callable, Generator
 from functools import wraps
 from typing import Any
 
@@ -12,6 +14,8 @@ import pytest  # Already imported by the test file: that is what loads this modu
 
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing import calls, exit_wait, failures, record, sessions
+from ci_toolkit.inside.probing.coverage_files import CoverageFiles
+from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.inside.probing.selection import Selection, path_of
 
 _BEST_TO_WORST = ("passed", "skipped", "failed", "error")
@@ -28,13 +32,18 @@ def watch(module: Any) -> None:
         if not sessions.nested():
             selection = Selection(record.settings)
             manager.register(selection, "ci-toolkit-selection")
-            plugin = _Survey() if "survey" in record.settings else _Plugin(selection)
-            manager.register(plugin, "ci-toolkit-probe")
+            manager.register(CoverageFiles(record.settings), "ci-toolkit-coverage")
+            manager.register(_plugin_for(selection), "ci-toolkit-probe")
 
     @wraps(main)
     def watched_main(*arguments: Any, **keywords: Any) -> Any:
         if sessions.nested() or "survey" in record.settings:
             return main(*arguments, **keywords)
+        if "arguments" in record.settings:
+            arguments = (
+                _with_own(arguments[0] if arguments else keywords.pop("args", None)),
+                *arguments[1:],
+            )
         calls.pause()
         try:
             status = main(*arguments, **keywords)
@@ -49,6 +58,30 @@ def watch(module: Any) -> None:
     module.main = watched_main
 
 
+def _plugin_for(selection: Selection) -> object:
+    if "survey" in record.settings:
+        return _Survey()
+    if "worker" in record.settings:
+        from ci_toolkit.inside.probing.spread_worker import Worker
+
+        return Worker(selection)
+    return Recorder(selection)
+
+
+def _with_own(given: Any) -> list[Any]:
+    """Most files call pytest.main() with a fixed list, which would lose the user's arguments."""
+    words = (
+        sys.argv[1:]
+        if given is None
+        else list(given)
+        if isinstance(given, (list, tuple))
+        else [given]
+    )
+    own = record.settings["arguments"]
+    has_them = any(words[n : n + len(own)] == own for n in range(len(words)))
+    return words if has_them else [*words, *own]
+
+
 class _Survey:
     """For a run that only collects, to tell whether a whole lane has any test."""
 
@@ -61,7 +94,26 @@ class _Survey:
             record.write("other-parts")
 
 
-class _Plugin:
+class _Quarantine:
+    """Keeps a quarantined failure from counting towards -x, which would leave other tests out."""
+
+    def __init__(self, config: Any, test_in: Callable[[Any], str]) -> None:
+        self._config, self._test_in = config, test_in
+        self._matches = matcher(tuple(record.settings["quarantine"]))
+
+    # A wrapper, so that the limit is raised before the session counts the failure.
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_logreport(self, report: Any) -> Generator[None, Any, None]:
+        if report.failed and self._matches(self._test_in(report)):
+            for owner in (self._config.option, self._config.pluginmanager.get_plugin("dsession")):
+                if getattr(owner, "maxfail", 0):
+                    owner.maxfail += 1
+        yield
+
+
+class Recorder:
+    """Writes a record as each test begins and ends."""
+
     def __init__(self, selection: Selection) -> None:
         self._selection = selection
         #: The reports of each test under way, by its id and its xdist worker.
@@ -71,10 +123,15 @@ class _Plugin:
         self._cut_short = False
         self._config: Any = None
         self._paths: dict[str, str] = {}
+        self._shares = json.loads(os.environ.pop(record.SHARES_VARIABLE, "[]"))
+        #: The share of each xdist worker that is alive.
+        self._taken: dict[str, int] = {}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: Any) -> None:
         self._config = session.config
+        if "quarantine" in record.settings:
+            session.config.pluginmanager.register(_Quarantine(session.config, self._test_in))
         sessions.enter("pytest")
         session.config.add_cleanup(sessions.leave)
 
@@ -84,8 +141,27 @@ class _Plugin:
 
         if gateway.spec.popen:  # A worker on another host cannot import our modules.
             channel = gateway.remote_exec(xdist_worker)
-            channel.send((os.path.abspath(f"{START_SCRIPT}/../../.."), record.settings))
+            home = os.path.abspath(f"{START_SCRIPT}/../../..")
+            channel.send((home, record.settings, self._next_share(gateway)))
             channel.waitclose()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        if "lane" in record.settings and len(specs) > max(len(self._shares), 1):
+            fix = "Give -n in the lane's `args`."
+            record.write("warning", f"some xdist workers share their devices and ports. {fix}")
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._taken.pop(node.gateway.id, None)
+
+    def _next_share(self, gateway: Any) -> dict[str, str]:
+        """A worker that replaces a crashed one gets that one's share."""
+        if not self._shares:
+            return {}
+        taken = list(self._taken.values())
+        number = self._taken[gateway.id] = min(range(len(self._shares)), key=taken.count)
+        return dict(self._shares[number])
 
     def pytest_collectstart(self, collector: Any) -> None:
         # The id of a file outside the rootdir does not say where the file is.
@@ -99,7 +175,7 @@ class _Plugin:
             self._write(report.nodeid, [report])
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        record.write("test", str(nodeid))
+        self._record("test", str(nodeid))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
@@ -134,16 +210,22 @@ class _Plugin:
                 self._write(nodeid, reports)
         items = getattr(session, "items", ()) if self._ended and exitstatus == 0 else ()
         if unrun := [item for item in items if item.nodeid not in self._ended]:
-            record.write("unrun", [self._test_of(path_of(item), item.nodeid) for item in unrun])
+            self._record("unrun", [self._test_of(path_of(item), item.nodeid) for item in unrun])
+        if session.shouldfail or session.shouldstop:
+            record.write("stopped-early")
         if not self._cut_short:
             record.write("end", int(exitstatus))
         exit_wait.start()
         yield
 
+    def _record(self, *fields: object) -> None:
+        """For what concerns single tests."""
+        record.write(*fields)
+
     def _write(self, nodeid: str, reports: list[Any]) -> None:
         bodies = [report for report in reports if report.when == "call"]
         if not bodies and all(report.passed for report in reports):
-            record.write("dropped", str(nodeid))
+            self._record("dropped", str(nodeid))
             return
         self._ended.add(nodeid)
         whole = [report for report in reports if not hasattr(report, "context")]
@@ -153,7 +235,7 @@ class _Plugin:
         worst = max(reports, key=lambda report: _BEST_TO_WORST.index(_status(report)))
         path = self._path_in(reports[0])
         self._note_file(path)
-        record.write(
+        self._record(
             "case",
             str(nodeid),
             self._test_of(path, nodeid),
@@ -172,6 +254,9 @@ class _Plugin:
         file = report.nodeid.partition("::")[0]
         known = getattr(report, "ci_toolkit_path", None) or self._paths.get(file)
         return known or f"{self._config.rootpath}/{file}"
+
+    def _test_in(self, report: Any) -> str:
+        return self._test_of(self._path_in(report), report.nodeid)
 
     def _test_of(self, path: str, nodeid: str) -> str:
         # With --dist loadgroup, xdist adds the name of a test's group to its id.

@@ -39,6 +39,10 @@ def watch(unittest: Any) -> None:
 def _as_program(main: Callable[..., None]) -> Callable[..., None]:
     @wraps(main)
     def watched(program: Any, *arguments: Any, **keywords: Any) -> None:
+        own = record.settings.get("arguments", [])
+        # A file that gives unittest a fixed list would lose the user's arguments.
+        if own and keywords.get("argv") and keywords["argv"][-len(own) :] != own:
+            keywords["argv"] = [*keywords["argv"], *own]
         calls.pause()
         try:
             main(program, *arguments, **keywords)
@@ -59,10 +63,14 @@ def _as_session(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(test, result, *arguments, **keywords)
         if result is None:
             result = test.defaultTestResult()
+        if "only" in record.settings:
+            _narrow(test)
         sessions.enter("unittest")
         listener = _Listener(result)
         try:
             outcome = run(test, result, *arguments, **keywords)
+            if getattr(result, "shouldStop", False):
+                record.write("stopped-early")
             # After Ctrl-C under `catchbreak`, unittest leaves the other tests out and says OK.
             if not getattr(result, "shouldStop", False) or listener.saw_failure:
                 record.write("end", 0)
@@ -72,6 +80,24 @@ def _as_session(run: Callable[..., Any]) -> Callable[..., Any]:
         return outcome
 
     return watched
+
+
+def _narrow(suite: Any) -> None:
+    """Leave only the tests that the user named, whatever the file has told unittest."""
+    sessions.selected = True
+    if hasattr(suite, "_tests"):
+        suite._tests = [t for t in suite._tests if hasattr(t, "_tests") or _is_in("only", t)]
+        for inner in suite._tests:
+            _narrow(inner)
+
+
+def _is_in(setting: str, test: Any) -> bool:
+    from ci_toolkit.inside.probing.id_patterns import matcher
+
+    patterns, name = tuple(record.settings[setting]), _test_of(test)
+    if setting == "only":
+        return bool(matcher(patterns, False)(name.partition("::")[2]))
+    return bool(matcher(patterns)(name))
 
 
 def _with_body_check(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,6 +128,7 @@ class _Listener:
         self._id: str | None = None
         self._began = 0.0
         self._worst: tuple[Any, ...] = ()
+        self._failfast = getattr(result, "failfast", False)
         self._own = dict(vars(result))
         heard: dict[str, Callable[..., None]] = {
             "startTest": self._start,
@@ -153,6 +180,8 @@ class _Listener:
 
     def _keep(self, test: Any, status: str, *details: object) -> None:
         self.saw_failure = self.saw_failure or status in ("failed", "error")
+        if self._failfast and "quarantine" in record.settings:
+            self._result.failfast = not _is_in("quarantine", test)
         if self._id is None:  # setUpClass and its kin report outside any test.
             self._write(test, 0.0, status, *details)
         elif not self._worst or _BEST_TO_WORST.index(status) > _BEST_TO_WORST.index(self._worst[0]):

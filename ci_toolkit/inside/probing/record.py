@@ -5,6 +5,8 @@
 ("test", ID)                 a test begins
 ("case", ID, TEST, STATUS, SECONDS, EXCEPTIONS, FILE, LINE, FLAKY)     TEST is PATH::NAMES
 ("dropped", ID)              a test has ended with no outcome
+("stopped-early",)           the session left tests out because one had failed
+("warning", TEXT)
 ("end", EXIT STATUS)         the session came to its end
 ("returned", EXIT STATUS)    what pytest.main() gave back
 ("uncaught", EXCEPTIONS), ("module-skipped", REASON)
@@ -24,16 +26,18 @@ import os
 
 VARIABLE = "CI_TOOLKIT_PROBE"
 SETTINGS_VARIABLE = "CI_TOOLKIT_PROBE_SETTINGS"
+#: For each xdist worker, the variables that name its own devices and ports, as JSON.
+SHARES_VARIABLE = "CI_TOOLKIT_SHARES"
 
 #: The values of each setting. They are taken out of the environment, so tests do not inherit them.
 settings: dict[str, list[str]] = {}
 path: str | None = None
 
 
-class _Os:
+class Os:
     """Tests patch these in `os`, and pyfakefs also replaces them in every module's globals."""
 
-    open, write, close = os.open, os.write, os.close
+    open, read, write, close, getpid = os.open, os.read, os.write, os.close, os.getpid
     APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
@@ -58,8 +62,8 @@ def with_settings(**values: object) -> dict[str, str]:
 def write(*fields: object) -> None:
     if path:
         # Opened each time, because some tests close every descriptor.
-        descriptor = _Os.open(path, _Os.APPEND, 0o666)
+        descriptor = Os.open(path, Os.APPEND, 0o666)
         try:
-            _Os.write(descriptor, f"{fields!a}\n".encode())
+            Os.write(descriptor, f"{fields!a}\n".encode())
         finally:
-            _Os.close(descriptor)
+            Os.close(descriptor)

@@ -20,6 +20,7 @@ _IMPORTS = (_ast.Import, _ast.ImportFrom)
 _DEFINITIONS = (*_IMPORTS, *definitions.FUNCTIONS, _ast.ClassDef)
 #: The compiler flags that `from __future__ import …` sets.
 _FUTURE = 0x1FE0000
+_STARTS_NO_TEST = 'it starts none of its tests, and `launch = "script"` keeps pytest from doing so'
 
 
 class Script:
@@ -60,7 +61,7 @@ class Script:
 
     def is_for_pytest(self) -> bool:
         """Whether it has tests, none of which has begun, and no block that would start them."""
-        untouched = not (self.has_main_block or sessions.began or calls.started)
+        untouched = not (self.has_main_block or sessions.began or calls.started or _is_forced())
         return untouched and any(definitions.tests_among(self._statements, self._namespace))
 
     def note_exit(self, places: list[tuple[CodeType, int]]) -> None:
@@ -79,7 +80,10 @@ class Script:
         unrun = [name for name in dict.fromkeys(defined) if not self._has_run(name)]
         if not sessions.began:
             if unrun and not self.has_main_block and not self._left_at:
-                return True
+                if not _is_forced():
+                    return True
+                if not calls.started and not calls.blind:
+                    record.write("verdict", "empty", "no_tests", _STARTS_NO_TEST)
             if not calls.started and not calls.blind and self._explain_no_test(bool(defined)):
                 return False
         if unrun and not calls.blind and (worth_naming := self._without_helpers(unrun)):
@@ -156,6 +160,11 @@ class Script:
             names = {node.id for node in _walk(holders) if isinstance(node, _ast.Name)}
             helpers |= names & {name for name in unrun if "::" not in name}
         return [name for name in unrun if name.partition("::")[0] not in helpers]
+
+
+def _is_forced() -> bool:
+    """The suite says `launch = "script"`."""
+    return "forced" in record.settings
 
 
 def _role_of(node: Any) -> int:

@@ -12,21 +12,21 @@ from typing import Any
 
 import pytest
 
+from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.inside.probing.part import FileShare, absolute, lies_in
 
 
 class Selection:
     def __init__(self, settings: Mapping[str, Sequence[str]]) -> None:
         self._settings = settings
-        self._part = FileShare(settings["part"][0]) if "part" in settings else None
+        #: A Slurm task has a share of a part, and so two of these.
+        self._parts = [FileShare(setting) for setting in settings.get("part", ())]
         self._folder = os.getcwd()
         #: Files that an argument names a test of. pytest must collect them to find that test.
         self._named: set[str] = set()
 
     def owns(self, path: str) -> bool:
-        if not self._part:
-            return True
-        return self._part.owns(path, self._folder)
+        return all(part.owns(path, self._folder) for part in self._parts)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: Any) -> None:
@@ -40,9 +40,12 @@ class Selection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_make_collect_report(self, collector: Any) -> Any:
-        """Another part's file is not even imported."""
-        is_file = isinstance(collector, pytest.File) and not isinstance(collector, pytest.Package)
-        if is_file and not self.owns(path := path_of(collector)) and path not in self._named:
+        """Another part's file is not even imported, nor is one whose import has crashed."""
+        if not isinstance(collector, pytest.File) or isinstance(collector, pytest.Package):
+            return None
+        path = path_of(collector)
+        crashes = path in self._settings.get("crashes", ())
+        if crashes or not (self.owns(path) or path in self._named):
             from _pytest.reports import CollectReport
 
             return CollectReport(collector.nodeid, "passed", None, [])
@@ -53,7 +56,10 @@ class Selection:
         if started := self._settings.get("started"):
             names = (item.nodeid.partition("::")[2].partition("[")[0] for item in items)
             items[:] = [item for item, name in zip(items, names) if name not in started]
-        if self._part and self._named:
+        if only := self._settings.get("only"):
+            matches = matcher(tuple(only), False)
+            items[:] = [item for item in items if matches(item.nodeid.partition("::")[2])]
+        if self._parts and self._named:
             items[:] = [item for item in items if self.owns(path_of(item))]
 
 

@@ -1,13 +1,16 @@
 """pytest-xdist sends this module's source to each worker, and runs it before pytest starts there.
 
 A worker writes no report. It collects the same tests as its controller would, describes its
-failures, and logs its stacks at the time limit.
+failures, and logs its stacks at the time limit. It is given its own devices and ports here, before
+anything can have opened a device.
 """
 
+import os
 import sys
 
 if __name__ == "__channelexec__":
-    home, settings = globals()["channel"].receive()
+    home, settings, share = globals()["channel"].receive()
+    os.environ.update(share)
     sys.path.insert(0, home)
     __import__("ci_toolkit")
     del sys.path[0]

@@ -21,11 +21,11 @@ def typed_start(lane: Lane, python: str) -> list[str]:
     return [*uv_run, "pytest"] if (uv_run := _uv_run(lane)) else [python, "-m", "pytest"]
 
 
-def probed_start(lane: Lane, python: str, start_script: str) -> list[str]:
-    """The same, under the probe."""
+def probed_start(lane: Lane, python: str, start_script: str, as_program: bool) -> list[str]:
+    """The same, under the probe. Unlike `python -m`, pytest's program imports nothing from `.`."""
     if uv_run := _uv_run(lane):
         return [*uv_run, "python", start_script, "lane", "pytest"]
-    return [python, start_script, "lane", "-m"]
+    return [python, start_script, "lane", "pytest" if as_program else "-m"]
 
 
 def pytest_arguments(lane: Lane, more: Sequence[str]) -> list[str]:
@@ -38,9 +38,7 @@ def typed_arguments(lane: Lane, more: Sequence[str], other_files: Collection[str
 
     The probe asks pytest which words are paths. This is only shown, so a guess will do.
     """
-    after = zip(["", *more], more, strict=False)
-    paths = (word for before, word in after if _TAKES_NO_VALUE.fullmatch(before))
-    narrowed = any(lies_in(path, lane.tests, "/") for path in paths if not path.startswith("-"))
+    narrowed = any(lies_in(path, lane.tests, "/") for path in _positional(more))
     tests = [t for t in lane.tests if os.path.normpath(t.partition("::")[0]) not in other_files]
     ignored = (*lane.ignore, *sorted(other_files))
     return pytest_arguments(replace(lane, tests=() if narrowed else tests, ignore=ignored), more)
@@ -106,3 +104,45 @@ def _locked_version(locked: Locked, root: Path) -> str:
             f"{locked.variant}, but it has: {', '.join(versions) or 'none at all'}. Lock it again."
         )
     return wanted[0]
+
+
+def junit_id(nodeid: str) -> str:
+    """A lane's cases have the ids that pytest gives them in JUnit, which programs rely on."""
+    address, bracket, parameters = nodeid.partition("[")
+    file, *names = address.split("::")
+    *group, name = [file.replace("/", ".").removesuffix(".py"), *names]
+    return "::".join(filter(None, [".".join(group), name])) + bracket + parameters
+
+
+def as_typed(lane: Lane, command: str) -> str:
+    """From the root."""
+    exports = [f"export {shlex.join(f'{k}={v}' for k, v in lane.env.items())}"] if lane.env else []
+    return f"({' && '.join([f'cd {shlex.quote(lane.cwd)}', *exports, command])})"
+
+
+def rerun_command(
+    start: Sequence[str], given: Sequence[str], tests: Sequence[str], cwd: str
+) -> str:
+    """`start` and the pytest arguments `given`, with `tests` in place of the paths among those."""
+    if tests:
+        paths = given_paths(given, cwd)
+        given = [*(word for word in given if word not in paths), *tests]
+    return shlex.join([*start, *(["--", *given] if given else [])])
+
+
+def given_paths(words: Sequence[str], cwd: str) -> list[str]:
+    """Only pytest knows which words are paths. This guess never decides which tests run."""
+    return [
+        w for w in _positional(words) if os.path.exists(os.path.join(cwd, w.partition("::")[0]))
+    ]
+
+
+def xdist_workers(words: Sequence[str], cores: int) -> int:
+    """How many workers -n asks for. It only says how many shares to lease, so a guess will do."""
+    found = re.findall(r"(?:^| )(?:-n|--numprocesses)[ =]?(\d+|auto|logical)\b", " ".join(words))
+    return 1 if not found else max(int(found[-1]), 1) if found[-1].isdigit() else cores
+
+
+def _positional(words: Sequence[str]) -> list[str]:
+    after = zip(["", *words], words, strict=False)
+    return [w for before, w in after if _TAKES_NO_VALUE.fullmatch(before) and not w.startswith("-")]

@@ -1,26 +1,19 @@
-"""A lane's committed file of durations, which decides its parts."""
+"""Stores a lane's measured times in its file of durations."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from ci_toolkit.model.config import Lane
-from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import MERGED, Cause, Run
+from ci_toolkit.repo.durations import by_file, encode_durations, read_durations
 from ci_toolkit.repo.paths import slug, state_folder
-from ci_toolkit.repo.reading import read_text
 from ci_toolkit.repo.writing import write_whole
 
-FORMAT = 1
 _WAITING_FORMAT = 1
-
-
-class _Ours(msgspec.Struct):
-    format: int
-    files: dict[str, float]
 
 
 class _Measured(msgspec.Struct):
@@ -30,37 +23,6 @@ class _Measured(msgspec.Struct):
     #: The seconds of each file whose tests have all run, and of each file that was cut short.
     whole: dict[str, float] = {}
     partial: dict[str, float] = {}
-
-
-def read_durations(path: Path) -> dict[str, float]:
-    """Seconds by file or by test: our own format, or either of pytest-split's."""
-    if not path.exists():
-        return {}
-    try:
-        content = msgspec.json.decode(read_text(path))
-        if isinstance(content, dict) and "format" in content:
-            if content["format"] != FORMAT:
-                raise InputError(f"{path} has format {content['format']}. Upgrade ci-toolkit.")
-            content = msgspec.convert(content, _Ours).files
-        if isinstance(content, list):
-            content = dict(msgspec.convert(content, list[tuple[str, float]]))
-        return {k: max(v, 0.0) for k, v in msgspec.convert(content, dict[str, float]).items()}
-    except msgspec.DecodeError as error:
-        raise InputError(
-            f"{path}: {error}. Delete it, and write it again with --store-durations."
-        ) from error
-
-
-def by_file(durations: Iterable[tuple[str, float]], files: Collection[str]) -> dict[str, float]:
-    """pytest names files from its rootdir, which may lie above the lane's folder."""
-    known = set(files)
-    totals: dict[str, float] = {}
-    for test, seconds in durations:
-        parts = test.partition("::")[0].split("/")
-        suffixes = ("/".join(parts[n:]) for n in range(len(parts)))
-        if file := next((suffix for suffix in suffixes if suffix in known), None):
-            totals[file] = totals.get(file, 0) + seconds
-    return totals
 
 
 def store_durations(
@@ -86,25 +48,23 @@ def store_durations(
     seconds = by_file(read_durations(path).items(), files)
     for one in measured:
         seconds |= one.whole | {f: max(s, seconds.get(f, 0)) for f, s in one.partial.items()}
-    content = _Ours(
-        FORMAT, {file: round(seconds[file], 3) for file in sorted(seconds) if file in files}
-    )
-    write_whole(path, msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n")
+    write_whole(path, encode_durations({file: s for file, s in seconds.items() if file in files}))
     return f"durations: {path}"
 
 
 def _measure(lane: Lane, root: Path, run: Run, narrowed: bool) -> _Measured:
     measured = _Measured()
     for result in run.results:
-        seconds: dict[str, float] = {}
-        for case in result.cases:
-            file = os.path.relpath(root / case.test.partition("::")[0], root / lane.cwd)
-            seconds[file] = seconds.get(file, 0) + case.duration_s
+        by_root = result.seconds_by_file().items()
+        seconds = {os.path.relpath(root / file, root / lane.cwd): time for file, time in by_root}
         stopped = result.cause not in (None, Cause.TESTS_FAILED, Cause.SKIPPED_ITSELF)
         # With -x, pytest stops at a failure, in the middle of its file.
-        if seconds and (stopped or result.cases[-1].red):
+        at_failure = not result.parent and result.cases and result.cases[-1].red
+        if seconds and (stopped or at_failure or (result.parent and result.unrun)):
+            last = root / result.cases[-1].test.partition("::")[0]
+            file = os.path.relpath(last, root / lane.cwd)
             measured.partial[file] = seconds.pop(file)
-        (measured.partial if narrowed else measured.whole).update(seconds)
+        (measured.partial if narrowed or result.narrowed else measured.whole).update(seconds)
     return measured
 
 

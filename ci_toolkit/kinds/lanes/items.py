@@ -1,26 +1,36 @@
 """Makes an item of each test file that a lane is expected to have."""
 
+import math
 import os
 import statistics
+from collections.abc import Sequence
+from glob import iglob
 from pathlib import Path
 
-from ci_toolkit.kinds.lanes.durations import by_file, read_durations
+from msgspec.structs import replace
+
+from ci_toolkit.kinds.lanes.commands import given_paths
+from ci_toolkit.kinds.lanes.steps import LaneRun
 from ci_toolkit.model.config import Lane, Registry
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
+from ci_toolkit.plan import split
 from ci_toolkit.registry.candidates import candidate_files
+from ci_toolkit.repo.durations import by_file, read_durations
 from ci_toolkit.repo.pytest_config import PytestConfigs, PytestNames
+from ci_toolkit.services.github import MATRIX_LIMIT
 
 
-def lane_items(name: str, lane: Lane, root: Path, parts: int) -> list[Item]:
+def lane_items(name: str, lane: Lane, root: Path, parts: int, listed: bool = False) -> list[Item]:
     """Files are named from the lane's folder, and one with no duration counts as average.
 
     Nothing is imported, so pytest may collect other files too. The probe shares those out.
+    A lane that is not split needs no list of its files, unless `listed` asks for one.
     """
     folder = root / lane.cwd
     if not folder.is_dir():
         raise InputError(f"lane {name}: cwd {lane.cwd!r} is not a folder in {root}.")
-    files = expected_files(lane, root) if parts > 1 else []
+    files = expected_files(lane, root) if parts > 1 or listed else []
     if not files:
         # No file need be known, or none can be, as with --pyargs. Every part still has to run.
         return [Item(id=f"{name} {n}", path=".", est_time=0) for n in range(parts)]
@@ -38,10 +48,41 @@ def expected_files(lane: Lane, root: Path) -> list[str]:
         raise InputError(f"`tests` names {missing[0]!r}, which is not in {folder}. Correct it.")
     ignored = tuple(f"{os.path.normpath(path)}/" for path in lane.ignore)
     names = PytestNames(lane.python_files)
-    if names == PytestNames():
-        names = PytestConfigs(root).names_for(os.path.normpath(f"{lane.cwd}/file"))
+    own = PytestConfigs(root).names_for(os.path.normpath(f"{lane.cwd}/file"))
+    names = own if names == PytestNames() else names
+    # With no path, pytest goes by `testpaths`, if it is started where they are declared.
+    usual = (
+        []
+        if paths
+        else [
+            p
+            for glob in own.testpaths
+            for p in sorted(iglob(glob, root_dir=folder, recursive=True))
+        ]
+    )
     return [
         file
-        for file in candidate_files(folder, Registry(paths=paths))
+        for file in candidate_files(folder, Registry(paths=paths or tuple(usual)))
         if not f"{file}/".startswith(ignored) and (file in paths or names.is_test_file(file))
     ]
+
+
+def narrowed_to_paths(run: LaneRun, root: Path) -> Lane:
+    """A lane with no `tests` runs the paths that it is given, so its parts balance those."""
+    lane = run.lane
+    paths = given_paths(run.pytest_args, str(root / lane.cwd))
+    return lane if lane.tests or not paths else replace(lane, tests=tuple(paths))
+
+
+def parts_for(items: Sequence[Item], lane: Lane, target: float, devices: int) -> int:
+    """The fewest parts that each end within `target` seconds, or one for each file."""
+    width = lane.devices if isinstance(lane.devices, int) else 1
+    workers = min(max(devices // width, 1), lane.jobs or devices) if lane.spread else 1
+    most = min(len(items), MATRIX_LIMIT)
+    least = math.ceil(sum(item.est_time for item in items) / workers / target)
+    # A part cannot be smaller than its largest file.
+    limit = max(target * workers, *(item.est_time for item in items)) + 1e-3
+    fitting = (
+        n for n in range(max(least, 1), most) if max(split(items, n).est_times.values()) <= limit
+    )
+    return next(fitting, most)

@@ -6,22 +6,27 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.model.result import Reason
-from ci_toolkit.registry import scan, scan_files
+from ci_toolkit.registry import scan_files
+from ci_toolkit.registry.configured import backend_of, scan_configured, unmarked, with_durations
 from ci_toolkit.registry.select import in_suite, of_one_backend, select_suite, why_skipped
 
 
 class Targets(Struct, frozen=True, kw_only=True):
     suites: Sequence[str] = ()
+    #: Each is FILE or FILE::TEST.
     files: Sequence[str] = ()
     backend: str | None = None
     nightly: bool = False
     strict: bool = False
+    #: Gives the backend for a file that nothing gives one.
+    usual_backend: Callable[[], str] = lambda: "cuda"
 
 
 class SuiteFiles(Struct, frozen=True):
@@ -30,6 +35,14 @@ class SuiteFiles(Struct, frozen=True):
     #: Files whose rerun command must name the suite and backend.
     ambiguous: set[str]
     notes: tuple[str, ...]
+    #: For a file of which only some tests were named, their names.
+    tests: dict[str, tuple[str, ...]] = {}
+    #: How often each file is in `by_id`.
+    times: int = 1
+
+    def repeated(self, times: int) -> "SuiteFiles":
+        copies = {f"{id}#{n + 1}": r for id, r in self.by_id.items() for n in range(times)}
+        return replace(self, by_id=copies, times=times) if times > 1 else self
 
     def items(
         self,
@@ -55,13 +68,17 @@ class SuiteFiles(Struct, frozen=True):
 
 def find_files(config: Config, targets: Targets) -> SuiteFiles:
     notes: list[str] = []
-    if targets.files:
-        files = list(dict.fromkeys(_relative(file, config.root) for file in targets.files))
-        everything = scan_files(config.root, files).checked()
-        picked = [r for file in files for r in _of_file(file, everything, config, targets)]
+    named: dict[str, list[str]] = {}
+    for path, _, test in (target.partition("::") for target in targets.files):
+        named.setdefault(_relative(path, config.root), []).append(test)
+    if named:
+        everything = with_durations(scan_files(config.root, named).checked(), config)
+        if bare := sorted(named.keys() - {r.file for r in everything}):
+            everything += _without_marker(bare, config, targets, notes)
+        picked = [r for file in named for r in _of_file(file, everything, config, targets)]
     else:
         registry = config.settings.registry
-        everything = scan(config.root, registry).checked(targets.strict or registry.strict)
+        everything = scan_configured(config).checked(targets.strict or registry.strict)
         suites = dict.fromkeys(in_suite(everything, name)[0].suite for name in targets.suites)
         picked = [
             r for suite in suites for r in _of_suite(suite, everything, config, targets, notes)
@@ -70,7 +87,33 @@ def find_files(config: Config, targets: Targets) -> SuiteFiles:
     times_picked = Counter(r.file for r in picked)
     by_id = {r.file if times_picked[r.file] == 1 else f"{r.file}@{r.suite}": r for r in picked}
     ambiguous = {file for file, count in Counter(r.file for r in everything).items() if count > 1}
-    return SuiteFiles(name, by_id, ambiguous, tuple(notes))
+    ambiguous |= {
+        r.file for r in picked if named and not r.spans and (targets.suites or targets.backend)
+    }
+    tests = {file: tuple(dict.fromkeys(own)) for file, own in named.items() if all(own)}
+    return SuiteFiles(name, by_id, ambiguous, tuple(notes), tests)
+
+
+def _without_marker(
+    files: Sequence[str], config: Config, targets: Targets, notes: list[str]
+) -> list[Registration]:
+    """A file that is in no suite runs under the settings of the one named, or the defaults."""
+    known = scan_configured(config).registrations
+    found = [r for r in known if r.file in files and r.suite in (targets.suites or [r.suite])]
+    for file in sorted(set(files) - {r.file for r in found}):
+        name = targets.suites[0] if targets.suites else ""
+        if name and name not in config.settings.suites:
+            name = in_suite(known, name)[0].suite
+        suite = config.settings.suite(name)
+        backend = (
+            targets.backend
+            or backend_of(name, suite, known if name else ())
+            or targets.usual_backend()
+        )
+        found.append(unmarked(file, name, suite, backend))
+        settings = f"the settings of {name}" if name else "the defaults"
+        notes.append(f"{file} is not registered, so it runs under {settings}, on {backend}")
+    return found
 
 
 def _of_suite(
@@ -89,11 +132,8 @@ def _of_file(
     file: str, everything: list[Registration], config: Config, targets: Targets
 ) -> list[Registration]:
     own = [r for r in everything if r.file == file]
-    if not own:
-        raise InputError(
-            f'{file} is not registered. Add register_cuda_ci(est_time=60, suite="…") to it.'
-        )
-    if not (inside := [r for r in own if not targets.suites or r.suite in targets.suites]):
+    asked = {spelling for name in targets.suites for spelling in (name, name.replace("_", "-"))}
+    if not (inside := [r for r in own if not asked or r.suite in asked]):
         suites = ", ".join(r.suite for r in own)
         raise InputError(f"{file} is registered in {suites}. Change or drop --suite.")
     if targets.backend is None:

@@ -1,7 +1,6 @@
 """Builds the jobs and pools that run a plan's registered files."""
 
 import os
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,16 +13,16 @@ from ci_toolkit.devices.pools import DevicePools, cpu_count
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.record import with_settings
 from ci_toolkit.kinds.suites.items import SuiteFiles
+from ci_toolkit.kinds.suites.launch import Narrowing, Rerun, launch_mode
 from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Evidence, Group, Job, OnFailure, Pool, Retry, Step, WarmStart, Work
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.plan.order import longest_first
-from ci_toolkit.registry.entry import needs_pytest
 from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.globs import file_matcher
-from ci_toolkit.repo.paths import interpreter
+from ci_toolkit.repo.paths import interpreter, slug
 from ci_toolkit.repo.pytest_config import PytestConfigs
 
 if TYPE_CHECKING:
@@ -40,6 +39,10 @@ class Host(Struct, frozen=True):
     containers: Mapping[str, Container] = {}
     #: Flags that a rerun of one file needs too.
     rerun_flags: Sequence[str] = ()
+    #: For every file, after its suite's `args`.
+    arguments: Sequence[str] = ()
+    interactive: bool = False
+    quarantine: tuple[str, ...] = ()
 
 
 class SuiteJobs:
@@ -73,6 +76,7 @@ class SuiteJobs:
             planned=plan.planned,
             commit=head_commit(self._host.root),
             if_all_skipped="fail" if any(b.suite.fail_on_unrun for b in builders) else "warn",
+            quarantine=self._host.quarantine,
             notes=(*self._files.notes, *notes),
             warnings=(*self._host.pools.warnings, *_tight_limits(jobs)),
         )
@@ -111,19 +115,26 @@ class SuiteJobs:
         return builder.with_needs(job, item.step_times[0], cpu)
 
     def _job(self, item: Item, cpu: Pool) -> Job:
-        ambiguous = item.path in self._files.ambiguous
-        which = ["--suite", item.suite, "--device", item.backend] if ambiguous else []
-        rerun = shlex.join(["ci-toolkit", "run", item.path, *which, *self._host.rerun_flags])
-        job = replace(self._outline(item, cpu), rerun=rerun)
-        return job if item.skip else self._builder(item).with_command(job)
+        which = []
+        if item.path in self._files.ambiguous:
+            which = [*(["--suite", item.suite] if item.suite else []), "--device", item.backend]
+        asked = Narrowing(self._files.tests.get(item.path, ()), self._host.arguments)
+        rerun = Rerun(item.path, [*which, *self._host.rerun_flags], asked)
+        narrowed = any(asked) or self._host.interactive or self._files.times > 1
+        job = replace(
+            self._outline(item, cpu), rerun=rerun.command(), hooks=rerun, narrowed=narrowed
+        )
+        return job if item.skip else self._builder(item).with_command(job, asked)
 
 
 class _JobBuilder:
     """Knows how one suite's files run on this host."""
 
     def __init__(self, name: str, backend: str, suite: Suite, host: Host) -> None:
-        self.name, self.suite, self._root = name, suite, host.root
-        self.pool = host.pools.devices(backend, suite.devices, suite.allow_cpu, f"suite {name}")
+        self.name, self.suite, self._root, self._host = name, suite, host.root, host
+        self.pool = host.pools.devices(
+            backend, suite.devices, suite.allow_cpu, f"suite {name}" if name else "this file"
+        )
         self.cpu_slots = 1 if self.pool else suite.jobs or (cpu_count() if suite.devices else 1)
         self._deviceless = {**suite.env, **host.pools.hidden(backend)}
         self._env = suite.env if self.pool else self._deviceless
@@ -162,16 +173,13 @@ class _JobBuilder:
         locks = tuple(lock for lock, matches in self._locks.items() if matches(job.file))
         return replace(job, steps=(step,), locks=locks, exclusive=self._exclusive(job.file))
 
-    def with_command(self, job: Job) -> Job:
+    def with_command(self, job: Job, asked: Narrowing) -> Job:
         suite = self.suite
-        retry = Retry(
-            suite.max_attempts, suite.retry_wait_seconds, suite.retry_on, suite.retry_never
-        )
         stop = OnFailure.KILL if suite.kill_on_failure else OnFailure.STOP
         return replace(
             job,
-            steps=(self._step(job.steps[0], job.file),),
-            retry=retry if suite.enable_retry else None,
+            steps=(self._step(job.steps[0], job, asked),),
+            retry=Retry.of(suite),
             on_failure=OnFailure.CONTINUE if suite.continue_on_error else stop,
         )
 
@@ -203,26 +211,41 @@ class _JobBuilder:
         on_cpu = not self.pool and (suite.allow_cpu or backend == "cpu")
         return ContainerRunner(suite.container, container, host.root, self.pool, on_cpu)
 
-    def _step(self, outline: Step, file: str) -> Step:
-        suite, path = self.suite, f"{self._root}/{file}"
+    def _step(self, outline: Step, job: Job, asked: Narrowing) -> Step:
+        suite, container, path = self.suite, self._container, f"{self._root}/{job.file}"
         with open(path, "rb") as source:
-            mode = "pytest" if needs_pytest(source.read()) else "script"
-        names = self._pytest_configs.names_for(file)
+            mode = launch_mode(suite.launch, source.read(), asked)
+        names = self._pytest_configs.names_for(job.file)
+        top = container.path(str(self._root)) if container else self._root
         settings = with_settings(
-            exit_wait=suite.exit_wait, classes=names.classes or (), functions=names.functions or ()
+            exit_wait=suite.exit_wait,
+            classes=names.classes or (),
+            functions=names.functions or (),
+            only=asked.tests,
+            arguments=asked.arguments if mode == "script" else (),
+            forced=[True] if suite.launch == "script" else (),
+            quarantine=[f"{top}/{pattern}" for pattern in self._host.quarantine],
+            data_name=slug(job.id),
         )
-        step = replace(outline, evidence=Evidence.PROBE, fail_on_unrun=suite.fail_on_unrun)
-        if container := self._container:
+        step = replace(
+            outline,
+            evidence=Evidence.PROBE,
+            fail_on_unrun=suite.fail_on_unrun,
+            named_tests=tuple(f"{job.file}::{test}" for test in asked.tests),
+            interactive=self._host.interactive,
+        )
+        arguments = (*suite.args, *asked.arguments)
+        if container:
             start = (container.program(suite.python), container.start_script)
-            argv = (*start, mode, container.path(path), *suite.args)
+            argv = (*start, mode, container.path(path), *arguments)
             step = replace(step, argv=argv, env=suite.env | settings)
             return container.around(step, suite.secrets, suite.setup_timeout)
         return replace(
             step,
-            argv=(self._python, START_SCRIPT, mode, path, *suite.args),
+            argv=(self._python, START_SCRIPT, mode, path, *arguments),
             env=self._env | settings,
             private_tmp=suite.private_tmp and "TMPDIR" not in suite.env,
-            warm=self._warm if suite.preload and not self._cold(file) else None,
+            warm=self._warm if suite.preload and not self._cold(job.file) else None,
         )
 
 

@@ -1,7 +1,7 @@
 """Gets a step all that it must lease from the host, or none of it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -21,6 +21,8 @@ class StepLeases(Struct, frozen=True):
     #: The job's locks, which outlive the step.
     job_descriptors: list[int]
     env: dict[str, str]
+    #: The variables of a range of ports for each of the step's shares.
+    share_ports: Sequence[dict[str, str]] = ()
 
 
 class Admission:
@@ -97,10 +99,13 @@ class Admission:
         requests = [*self._step_requests(start), *lock_requests(job)]
         names = tuple(request.name for request in requests)
         holder = Holder(pid=os.getpid(), user=self._user, job=job.id, holds=names)
+        ports = []
         try:
-            ports = lease_ports(self._leases, self._reserved_ports, holder)
+            for _ in range(start.ready.step.shares):
+                leased = lease_ports(self._leases, self._reserved_ports, holder)
+                own.append(leased.descriptor)
+                ports.append(leased.variables())
         except HostError:
             release(own)
             raise
-        env = ports.variables() | self._leases.for_nested_run(requests)
-        return StepLeases([*own, ports.descriptor], locks, env)
+        return StepLeases(own, locks, ports[0] | self._leases.for_nested_run(requests), ports)

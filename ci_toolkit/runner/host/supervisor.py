@@ -19,6 +19,7 @@ import msgspec
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.keeping import wire
 from ci_toolkit.model.job import WarmStart
+from ci_toolkit.runner.host.terminal import output_terminal
 
 #: Seconds from TERM to KILL.
 GRACE = 3.0
@@ -46,6 +47,8 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
     fast_exit: bool = False
     #: Give the step its first extra descriptor, under this number.
     pass_descriptor: int = 0
+    #: The step reads our standard input, which comes as the last descriptor.
+    interactive: bool = False
 
 
 class Ending(msgspec.Struct, frozen=True):
@@ -76,7 +79,7 @@ class _Parent:
             channel.close()
 
 
-class _Running(msgspec.Struct):
+class RunningStep(msgspec.Struct):
     parent: _Parent
     channel: socket.socket
     pipe: int
@@ -90,7 +93,7 @@ class _Running(msgspec.Struct):
 class Supervisor:
     def __init__(self, env: Mapping[str, str]) -> None:
         self._selector = selectors.DefaultSelector()
-        self._running: dict[socket.socket, _Running] = {}
+        self._running: dict[socket.socket, RunningStep] = {}
         self._warm: dict[WarmStart, _Parent] = {}
         self._stuck = False
         self.stopping = False
@@ -121,16 +124,17 @@ class Supervisor:
         on_output: Callable[[bytes], None],
         on_end: Callable[[Ending], None],
         warm: WarmStart | None = None,
-    ) -> None:
+    ) -> RunningStep:
         """Raises OSError where the step cannot be handed to a keeper."""
         parent = self._cold
         if warm and warm in self._warm:
             parent = self._warm[warm]
             command = msgspec.structs.replace(command, fork=True, fast_exit=warm.fast_exit)
         channel = parent.keeper()
-        pipe, outlet = os.pipe()
+        pipe, outlet = output_terminal() if command.interactive else os.pipe()
         try:
-            wire.send(channel, msgspec.structs.asdict(command), [outlet, *leases])
+            passed = [outlet, *leases, *([0] if command.interactive else [])]
+            wire.send(channel, msgspec.structs.asdict(command), passed)
         except OSError:
             os.close(pipe)
             channel.close()
@@ -138,10 +142,29 @@ class Supervisor:
         finally:
             os.close(outlet)
         os.set_blocking(pipe, False)
-        step = _Running(parent, channel, pipe, on_output, on_end, bool(command.pass_descriptor))
+        step = RunningStep(parent, channel, pipe, on_output, on_end, bool(command.pass_descriptor))
         self._running[channel] = step
         self._selector.register(pipe, selectors.EVENT_READ, lambda: self._relay(step))
         self._selector.register(channel, selectors.EVENT_READ, lambda: self._finish(step))
+        return step
+
+    def expire(self, step: RunningStep) -> None:
+        """Have its keeper end a step now, as at its time limit."""
+        step.reusable = False
+        with suppress(OSError):
+            wire.send(step.channel, {})
+
+    def flush(self, step: RunningStep) -> None:
+        """Only what the pipe holds: its end may never come, if a stranger was given a copy."""
+        for _ in range(32):
+            if step.pipe < 0 or not self._relay(step):
+                break
+
+    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+
+    def unwatch(self, descriptor: int) -> None:
+        self._selector.unregister(descriptor)
 
     def warm_up(self, warm: WarmStart) -> str | None:
         """Start a warm parent and wait for its imports. Returns why it cannot be used, if so."""
@@ -209,29 +232,28 @@ class Supervisor:
         obstacle: str | None = replies[0][0]["obstacle"]
         return obstacle
 
-    def _relay(self, step: _Running) -> bool:
+    def _relay(self, step: RunningStep) -> bool:
         try:
             data = os.read(step.pipe, _BLOCK)
         except BlockingIOError:
             return False
+        except OSError:  # This is how a terminal says that nobody writes to it any more.
+            data = b""
         if data:
             step.on_output(data)
         else:
             self._close_pipe(step)
         return bool(data)
 
-    def _close_pipe(self, step: _Running) -> None:
+    def _close_pipe(self, step: RunningStep) -> None:
         self._selector.unregister(step.pipe)
         os.close(step.pipe)
         step.pipe = -1
 
-    def _finish(self, step: _Running) -> None:
+    def _finish(self, step: RunningStep) -> None:
         message = wire.receive(step.channel)
         ending = msgspec.convert(message[0], Ending) if message else Ending("lost")
-        # Only what the pipe holds: its end may never come, if a stranger was given a copy.
-        for _ in range(32):
-            if step.pipe < 0 or not self._relay(step):
-                break
+        self.flush(step)
         if step.pipe >= 0:
             self._close_pipe(step)
         self._selector.unregister(step.channel)

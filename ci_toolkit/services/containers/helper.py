@@ -6,6 +6,7 @@ before it exits, so the lease that its keeper holds outlasts the container.
 
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import threading
@@ -19,6 +20,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
+from ci_toolkit.inside import STACK_SIGNAL
 from ci_toolkit.inside.probing import record
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, Device
@@ -30,6 +32,7 @@ from ci_toolkit.stop import on_stop_signal
 
 #: Within the keeper's grace for helpers, with time left for the removal.
 _TERM_TO_KILL = 2.5
+_LEASED_VARIABLES = ("CI_SLOT", "CI_PORT_BASE", "MASTER_PORT", record.SHARES_VARIABLE)
 
 
 def main(action: str, encoded: str) -> NoReturn:
@@ -69,7 +72,7 @@ def _ready(api: engine.Api, spec: Spec) -> Spec:
     vendor = vendor_of(spec.container.backend or "")
     spec = spec.holding(devices)
     preflight.prepare(spec, [node for d in devices if (node := vendor.node_of(d))], _show)
-    return replace(spec, by_name=(*spec.by_name, "CI_SLOT", "CI_PORT_BASE", "MASTER_PORT"))
+    return replace(spec, by_name=(*spec.by_name, *_LEASED_VARIABLES))
 
 
 def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
@@ -112,8 +115,12 @@ class _Watch:
         output.start()
         threading.Thread(target=self._listen, args=[events], daemon=True).start()
         api.start(id)
+        asked: list[int] = []
+        signal.signal(STACK_SIGNAL, lambda number, _: asked.append(number))
         while not self._ended.is_set() and not stops:
             time.sleep(0.05)
+        if asked and not self._ended.is_set():
+            self._log_stacks()
         if stops:
             with suppress(*engine.FAULTS):
                 api.kill(id, "TERM")
@@ -123,6 +130,11 @@ class _Watch:
         if self._status is None:
             raise HostError("the Docker engine went away while the container ran")
         return self._status
+
+    def _log_stacks(self) -> None:
+        with suppress(*engine.FAULTS):
+            command = ["sh", "-c", "kill -s URG -- -1; sleep 0.3"]
+            self._api.exec_start(self._api.exec_create(self._id, command))
 
     def _listen(self, events: Iterable[dict[str, Any]]) -> None:
         with suppress(OSError, *engine.FAULTS):

@@ -66,6 +66,7 @@ class ContainerRunner:
         setup: Sequence[str] = (),
         host_setup: Sequence[str] = (),
         shell_name: str | None = None,
+        more_mounts: Sequence[str] = (),
     ) -> Step:
         """With `shell_name`, the container has that name and waits for a shell instead."""
         container = self._container
@@ -78,7 +79,9 @@ class ContainerRunner:
         partial = self._pool and step.width != self._pool.on_host
         carried = vendor_of(container.backend or "").carried if partial else ()
         spec = Spec(
-            container=replace(container, env=env, mounts=(*mounts, *container.mounts)),
+            container=replace(
+                container, env=env, mounts=(*mounts, *more_mounts, *container.mounts)
+            ),
             command=self._entry_command(step, setup, shell=bool(shell_name)),
             by_name=tuple(dict.fromkeys((*secrets, *carried))),
             host_setup=tuple(host_setup),

@@ -33,17 +33,20 @@ def _is_lost(submission: Submission, run: Run | None) -> bool:
     return not run or not run.finished or run.cause is Cause.SIGNAL or submission.end in _TAKEN_AWAY
 
 
-def settled(folder: Path, tries: list[Submission]) -> dict[str, Result]:
-    """The jobs that need not run again."""
-    results = {}
+def settled(folder: Path, tries: list[Submission]) -> dict[str, dict[str, Result]]:
+    """The planned jobs that need not run again, each with its result or with those of its files."""
+    results: dict[str, dict[str, Result]] = {}
     for submission in tries:
         run = _report(folder, submission)
         lost = _is_lost(submission, run)
         for result in ended_jobs(folder / submission.folder):
             doubtful = result.status is Status.CANCELLED or result.exit_code in _SIGNALLED
+            if result.parent and lost:
+                continue  # Only a task that ends by itself knows that it has found all its files.
             if result.status.green or result.status is Status.TIMEOUT or not (lost and doubtful):
                 moved = with_logs(result, f"{submission.folder}/{{}}".format)
-                results[result.id] = replace(moved, host=run.host if run else None)
+                own = results.setdefault(result.parent or result.id, {})
+                own[result.id] = replace(moved, host=run.host if run else None)
     return results
 
 
@@ -59,11 +62,12 @@ def as_part(state: State, folder: Path, part: str, stopped: Reason | None) -> Ru
         why = tail(folder / log, 1) if log and not last else ""
         reason = f"its task was lost {len(tries)} time(s), last as {tries[-1].end}. {why}".strip()
         status, cause = Status.ERROR, Cause.TASK_LOST
-    results = tuple(
-        done.get(id)
-        or replace(state.pending[id], status=status, cause=cause, reason=reason, log=log)
-        for id in state.run.planned[part]
-    )
+    for id in state.run.planned[part]:
+        if id not in done:
+            done[id] = {
+                id: replace(state.pending[id], status=status, cause=cause, reason=reason, log=log)
+            }
+    results = tuple(result for id in state.run.planned[part] for result in done[id].values())
     return replace(
         last or state.run,
         name=state.run.name,

@@ -149,7 +149,8 @@ class Driver:
             if result.id not in self._reported and (result.status.green or result.status.at_fault):
                 self._reported.add(result.id)
                 place = f"[{len(self._reported)}/{len(self._state.run.results)}]"
-                self._say(f"{result.status:<9} {place} {result.id}")
+                # How many files a spread lane has is not known before they have run.
+                self._say(f"{result.status:<9} {'' if result.parent else f'{place} '}{result.id}")
 
     def _cancel(self) -> None:
         ids = {submission.job_id for submission in self._open().values()}

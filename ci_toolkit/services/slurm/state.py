@@ -30,6 +30,7 @@ WAVES = 4
 #: Slurm's default MaxArraySize is 1001.
 LONGEST_ARRAY = 1000
 _SPARE_SECONDS = 600
+_LONGEST_LANE = 24 * 3600
 
 
 class Todo(msgspec.Struct, frozen=True):
@@ -104,8 +105,13 @@ def new_state(
     links = {job.id: job.after for job in work.jobs}
     tasks_at_once = min(tasks_at_once, settings.chunks or tasks_at_once, MAX_PARTS)
     waves = settings.chunks // tasks_at_once if settings.chunks else WAVES
-    listed = shrinking_chunks(estimates, links, tasks_at_once, waves)
-    longest = sum(estimates[id] for id in listed[0])
+    if work.coordinator:  # Its jobs are the chunks.
+        listed: list[tuple[str, ...]] = [(id,) for id in estimates]
+    else:
+        listed = shrinking_chunks(estimates, links, tasks_at_once, waves)
+    longest = max(sum(estimates[id] for id in ids) for ids in listed)
+    if work.kind == "lane":  # With no durations, its estimate says nothing.
+        longest = max(longest, min(work.jobs[0].steps[-1].timeout, _LONGEST_LANE) / 2)
     listed[-1] += tuple(job.id for job in work.jobs if job.skip is not None)
     chunks = {f"{number + 1}/{len(listed)}": ids for number, ids in enumerate(listed)}
     setup = sum(step.timeout for job in work.setup for step in job.steps)

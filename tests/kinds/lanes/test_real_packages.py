@@ -1,4 +1,4 @@
-"""On test suites that others wrote, a lane finds what plain pytest finds, whole and in parts.
+"""On test suites that others wrote, a lane finds what plain pytest finds, whole, split and spread.
 
 Set WHOLE_PACKAGES=1 to run each package's whole suite, which takes about ten minutes.
 """
@@ -21,6 +21,7 @@ PACKAGES = {
     "toolz": (["toolz"], []),
     "pyfakefs": (["pyfakefs/tests/fake_filesystem_unittest_test.py", "pyfakefs/tests/fake_open_test.py", "pyfakefs/tests/example_test.py"], ["-p", "pyfakefs.pytest_plugin"]),
 }  # fmt: skip
+WORKERS = {"networkx": 2, "toolz": 5, "pyfakefs": 1}
 STATUSES = {"failure": "failed", "error": "error", "skipped": "skipped"}
 
 
@@ -56,3 +57,5 @@ def test_a_lane_gives_the_same_tests_and_outcomes_as_plain_pytest(repo, package)
     assert repo.report()["passed"] == all(s in ("passed", "skipped") for _, s in expected)
     parts = [found_by_lane(repo, "--part", f"{n}/3") for n in (1, 2, 3)]
     assert all(part != expected for part in parts) and sum(parts, Counter()) == expected
+    for workers in WORKERS.values() if os.environ.get("WHOLE_PACKAGES") else [WORKERS[package]]:
+        assert found_by_lane(repo, "--spread", "--jobs", workers) == expected

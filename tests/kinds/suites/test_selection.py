@@ -62,7 +62,7 @@ def test_all_faults_are_reported_together_and_nothing_runs(repo):
         (["runtime-1gpu", "--failed"], "earlier run"),
         (["runtime-1gpu", "--timeout-per-file", "nan"], "timeout"),
         (["missing.py"], "no file missing.py"),
-        (["plain.py"], "not registered"),
+        (["plain.py", "--suite", "runtime-1gpus"], "Did you mean `runtime-1gpu`"),
         ([], "name a suite"),
     ],
 )

@@ -19,7 +19,8 @@ import pytest
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.kinds.lanes.items import lane_items
-from ci_toolkit.kinds.lanes.jobs import LaneRun, lane_work
+from ci_toolkit.kinds.lanes.jobs import lane_work
+from ci_toolkit.kinds.lanes.steps import LaneRun
 from ci_toolkit.model.job import Device
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.services.containers import engine as sdk
@@ -110,6 +111,43 @@ def test_a_lane_in_a_container_is_split_and_narrowed(repo, tpu):
     found = [case["test"] for part in parts for result in part.values() for case in result["cases"]]
     assert sorted(found) == [f"t/test_{name}.py::test_it" for name in "abc"]
     assert [case["file"] for case in run(repo, "--", "t/test_b.py")["cases"]] == ["t/test_b.py"]
+
+
+def test_invoke_spreads_a_lane_over_containers_with_a_chip_each(repo, tpu):
+    note = "def note(): open('/cache/seen', 'a').write(os.environ['TPU_VISIBLE_CHIPS'] + ' ' + os.uname()[1] + '\\n')"
+    head = f"import os, time, pytest\n{note}\n"
+    tpu(
+        f"{head}def test_hangs(): time.sleep(300)\ndef test_after(): pass",
+        container="user = '1234'\ncaches = ['../cache:/cache']",
+        lane="setup = ['echo x >> /cache/set-up']\nhost_setup = ['echo x >> on-host']\ntest_timeout = 4",
+        image=f"build_args = {{BASE = '{IMAGE}', PACKAGES = ''}}",
+    )
+    repo.write(
+        "test_wide.py",
+        f"{head}def test_it(): ',' in os.environ['TPU_VISIBLE_CHIPS'] or pytest.skip()",
+    )
+    for name in "bcdefg":
+        repo.write(f"test_{name}.py", f"{head}def test_it(): note()")
+    output = repo.cli(
+        "tpu-tests",
+        "--spread",
+        "--out",
+        "out",
+        program="invoke",
+        env={"TPU_VISIBLE_CHIPS": "0,1"},
+        status=1,
+    )
+    cases = {case["test"]: case for result in repo.results().values() for case in result["cases"]}
+    hung = cases.pop("test_a.py::test_hangs")
+    assert "timed out after 4 s" in hung["message"] and "in test_hangs" in hung["message"], output
+    assert [case["status"] for case in cases.values()] == ["passed"] * 8
+    assert {line.split()[0] for line in (repo / "../cache/seen").read_text().splitlines()} <= {
+        "0",
+        "1",
+    }
+    # Two workers, perhaps one in place of the hung one, and the one with both chips.
+    assert (repo / "../cache/set-up").read_text().count("x") in (3, 4)
+    assert (repo / "on-host").read_text() == "x\n"
 
 
 def test_the_projects_own_tpu_lane_can_be_tried_on_the_cpu(repo, engine):

@@ -56,6 +56,21 @@ def test_nox_runs_files_on_both_nodes_each_on_its_granted_device(repo, slurm):
         assert repo.log(id, 'o "%j').split() == result["devices"] * 2
 
 
+def test_a_spread_lane_is_shared_among_tasks_and_a_lost_task_runs_again(repo, slurm):
+    slurm.configure(
+        "chunks = 2\n[lanes.unit]\nspread = true\ndevices = 1\nargs = ['--doctest-glob=*.txt']"
+    )
+    for name in "abc":
+        repo.write(f"test_{name}.py", "def test_it(): pass")
+    repo.write("unforeseen.txt", ">>> 1\n1")
+    cancels = f"os.path.exists('once') or (open('once', 'w'), os.system('scancel ' + {TASK}), time.sleep(60))"
+    repo.write("test_d.py", f"import os, time\ndef test_it(): {cancels}")
+    results = repo.run("unit", "--slurm", command="lane")
+    assert [len(result["cases"]) for result in results.values()] == [1] * 5
+    assert {result["part"] for result in results.values()} == {"1/2", "2/2"}
+    assert "resubmitting" in repo.output and "PASSED unit: 5 passed" in repo.output
+
+
 def fail_the_node(slurm, task):
     node = "nodename=" + slurm("squeue", "-h", "-j", task, "-o", "%N")
     slurm("scontrol", "update", node, "state=down", "reason=test")

@@ -1,0 +1,112 @@
+"""`ci-toolkit pytest` beside pytest-xdist, in its default mode and with --dist loadfile."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import Rows, medians, ratios, repository, run
+
+DEVICES = 8
+#: The sleeping tests are scaled so that the lower bound is this many seconds.
+BOUND = 60
+#: A checkout of a real project, whose environment is active and has ci-toolkit and pytest-xdist.
+REAL = os.environ.get("BENCHMARK_PROJECT")
+_QUIET = ("-q", "-p", "no:cacheprovider")
+
+
+def measure(scratch: Path) -> Rows:
+    parts = {"sleeping": sleeping, "trivial": trivial, "real": real}
+    for name in os.environ.get("BENCHMARK_PARTS", ",".join(parts)).split(","):
+        yield from parts[name](scratch / name)
+
+
+def sleeping(folder: Path) -> Rows:
+    repository(folder, "")
+    chance = random.Random(1)
+    files = {
+        f"test_{n:02}.py": [chance.uniform(1, 3) for _ in range(chance.randint(2, 8))]
+        for n in range(24)
+    }
+    files["test_12.py"] = [chance.uniform(1, 3) for _ in range(120)]
+    durations = {}
+    others = sum(map(sum, files.values())) - sum(files["test_12.py"])
+    for name, own in files.items():
+        scale = BOUND * DEVICES / 2 / (sum(own) if name == "test_12.py" else others)
+        tests = (f"def test_{n}(): time.sleep({s * scale})\n" for n, s in enumerate(own))
+        (folder / name).write_text("import time\n" + "".join(tests))
+        durations[name] = sum(own) * scale
+    ours = _ours(folder, "--devices", ",".join(map(str, range(DEVICES))))
+    times = {"first run": ours()}
+    (folder / ".test_durations").write_text(json.dumps({"format": 1, "files": durations}))
+    times["with durations"] = ours()
+    times |= {name: peer() for name, peer in _peers(folder, DEVICES).items()}
+    yield f"sleeping tests on 8 devices, half in one file (bound {BOUND} s)", ratios(times, BOUND)
+
+
+def trivial(folder: Path) -> Rows:
+    repository(folder, "")
+    for number in range(500):
+        tests = (f"def test_{n}(): pass\n" for n in range(100))
+        (folder / f"test_{number:03}.py").write_text("".join(tests))
+    peak = _own_peak(folder)  # This also compiles the files for all three.
+    times = medians({"ci-toolkit": _ours(folder), **_peers(folder, os.cpu_count() or 1)})
+    yield f"50,000 trivial tests (ours {times['ci-toolkit']:.0f} s)", _against_xdist(times)
+    yield "our own process then", f"{peak:.0f} MB"
+
+
+def real(_: Path) -> Rows:
+    if not REAL:
+        yield "a real project", "not measured: set BENCHMARK_PROJECT"
+        return
+    folder, arguments = Path(REAL), os.environ.get("BENCHMARK_ARGUMENTS", "").split()
+    status = subprocess.run(
+        ["pytest", *_QUIET, *arguments], cwd=folder, capture_output=True
+    ).returncode
+    contenders = {
+        "first run": _ours(folder, *arguments, status=status),
+        "later run": _ours(folder, *arguments, status=status, history=True),
+        **_peers(folder, os.cpu_count() or 1, *arguments, status=status),
+    }
+    times = medians(contenders, rounds=5)
+    yield f"{folder.name} (ours {times['first run']:.0f} s)", _against_xdist(times)
+
+
+def _ours(folder: Path, *flags: str, status: int = 0, history: bool = False) -> Callable[[], float]:
+    def once() -> float:
+        if not history:
+            shutil.rmtree(folder / ".ci-toolkit", ignore_errors=True)
+        return run(folder, "ci-toolkit", "pytest", *_QUIET, *flags, status=status).seconds
+
+    return once
+
+
+def _peers(
+    folder: Path, workers: int, *flags: str, status: int = 0
+) -> dict[str, Callable[[], float]]:
+    def xdist(mode: str) -> Callable[[], float]:
+        command = ("pytest", *_QUIET, *flags, "-n", workers, "--dist", mode)
+        return lambda: run(folder, *command, status=status).seconds
+
+    return {"xdist": xdist("load"), "xdist loadfile": xdist("loadfile")}
+
+
+def _against_xdist(times: dict[str, float]) -> str:
+    return ratios(times, min(times["xdist"], times["xdist loadfile"]), digits=2)
+
+
+def _own_peak(folder: Path) -> float:
+    """The toolkit's process alone. The usage that `wait` reports would include the workers."""
+    command = [sys.executable, "-m", "ci_toolkit", "pytest", *_QUIET, "--out", "out"]
+    process, peak = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.02)
+    return peak / 2**20

@@ -1,0 +1,58 @@
+import os
+import shutil
+import sys
+from typing import Any
+
+import click
+
+from ci_toolkit.commands.wiring import lanes, options
+from ci_toolkit.commands.wiring.out_folder import RunCommand
+from ci_toolkit.config import load_config
+from ci_toolkit.kinds.lanes.steps import LaneRun
+from ci_toolkit.model.config import A_YEAR, Lane
+
+NAME = "pytest"
+
+
+class _Command(RunCommand):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # As a flag of ours, -h would also be found inside words such as -pno:cacheprovider.
+        ctx.help_option_names = ["--help"]
+        return super().parse_args(ctx, ["--help"] if args == ["-h"] else args)
+
+
+@click.command("pytest", cls=_Command, context_settings={"ignore_unknown_options": True})
+@click.argument("passed_on", nargs=-1, type=click.UNPROCESSED, metavar="[PYTEST ARGS]")
+@click.option("--backend", help="Such as cuda, amd, tpu or cpu.  [default: what this host has]")
+@options.setting("--python", help="The interpreter that runs pytest.")
+@lanes.flags
+def command(passed_on: tuple[str, ...], **flags: Any) -> int:
+    """Run pytest on every device at once, with no config. Other arguments go to pytest.
+
+    \b
+    Example:
+      ci-toolkit pytest tests -m "not slow" --test-timeout 300
+    """
+    config, own = load_config(), lanes.LaneFlags.taken_from(flags)
+    python = flags["python"] or _default_python()
+    flags["python"] = os.path.abspath(python) if "/" in python else python
+    plain = Lane(
+        spread=True,
+        cwd=os.path.relpath(os.getcwd(), config.root),
+        timeout=A_YEAR,
+        secrets=config.settings.defaults.secrets,
+    )
+    run = LaneRun(
+        name=NAME,
+        lane=lanes.configured(NAME, plain, flags),
+        pytest_args=passed_on,
+        rerun=["ci-toolkit", "pytest", *options.rerun_flags()],
+        narrowed=lanes.is_narrowed(passed_on),
+        as_program=True,
+    )
+    return lanes.run_lane(run, config, own)
+
+
+def _default_python() -> str:
+    """Found on PATH, we may be in a tool's own environment. Called by a path, we are the user's."""
+    return "python3" if shutil.which("ci-toolkit") == sys.argv[0] else sys.executable

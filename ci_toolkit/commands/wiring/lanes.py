@@ -1,0 +1,179 @@
+"""What `lane` and `pytest` share: their flags, and the way from a lane to its verdict."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import click
+from click.core import ParameterSource
+from msgspec.structs import replace
+
+from ci_toolkit.commands.wiring import options, slurm
+from ci_toolkit.commands.wiring.history import earlier_run, history_of
+from ci_toolkit.commands.wiring.options import F
+from ci_toolkit.commands.wiring.output import say
+from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.history import Records
+from ci_toolkit.kinds.lanes.durations import store_durations
+from ci_toolkit.kinds.lanes.items import expected_files, lane_items, narrowed_to_paths
+from ci_toolkit.kinds.lanes.jobs import lane_work, outline
+from ci_toolkit.kinds.lanes.steps import LaneRun
+from ci_toolkit.model.config import A_YEAR, Config, Lane
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.job import Work
+from ci_toolkit.model.result import Cause, Reason, Run
+from ci_toolkit.partition import Part
+from ci_toolkit.plan import PlanRequest, RunPlan, plan
+from ci_toolkit.plan.reuse import failed_tests, failed_tests_in
+from ci_toolkit.reports.junit import write_junit
+
+#: With these, pytest runs only some of a file's tests.
+NARROWING = ("-k", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise")
+_SPREAD_KEYS = ("jobs", "test_timeout", "enable_retry", "locks", "exclusive")
+_RECENT_RUNS = 10
+
+
+class LaneFlags(NamedTuple):
+    """The shared flags that are no config keys."""
+
+    part: str | None
+    device_ids: str | None
+    failed: bool
+    failed_from: Path | None
+    interactive: bool
+    durations_file: Path | None
+    store: bool
+    cluster: slurm.SlurmOptions
+    out: Path | None
+    dry_run: bool
+
+    @classmethod
+    def taken_from(cls, flags: dict[str, Any]) -> "LaneFlags":
+        return cls(*map(flags.pop, cls._fields))
+
+
+def flags(function: F) -> F:
+    store = "Update the file that --part splits by."
+    shared: Callable[[F], F] = options.together(
+        options.part,
+        options.device_ids,
+        options.setting("--devices-per-worker", type=int, help="For a spread lane.  [default: 1]"),
+        options.setting("--jobs", type=int, help="The most workers of a spread lane."),
+        options.setting(
+            "--test-timeout", type=float, help="Seconds for each test of a spread lane."
+        ),
+        options.retry,
+        options.failed,
+        options.failed_from,
+        options.interactive,
+        options.durations_file,
+        click.option("--store-durations", "store", is_flag=True, help=store),
+        options.lease_timeout,
+        options.unrun_and_exit_wait,
+        cast(Callable[[F], F], slurm.flags),
+        options.out,
+        options.dry_run,
+    )
+    return shared(function)
+
+
+def configured(name: str, lane: Lane, flags: Mapping[str, Any]) -> Lane:
+    """The lane with the flags in place of its keys."""
+    keys = dict(flags, devices=flags["devices_per_worker"])
+    del keys["devices_per_worker"]
+    if lane.spread if keys.get("spread") is None else keys["spread"]:
+        return options.override(lane, keys)
+    context = click.get_current_context()
+    only_spread = (*_SPREAD_KEYS, "devices_per_worker", "failed", "failed_from")
+    # A variable such as CI_TOOLKIT_JOBS may be set for a whole workflow, and meant for its suites.
+    typed = [
+        k for k in only_spread if context.get_parameter_source(k) is ParameterSource.COMMANDLINE
+    ]
+    if keys.get("spread") is None:
+        typed += (key for key in _SPREAD_KEYS if getattr(lane, key))
+    if typed:
+        raise InputError(
+            f"lane {name} is one pytest process, so {typed[0]} would do nothing. "
+            "Add --spread, or set spread = true."
+        )
+    return options.override(
+        lane, {key: keys[key] for key in keys if key not in (*only_spread, "devices")}
+    )
+
+
+def is_narrowed(words: Sequence[str], by: tuple[str, ...] = NARROWING) -> bool:
+    return any(word.startswith(by) or "::" in word for word in words)
+
+
+def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
+    if own.interactive or options.opens_a_debugger(run.pytest_args):
+        run = _interactive(run, own)
+    if own.durations_file:
+        run = replace(run, lane=replace(run.lane, durations=str(own.durations_file.absolute())))
+    lane, cluster, part = run.lane, own.cluster, Part.parse(own.part)
+    in_slurm = cluster.submitting or bool(cluster.task)
+    items = lane_items(
+        run.name,
+        narrowed_to_paths(run, config.root),
+        config.root,
+        part.count,
+        listed=lane.spread and in_slurm,
+    )
+    planned = plan(items, PlanRequest(part=part))
+    pools = DevicePools(own.device_ids, os.environ, own.dry_run or cluster.submitting)
+    in_chunks = None
+    if lane.spread:
+        from ci_toolkit.kinds.lanes.spread import work as spread
+
+        records = history_of(config.root).records([run.name], newest=_RECENT_RUNS)
+        earlier = spread.Earlier(records, _failed(run, planned, config, own, records))
+        if earlier.only is not None and not earlier.only:
+            run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
+        work = spread.spread_work(run, planned, config, pools, earlier, cluster.share)
+        in_chunks = partial(spread.in_chunks, work, planned)
+    else:
+        work = lane_work(run, planned, config, pools)
+        if share := cluster.share:
+            work = replace(work, part=share.part, planned={share.part: share.ids})
+
+    def afterwards(ended: Run, folder: Path) -> None:
+        _write_own_junit(work, run, config, ended, folder)
+        if own.store and any(r.cases or r.cause is Cause.DESELECTED for r in ended.results):
+            files = set(expected_files(lane, config.root))
+            say(store_durations(lane, config.root, files, ended, run.narrowed))
+
+    width = lane.devices if isinstance(lane.devices, int) else 1
+    return cluster.run_work(work, config, own.out, own.dry_run, width, afterwards, in_chunks)
+
+
+def _interactive(run: LaneRun, own: LaneFlags) -> LaneRun:
+    """One process, and no clock that runs while a person thinks."""
+    if run.lane.container or own.cluster.submitting:
+        raise InputError(
+            "a test in a container or under Slurm cannot have this terminal. Run it on this host, "
+            "or use --shell."
+        )
+    lane = replace(run.lane, jobs=1, timeout=A_YEAR, test_timeout=None, exit_wait=0)
+    return replace(run, lane=lane, interactive=True)
+
+
+def _failed(
+    run: LaneRun, planned: RunPlan, config: Config, own: LaneFlags, records: Records
+) -> set[str] | None:
+    if own.failed_from:
+        return failed_tests_in(earlier_run(own.failed_from, run.name))
+    if not own.failed or not (jobs := outline(run, planned, config).jobs):
+        return None
+    if own.cluster.submitting:
+        raise InputError("the tasks of --slurm cannot share one history. Use --failed-from DIR.")
+    return failed_tests(jobs[0].id, records, history_of(config.root).unsettled_tests(run.name))
+
+
+def _write_own_junit(work: Work, run: LaneRun, config: Config, ended: Run, folder: Path) -> None:
+    """The file that --junitxml names, which no single worker could write."""
+    path = work.coordinator and work.coordinator.junit_file
+    # An absolute path in a container means nothing here.
+    if path and not (run.lane.container and os.path.isabs(path)):
+        write_junit(ended, folder, config.root / run.lane.cwd / path)

@@ -1,0 +1,59 @@
+"""The estimates that live in a file of durations, and not in a marker call."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ci_toolkit.est_time.estimate import Estimate
+from ci_toolkit.est_time.samples import ANY_BACKEND
+from ci_toolkit.kinds.lanes.items import expected_files
+from ci_toolkit.model.config import Config, Lane
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.registration import Registration
+from ci_toolkit.repo.durations import by_file, encode_durations, located, read_durations
+from ci_toolkit.repo.paths import shown
+from ci_toolkit.repo.reading import read_bytes
+
+
+def lane_files(config: Config) -> Iterator[Registration]:
+    """The files of the lanes that use durations, each as if it were registered in its lane."""
+    for name, lane in config.settings.lanes.items():
+        path = config.root / lane.cwd / lane.durations
+        if lane.template or not (
+            lane.spread or lane.durations != Lane().durations or path.exists()
+        ):
+            continue
+        files = []
+        with suppress(InputError):  # Running the lane says which of its paths is wrong.
+            files = expected_files(lane, config.root)
+        seconds = by_file(read_durations(path).items(), files)
+        for file in files:
+            from_root = os.path.normpath(f"{lane.cwd}/{file}")
+            yield Registration(from_root, 1, ANY_BACKEND, name, seconds.get(file, 0))
+
+
+def place_of(registration: Registration, config: Config) -> tuple[Path, Path] | None:
+    """The file of durations that has its estimate, and the folder that it names files from."""
+    if registration.backend == ANY_BACKEND:
+        lane = config.settings.lanes[registration.suite]
+        return config.root / lane.cwd / lane.durations, config.root / lane.cwd
+    path = config.settings.suite(registration.suite).durations
+    return (config.root / path, config.root) if path else None
+
+
+def edits(estimates: Sequence[Estimate], config: Config) -> Iterator[tuple[str, bytes, bytes]]:
+    """Each file's name, and its old and new content. Entries for other files are kept."""
+    changes: dict[Path, dict[str, float]] = {}
+    for one in estimates:
+        if one.changed and (place := place_of(one.registration, config)):
+            name = os.path.relpath(config.root / one.registration.file, place[1])
+            changes.setdefault(place[0], {})[name] = one.new
+    for path, new in changes.items():
+        kept: dict[str, float] = {}
+        for test, seconds in read_durations(path).items():
+            if not any(located([(test, seconds)], new)):
+                file = test.partition("::")[0]
+                kept[file] = kept.get(file, 0) + seconds
+        old = read_bytes(path) if path.exists() else b""
+        yield shown(path, config.root), old, encode_durations(kept | new)

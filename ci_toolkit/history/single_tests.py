@@ -1,0 +1,107 @@
+"""What the history keeps about single tests. Its tables are beside that of the jobs.
+
+Each table's name ends in its format, and versions that do not know a table leave it alone.
+"""
+
+import sqlite3
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ci_toolkit.model.result import Case, Result, Run
+
+KEPT_PER_TEST = 50
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS unsettled_tests_1 (
+        suite TEXT NOT NULL, job TEXT NOT NULL, tests TEXT NOT NULL, PRIMARY KEY (suite, job))""",
+    """CREATE TABLE IF NOT EXISTS test_runs_1 (
+        suite TEXT NOT NULL, test TEXT NOT NULL, run_id TEXT NOT NULL, outcome TEXT NOT NULL,
+        PRIMARY KEY (suite, test, run_id)) WITHOUT ROWID""",
+)
+_TRIM = f"""
+DELETE FROM test_runs_1 WHERE suite = :suite AND test = :test AND run_id <= (
+    SELECT run_id FROM test_runs_1 WHERE suite = :suite AND test = :test
+    ORDER BY run_id DESC LIMIT 1 OFFSET {KEPT_PER_TEST})
+"""
+
+#: The tests of a file that are not known to pass.
+Unsettled = dict[str, Literal["failed", "pending"]]
+
+
+class TestKey(NamedTuple):
+    suite: str
+    test: str
+
+
+def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> None:
+    """Only flaky and quarantined tests have their runs recorded, since a lane may have 50,000."""
+    worth_noting = [r for r in results if (r.parent and r.file) or any(map(_is_watched, r.cases))]
+    for table in _TABLES if worth_noting else ():
+        database.execute(table)
+    for result in worth_noting:
+        if result.parent:
+            _settle(database, result)
+        for case in filter(_is_watched, result.cases):
+            key = TestKey(result.suite, case.test)
+            row = (*key, result.run_id or run.run_id, "flaky" if case.flaky else case.status)
+            database.execute("INSERT OR REPLACE INTO test_runs_1 VALUES (?,?,?,?)", row)
+            database.execute(_TRIM, key._asdict())
+
+
+def unsettled(database: sqlite3.Connection, suite: str) -> set[str]:
+    if not _exists(database):
+        return set()
+    rows = database.execute("SELECT job, tests FROM unsettled_tests_1 WHERE suite = ?", [suite])
+    return {test for job, tests in rows for test in _decoded(job, tests)}
+
+
+def outcomes(database: sqlite3.Connection) -> dict[TestKey, list[str]]:
+    """Newest first."""
+    found: dict[TestKey, list[str]] = {}
+    query = "SELECT suite, test, outcome FROM test_runs_1 ORDER BY run_id DESC"
+    for suite, test, outcome in database.execute(query) if _exists(database) else ():
+        found.setdefault(TestKey(str(suite), str(test)), []).append(str(outcome))
+    return found
+
+
+def after(earlier: Unsettled, result: Result) -> Unsettled:
+    """A skip hides no failure. A run of the whole file also drops the tests that are gone."""
+    skipped = {case.test for case in result.cases if case.status == "skipped"}
+    ran = {case.test for case in result.cases}
+    whole = not (result.narrowed or result.unrun)
+    tests: Unsettled = dict.fromkeys(result.unrun, "pending")
+    for test, state in earlier.items():
+        if (test in skipped and state == "failed") or (test not in ran and not whole):
+            tests[test] = state
+    return tests | {case.test: "failed" for case in result.cases if case.failing}
+
+
+def _settle(database: sqlite3.Connection, result: Result) -> None:
+    key, where = (result.suite, result.id), "WHERE suite = ? AND job = ?"
+    row = database.execute(f"SELECT tests FROM unsettled_tests_1 {where}", key).fetchone()
+    tests = after(_decoded(result.id, row[0]) if row else {}, result)
+    # A folder that could not be collected has been collected now.
+    folders = () if result.narrowed else PurePosixPath(result.id).parents
+    keys = [key, *((result.suite, str(folder)) for folder in folders)]
+    database.executemany(f"DELETE FROM unsettled_tests_1 {where}", keys)
+    if tests:
+        encoded = msgspec.json.encode(tests).decode()
+        database.execute("INSERT INTO unsettled_tests_1 VALUES (?,?,?)", (*key, encoded))
+
+
+def _decoded(job: str, text: str) -> Unsettled:
+    try:
+        return msgspec.json.decode(text, type=Unsettled)
+    except (msgspec.DecodeError, TypeError):
+        return {str(job): "pending"}  # Nothing is known about the file, so none of it has passed.
+
+
+def _is_watched(case: Case) -> bool:
+    return bool(case.test) and (case.flaky or (case.quarantined and case.status != "skipped"))
+
+
+def _exists(database: sqlite3.Connection) -> bool:
+    query = "SELECT 1 FROM sqlite_master WHERE name = 'test_runs_1'"
+    return bool(database.execute(query).fetchone())

@@ -1,0 +1,175 @@
+"""Decides which test a worker runs next. Pure: no process, and no clock of its own.
+
+Files start longest first. A worker runs its file to the end, in order, unless the file is too long
+for one worker's share of the whole. Then a free worker takes the latter half of what is left.
+"""
+
+from collections import deque
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+#: A file is too long if it exceeds a worker's share by both of these.
+_MARGIN, _MARGIN_SECONDS = 1.05, 0.3
+#: The pace of a file's first moments says little about the rest.
+_LEAST_OBSERVED = 0.5
+#: In a file that is split, a test that takes this much of a share is scheduled by itself.
+_LONG_TEST = 0.04
+
+
+class _File(Struct):
+    tests: int = 0
+    #: From the durations or the history.
+    seconds: float | None = None
+    too_long: bool = False
+    started: int = 0
+    #: The seconds of the tests that have ended.
+    spent: float = 0
+
+
+class _Piece(Struct, eq=False):
+    """Tests of one file that have not started."""
+
+    file: _File
+    tests: deque[str]
+    seconds: float = 0
+
+
+class TestQueue:
+    __test__ = False
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._files: dict[str, _File] = {}
+        #: The pieces that no worker has, in the order in which they are given out.
+        self._free: deque[_Piece] = deque()
+        self._held: dict[Hashable, _Piece] = {}
+        #: For each busy worker, the file of its test and when that began.
+        self._running: dict[Hashable, tuple[_File, float]] = {}
+        self._spent = 0.0
+
+    def fill(self, tests: Mapping[str, Sequence[str]], seconds: Mapping[str, float]) -> None:
+        """`tests` is by file. `seconds` has the time of each file or test that has one."""
+        timed = [file for file in tests if file in seconds]
+        per_test = sum(seconds[file] for file in timed) / (sum(len(tests[f]) for f in timed) or 1)
+        estimates = {file: seconds.get(file, (per_test or 1) * len(tests[file])) for file in tests}
+        share = sum(estimates.values()) / self._workers
+        pieces: list[_Piece] = []
+        for name, own in tests.items():
+            file = self._files[name] = _File(len(own), seconds.get(name))
+            file.too_long = _exceeds(file.seconds or 0, share)
+            long = {
+                t: seconds[t]
+                for t in own
+                if file.too_long and seconds.get(t, 0) > _LONG_TEST * share
+            }
+            pieces += (_Piece(file, deque([test]), time) for test, time in long.items())
+            if rest := deque(test for test in own if test not in long):
+                pieces.append(_Piece(file, rest, estimates[name] - sum(long.values())))
+        # One worker gains nothing by another order, so it keeps pytest's.
+        self._free += sorted(pieces, key=lambda p: -p.seconds) if self._workers > 1 else pieces
+
+    def add(self, name: str, test: str) -> None:
+        file = self._files.setdefault(name, _File())
+        file.tests += 1
+        pieces = (*self._held.values(), *reversed(self._free))
+        if piece := next((piece for piece in pieces if piece.file is file), None):
+            piece.tests.append(test)
+        else:
+            self._free.append(_Piece(file, deque([test])))
+
+    def take(self, worker: Hashable, collected: Container[str], now: float) -> str | None:
+        """The next test for a worker that is free, from among those that it has collected."""
+        self._note_end(worker, now)
+        piece = self._held.get(worker)
+        if not piece or not piece.tests or piece.tests[0] not in collected:
+            self.release(worker, now)
+            if not (piece := self._new_piece(collected, now)):
+                return None
+            self._held[worker] = piece
+        piece.file.started += 1
+        self._running[worker] = (piece.file, now)
+        return piece.tests.popleft()
+
+    def likely_next(self, worker: Hashable) -> str | None:
+        pieces = (
+            self._held.get(worker),
+            self._free[0] if self._free else None,
+            *self._held.values(),
+        )
+        return next((piece.tests[0] for piece in pieces if piece and piece.tests), None)
+
+    def release(self, worker: Hashable, now: float) -> None:
+        """What the worker has not started goes to the front, for the next that is free."""
+        self._note_end(worker, now)
+        if (piece := self._held.pop(worker, None)) and piece.tests:
+            self._free.appendleft(piece)
+
+    def demand(self, now: float) -> int:
+        """How many more workers could be given a test now."""
+        return len(self._free) + sum(len(piece.tests) for piece in self._splittable(now))
+
+    def has_tests(self) -> bool:
+        return bool(self._free) or any(piece.tests for piece in self._held.values())
+
+    def remove_free(self, keep: Sequence[Container[str]] = ()) -> list[str]:
+        """Take out the tests that no worker holds, except those that are in one of `keep`."""
+        removed = []
+        for piece in self._free:
+            gone = {test: None for test in piece.tests if not any(test in own for own in keep)}
+            piece.tests = deque(test for test in piece.tests if test not in gone)
+            removed += list(gone)
+        self._free = deque(piece for piece in self._free if piece.tests)
+        return removed
+
+    def _note_end(self, worker: Hashable, now: float) -> None:
+        if running := self._running.pop(worker, None):
+            file, began = running
+            file.spent += now - began
+            self._spent += now - began
+
+    def _new_piece(self, collected: Container[str], now: float) -> _Piece | None:
+        free = next((p for p in self._free if any(t in collected for t in p.tests)), None)
+        shared = [piece for piece in self._splittable(now) if piece.tests[-1] in collected]
+        busiest = max(shared, key=lambda p: len(p.tests) * self._pace(p.file, now), default=None)
+        # Whole files that take longer than one of its tests go first, as they cannot fill gaps.
+        if busiest and (not free or self._pace(busiest.file, now) > free.seconds):
+            half = [busiest.tests.pop() for _ in range((len(busiest.tests) + 1) // 2)]
+            return self._own_part(_Piece(busiest.file, deque(reversed(half))), collected)
+        if free:
+            self._free.remove(free)
+        return free and self._own_part(free, collected)
+
+    def _own_part(self, piece: _Piece, collected: Container[str]) -> _Piece:
+        if others := deque(test for test in piece.tests if test not in collected):
+            self._free.append(_Piece(piece.file, others))
+            piece.tests = deque(test for test in piece.tests if test in collected)
+        return piece
+
+    def _splittable(self, now: float) -> Iterator[_Piece]:
+        pieces = [piece for piece in self._held.values() if piece.tests]
+        # Until every file has started, too little is known about the whole.
+        if pieces and not self._free:
+            active = {id(file): file for file, _ in self._running.values()}.values()
+            ahead = sum(self._projected(file, now) - file.spent for file in active)
+            share = (self._spent + ahead) / self._workers
+            for file in active:
+                observed = self._observed(file, now) >= _LEAST_OBSERVED
+                file.too_long |= observed and _exceeds(self._projected(file, now), share)
+        return (piece for piece in pieces if piece.file.too_long)
+
+    def _observed(self, file: _File, now: float) -> float:
+        return file.spent + sum(now - began for own, began in self._running.values() if own is file)
+
+    def _projected(self, file: _File, now: float) -> float:
+        observed = self._observed(file, now)
+        if file.seconds is not None and observed <= file.seconds:
+            return file.seconds
+        return observed * file.tests / max(file.started, 1)
+
+    def _pace(self, file: _File, now: float) -> float:
+        return self._projected(file, now) / file.tests
+
+
+def _exceeds(seconds: float, share: float) -> bool:
+    return seconds > max(_MARGIN * share, share + _MARGIN_SECONDS)

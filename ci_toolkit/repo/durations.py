@@ -1,0 +1,60 @@
+"""A committed file of durations, which decides the parts of a lane or a suite."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.repo.reading import read_text
+
+FORMAT = 1
+
+
+class _Ours(msgspec.Struct):
+    format: int
+    files: dict[str, float]
+
+
+def read_durations(path: Path) -> dict[str, float]:
+    """Seconds by file or by test: our own format, or either of pytest-split's."""
+    if not path.exists():
+        return {}
+    try:
+        content = msgspec.json.decode(read_text(path))
+        if isinstance(content, dict) and "format" in content:
+            if content["format"] != FORMAT:
+                raise InputError(f"{path} has format {content['format']}. Upgrade ci-toolkit.")
+            content = msgspec.convert(content, _Ours).files
+        if isinstance(content, list):
+            content = dict(msgspec.convert(content, list[tuple[str, float]]))
+        return {k: max(v, 0.0) for k, v in msgspec.convert(content, dict[str, float]).items()}
+    except msgspec.DecodeError as error:
+        raise InputError(
+            f"{path}: {error}. Delete it, and write it again with --store-durations or "
+            "update-est-times."
+        ) from error
+
+
+def located(
+    durations: Iterable[tuple[str, float]], files: Container[str]
+) -> Iterator[tuple[str, str, float]]:
+    """Each entry's file, names and seconds. pytest's rootdir may lie above the lane's folder."""
+    for test, seconds in durations:
+        path, _, names = test.partition("::")
+        parts = path.split("/")
+        suffixes = ("/".join(parts[n:]) for n in range(len(parts)))
+        if file := next((suffix for suffix in suffixes if suffix in files), None):
+            yield file, names, seconds
+
+
+def by_file(durations: Iterable[tuple[str, float]], files: Iterable[str]) -> dict[str, float]:
+    totals: dict[str, float] = {}
+    for file, _, seconds in located(durations, set(files)):
+        totals[file] = totals.get(file, 0) + seconds
+    return totals
+
+
+def encode_durations(seconds: Mapping[str, float]) -> bytes:
+    content = _Ours(FORMAT, {file: round(seconds[file], 3) for file in sorted(seconds)})
+    return msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n"
