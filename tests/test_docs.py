@@ -97,6 +97,7 @@ def test_every_config_key_is_in_the_reference_under_its_own_table():
         "`[registry]`": [config.Registry],
         "`[suites.NAME]`": [config.Suite],
         "`[lanes.NAME]`": [config.Lane, config.Uv, config.Sync, config.Locked],
+        "`[[quarantine]]`": [config.Quarantine],
         "`[containers.NAME]`": [config.Container],
         "`[pipelines.NAME]`": [config.Pipeline, config.PipelineStep, config.Example],
         "`[bundles.NAME]`": [config.Bundle, config.BundleFile],
@@ -120,7 +121,7 @@ def test_every_config_key_is_in_the_reference_under_its_own_table():
         assert set(re.findall(r"`(\w+)`", first_cells)) == keys_of(table) - shared, heading
         assert {key for t in inner for key in keys_of(t)} <= set(re.findall(r"`(\w+)`", text))
     titles = " ".join(re.findall(r"(?m)^## .*", (PROJECT / "docs/config.md").read_text()))
-    assert set(re.findall(r"`\[(\w+)", titles)) == keys_of(config.Settings)
+    assert set(re.findall(r"`\[+(\w+)", titles)) == keys_of(config.Settings)
 
 
 @pytest.mark.parametrize(
