@@ -1,7 +1,9 @@
 """The invoke front end: `ns = collection()` in a tasks.py."""
 
+import os
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Container, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,9 @@ from invoke.collection import Collection
 from invoke.context import Context
 from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
+from invoke.parser.context import to_flag
 from invoke.tasks import Task
+from invoke.terminals import pty_size
 
 from ci_toolkit import commands
 from ci_toolkit.cli import dispatch
@@ -19,6 +23,9 @@ from ci_toolkit.shortcuts import Shortcut, shortcuts
 
 #: Arguments that take what follows `--`, or more values for the flag before them.
 _NOT_FLAGS = ("passed_on", "more_paths")
+#: The commands whose paths may follow their name, and what those are called.
+_TAKE_WORDS, _WORD = ("merge", "parse"), "word"
+_LIST_MARGINS = 6
 
 
 def collection() -> Collection:
@@ -26,8 +33,17 @@ def collection() -> Collection:
     module = sys._getframe(1).f_globals
     folder = Path(module["__file__"]).parent if "__file__" in module else Path.cwd()
     tasks = _Beside()
-    for shortcut in shortcuts(folder):
-        tasks.add_task(_ShortcutTask(shortcut))
+    found = shortcuts(folder)
+    # `invoke -l` wraps a summary that does not fit beside the longest name.
+    room = pty_size()[0] - max(len(shortcut.name) for shortcut in found) - _LIST_MARGINS
+    for shortcut in found:
+        tasks.add_task(
+            _ShortcutTask(
+                shortcut,
+                room,
+                {other.name for other in found} if shortcut.name in _TAKE_WORDS else (),
+            )
+        )
     tasks.module = module
     return tasks
 
@@ -69,18 +85,38 @@ def _all_tasks(tasks: Collection) -> Iterator[object]:
 
 
 class _ShortcutTask(Task[Any]):
-    def __init__(self, shortcut: Shortcut) -> None:
+    def __init__(self, shortcut: Shortcut, room: int, tasks: Container[str]) -> None:
         def body(context: Context, **values: Any) -> None:
             if status := dispatch(_command_line(shortcut, values)):
                 raise Exit(code=status)
 
-        body.__doc__ = shortcut.summary
+        short = textwrap.shorten(shortcut.summary, max(room, 4), placeholder="...")
+        body.__doc__ = short if short == shortcut.summary else f"{short}\n\n{shortcut.summary}"
         super().__init__(body, name=shortcut.name, positional=[])
-        self._shortcut = shortcut
+        self._shortcut, self._tasks = shortcut, tasks
 
     def get_arguments(self, ignore_unknown_help: bool | None = None) -> list[Argument]:
         # One list for all suites: invoke deep-copies every task's arguments at start-up.
-        return _arguments(self._shortcut.command, self._shortcut.subject is not None)
+        arguments = _arguments(self._shortcut.command, self._shortcut.subject is not None)
+        if not self._tasks:
+            return arguments
+        # invoke knows no optional or repeated positional, so there is one for each word given.
+        count = _bare_words(self._shortcut.name, arguments, self._tasks)
+        return [*arguments, *(Argument(f"{_WORD}{n}", positional=True) for n in range(count))]
+
+
+def _bare_words(task: str, arguments: list[Argument], tasks: Container[str]) -> int:
+    """How many words after the task's name are neither its flags nor the next task."""
+    takes_value = {to_flag(name) for a in arguments if a.takes_value for name in a.names}
+    words = sys.argv[sys.argv.index(task) + 1 :] if task in sys.argv else []
+    count = 0
+    for before, word in zip([task, *words], words, strict=False):
+        if before in takes_value or (word.startswith("-") and word != "--"):
+            continue
+        if word == "--" or (word in tasks and not os.path.exists(word)):
+            break
+        count += 1
+    return count
 
 
 @cache
@@ -93,6 +129,8 @@ def _translated(command: str, has_subject: bool) -> Iterator[tuple[Argument, str
     parameters = commands.load(command).params
     for parameter in parameters[1 if has_subject else 0 :]:
         name = parameter.name or ""
+        if getattr(parameter, "hidden", False):
+            continue
         if isinstance(parameter, click.Option):
             kind = bool if parameter.is_flag else list if parameter.multiple else str
             for flags in filter(None, (parameter.opts, parameter.secondary_opts)):
@@ -117,5 +155,6 @@ def _command_line(shortcut: Shortcut, values: dict[str, Any]) -> list[str]:
                 words.append(flag or "")
             elif isinstance(item, str):
                 words.append(f"{flag}={item}" if flag else item)
+    words += (value for name, value in values.items() if name.startswith(_WORD))
     # invoke's own copy of what follows `--` has lost its quoting.
     return words + (sys.argv[sys.argv.index("--") :] if "--" in sys.argv else [])

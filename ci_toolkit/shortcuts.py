@@ -7,12 +7,12 @@ import click
 
 from ci_toolkit import commands
 from ci_toolkit.config import load_config
-from ci_toolkit.model.config import task_name
+from ci_toolkit.model.config import is_suite_glob, task_name
 from ci_toolkit.model.errors import ToolkitError
 from ci_toolkit.registry.configured import scan_configured
 
-#: A user's suite or lane of such a name had its session first, and keeps it.
-_NEWER_COMMANDS = ("pytest",)
+#: As --suite, which would also ask for the old runners' closing block.
+SESSION_FLAG = "--session-suite"
 
 
 class Shortcut(NamedTuple):
@@ -27,16 +27,16 @@ class Shortcut(NamedTuple):
     def arguments(self) -> list[str]:
         if self.subject is None:
             return [self.command]
-        return [self.command, *(["--suite"] if self.command == "run" else []), self.subject]
+        return [self.command, *([SESSION_FLAG] if self.command == "run" else []), self.subject]
 
 
 def shortcuts(folder: Path) -> list[Shortcut]:
     """The first of a name wins. A fault in the repository hides only its part."""
     own = [Shortcut(name, name, summary) for name, summary in commands.SUMMARIES.items()]
-    found = [shortcut for shortcut in own if shortcut.name not in _NEWER_COMMANDS]
+    found = [shortcut for shortcut in own if shortcut.name in commands.NAMES_TAKEN]
     try:
         config = load_config(folder)
-        suites = set(config.settings.suites)
+        suites = {name for name in config.settings.suites if not is_suite_glob(name)}
         found += [_named("run", "suite", suite) for suite in sorted(suites)]
         lanes = (name for name, lane in config.settings.lanes.items() if not lane.template)
         found += [_named("lane", "lane", name) for name in lanes]

@@ -1,14 +1,16 @@
-"""What `check` looks for, and its one repair."""
+"""What `check` looks for."""
 
-import ast
+import difflib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
-from ci_toolkit.adopt.reach import parsed, unreached
+from ci_toolkit.adopt.reach import unreached
+from ci_toolkit.adopt.shortening import areas_of
 from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.kinds.suites.jobs import time_limit
@@ -17,69 +19,66 @@ from ci_toolkit.model.errors import Finding, InputError, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
 from ci_toolkit.registry.candidates import candidate_files
+from ci_toolkit.repo.git import git
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 
+_ARGUMENTS = (
+    *("est_time", "suite", "nightly", "disabled", "disabled_on_runners", "labels"),
+    *("disabled_on_runners_reason", "stage", "runner_config", "in_process_group"),
+)
+#: A name that an expression or a variable completes is not judged.
+_NAME = r"""["']?(\w[\w.-]*)(?=["']?(?:\s|;|$))"""
+_PROGRAM = re.compile(r"[\w./-]+\.py\b|(?<= -m )\w+\.[\w.]+|\bci.toolkit\b|\bnox\b|\binvoke\b")
+_NAMES_A_SUITE = re.compile(rf"(?:--suite[ =]+|ci-toolkit +(?:run|plan) +){_NAME}")
+_NAMES_A_SESSION = re.compile(rf"(?:--suite[ =]+|ci-toolkit +(?:run|plan) +|exec nox -s ){_NAME}")
 
-def lint(config: Config, found: Scan) -> list[Finding]:
+
+def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
+    """The findings by their kind. The smallest groups come first, so that none is buried."""
     live = [r for r in found.registrations if r.disabled is None]
-    files = dict.fromkeys(r.file for r in live)
-    return sorted(
-        [
-            *found.findings,
-            *replace(found, unregistered=run_by_nothing(config, found)).unregistered_findings(),
-            *_stale_quarantine(config),
-            *(
-                finding
-                for file in files
-                for finding in unreached(file, read_bytes(config.root / file))
-            ),
-            *_over_the_limit(config, live),
-            *_in_no_workflow(config, live),
-            *(() if found.findings else _settings_for_nothing(config, found.registrations)),
-        ]
+    sources = (
+        (file, read_bytes(config.root / file)) for file in dict.fromkeys(r.file for r in live)
     )
+    workflows = _workflows(config)
+    groups = {
+        "unreadable-registration": found.findings,
+        "misspelled-argument": _near_misses(found.registrations),
+        "unregistered-file": replace(
+            found, unregistered=run_by_nothing(config, found)
+        ).unregistered_findings(),
+        "unreached-test": (finding for source in sources for finding in unreached(*source)),
+        "over-the-time-limit": _over_the_limit(config, live),
+        "suite-in-no-workflow": _in_no_workflow(workflows, config, live),
+        "stale-quarantine": _stale_quarantine(config),
+        # An unreadable registration may be the very one that these two miss.
+        "suite-without-files": ()
+        if found.findings
+        else _for_nothing(workflows, config, found.registrations),
+        "unused-settings": ()
+        if found.findings
+        else _settings_for_nothing(config, found.registrations),
+    }
+    listed = {kind: own for kind, findings in groups.items() if (own := sorted(findings))}
+    return dict(sorted(listed.items(), key=lambda group: (len(group[1]), group[1][0])))
+
+
+def in_test_areas(config: Config, found: Scan) -> list[str]:
+    """The unregistered test files in those parts of the tree where tests are registered."""
+    areas = areas_of([r.file for r in found.registrations])
+    if config.settings.registry.paths or areas in ([], ["."]):
+        return found.unregistered
+    return [file for file in found.unregistered if file.startswith(tuple(f"{a}/" for a in areas))]
 
 
 def run_by_nothing(config: Config, found: Scan) -> list[str]:
-    """The unregistered test files that no lane has either."""
-    in_lanes: set[str] = set()
-    for lane in config.settings.lanes.values() if found.unregistered else ():
+    """Those of them that no lane has either."""
+    unregistered, in_lanes = in_test_areas(config, found), set[str]()
+    for lane in config.settings.lanes.values() if unregistered else ():
         with suppress(InputError):  # Running the lane says which of its paths is wrong.
             files = () if lane.template else expected_files(lane, config.root)
             in_lanes.update(os.path.normpath(f"{lane.cwd}/{file}") for file in files)
-    return [file for file in found.unregistered if file not in in_lanes]
-
-
-def registered(data: bytes, backend: str, suite: str, est_time: int) -> bytes | None:
-    """The source with a marker below its leading imports; None where it cannot be parsed."""
-    if not (module := parsed(data)):
-        return None
-    lines = data.splitlines(keepends=True)
-    after = 0
-    for position, statement in enumerate(module.body):
-        docstring = position == 0 and ast.get_docstring(module) is not None
-        if not docstring and not isinstance(statement, ast.Import | ast.ImportFrom):
-            decorators = getattr(statement, "decorator_list", [])
-            after = after or min(node.lineno for node in (statement, *decorators)) - 1
-            break
-        after = statement.end_lineno or after
-    newline = b"\r\n" if b"\r\n" in data else b"\n"
-    cut = after if module.body else len(lines)
-    head, rest = b"".join(lines[:cut]), b"".join(lines[cut:])
-    if not head and data.startswith(b"\xef\xbb\xbf"):
-        head, rest = data[:3], data[3:]
-    elif head and not head.endswith((b"\n", b"\r")):
-        head += newline
-    marker = f"register_{backend}_ci"
-    added = [
-        "",
-        f"from ci_toolkit import {marker}",
-        "",
-        f"{marker}(est_time={est_time}, suite={suite!a})",
-        "",
-    ]
-    return head + newline.join(line.encode() for line in added[0 if after else 1 :]) + rest
+    return [file for file in unregistered if file not in in_lanes]
 
 
 def _stale_quarantine(config: Config) -> Iterator[Finding]:
@@ -108,19 +107,68 @@ def _over_the_limit(config: Config, live: Sequence[Registration]) -> Iterator[Fi
             )
 
 
-def _in_no_workflow(config: Config, live: Sequence[Registration]) -> Iterator[Finding]:
-    workflows = [
+def _near_misses(registrations: Sequence[Registration]) -> Iterator[Finding]:
+    for r in registrations:
+        for name in r.extra.keys() - _ARGUMENTS:
+            if close := difflib.get_close_matches(name.lower(), _ARGUMENTS, n=1, cutoff=0.8):
+                problem = f"`{name}` is no argument of a marker, so it does nothing."
+                yield Finding(r.file, r.line, problem, f"Did you mean `{close[0]}`?")
+
+
+def _workflows(config: Config) -> dict[str, str]:
+    """The text of each, without comments."""
+    paths = (
         p for p in sorted(config.root.glob(".github/workflows/*")) if p.suffix in (".yml", ".yaml")
-    ]
-    text = re.sub(r"(?m)(^|\s)#.*", "", "\n".join(map(read_text, workflows)))
+    )
+    return {shown(p, config.root): _without_comments(read_text(p)) for p in paths}
+
+
+def _without_comments(text: str) -> str:
+    return re.sub(r"(?m)(^|[ \t])#.*", "", text)
+
+
+def _in_no_workflow(
+    workflows: Mapping[str, str], config: Config, live: Sequence[Registration]
+) -> Iterator[Finding]:
+    # A workflow may hand the work to a pipeline that has YAML files of its own.
+    tracked = (
+        (git(config.root, "ls-files", "-z", "*.yml", "*.yaml") or "").split("\0")
+        if workflows
+        else ()
+    )
+    others = (config.root / file for file in tracked if file not in workflows)
+    texts = (_without_comments(read_text(path)) for path in others if path.is_file())
+    text = "\n".join([*workflows.values(), *texts])
+    words = set(re.findall(r"[\w-]+", text))
     firsts = {r.suite: r for r in reversed(live)}
     for suite, r in firsts.items() if workflows else ():
-        spellings = "|".join(
-            map(re.escape, (suite, task_name(suite), task_name(suite).replace("-", "_")))
-        )
-        if not re.search(rf"(?<![\w-])(?:{spellings})(?![\w-])", text):
+        spellings = {suite, task_name(suite), task_name(suite).replace("-", "_")}
+        if words.isdisjoint(spellings) and (re.fullmatch(r"[\w-]+", suite) or suite not in text):
             fix = "Add a job for it (`ci-toolkit workflow` writes one), or correct the name."
             yield Finding(r.file, r.line, f"no workflow runs the suite {suite!r}.", fix)
+
+
+def _for_nothing(
+    workflows: Mapping[str, str], config: Config, registrations: Sequence[Registration]
+) -> Iterator[Finding]:
+    """Other sessions may be the noxfile's own, so only those in our own workflow are judged."""
+    suites, settings = {r.suite for r in registrations if r.suite}, config.settings
+    known = set(map(task_name, (*suites, *settings.lanes, *settings.pipelines, *settings.cloud)))
+    mentions = []
+    for file, text in workflows.items():
+        for found in (
+            _NAMES_A_SESSION if file == settings.workflow.file else _NAMES_A_SUITE
+        ).finditer(text):
+            command = text[max(found.start() - 1000, 0) : found.end()]
+            program = ["", *_PROGRAM.findall(command)][-1]
+            mentions.append((program, found[1], file, text.count("\n", 0, found.start(1)) + 1))
+    # Where one script runs the registered suites, another that runs none has suites of its own.
+    runners = {program for program, name, *_ in mentions if task_name(name) in known}
+    for program, name, file, line in mentions:
+        ours = program in runners or not runners or "." not in program
+        if ours and task_name(name) not in known and not name.endswith(".py"):
+            problem = f"it runs the suite {name!r}, in which no file is registered."
+            yield Finding(file, line, problem, nearest(name, suites))
 
 
 def _settings_for_nothing(
@@ -128,7 +176,7 @@ def _settings_for_nothing(
 ) -> Iterator[Finding]:
     known = {r.suite for r in registrations if r.suite}
     for name in config.settings.suites.keys() - known:
-        if config.file:
+        if config.file and not any(fnmatchcase(suite, name) for suite in known):
             line = read_text(config.file).partition(name)[0].count("\n") + 1
             problem = f"no file is registered in the suite {name!r}, so its settings do nothing."
             yield Finding(shown(config.file, config.root), line, problem, nearest(name, known))

@@ -2,33 +2,39 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ci_toolkit.adopt.hazards import Hazards, find_hazards
+from ci_toolkit.adopt.imports import Repository
+from ci_toolkit.adopt.shortening import areas_of, covering_paths
 from ci_toolkit.devices.pools import cpu_count
 from ci_toolkit.kinds.suites.sizing import files_at_once, wall_time
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.registry.lexer import Code
-from ci_toolkit.repo.globs import literally
+from ci_toolkit.registry.candidates import python_files
+from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.pytest_config import PytestConfigs
-from ci_toolkit.repo.reading import read_bytes
 
 #: Most projects have a session or task of their own that is called `test` or `tests`.
 LANE = "unit"
 _DEVICES_IN_NAME = re.compile(r"(?<![a-z0-9])([1-9]\d?)[-_]?[gntx]pus?(?![a-z])", re.I)
 #: Slow to import, and safe to fork after. jax is left out: it reads its platform at import.
 _HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch", "transformers")
-_IMPORTED = re.compile(rb"(?m)^(?:import|from)[ \t]+(\w+)")
-_PORT = re.compile(
-    rb"""(?:(?:localhost|127\.0\.0\.1|0\.0\.0\.0)(?::|["'],\s*)"""
-    rb"""|(?<![a-z])port["'\]]*(?:\s*[=:,]\s*|\s+)["']?)(\d{4,5})(?![\d.])""",
-    re.I,
-)
-_COMMENT_LINE = re.compile(rb"(?m)^[ \t]*#.*")
+#: With more suites than this, they share their preloads, and globs stand for their names.
+_FEW_SUITES = 6
+_MOST_LOCKS = 4
+_MOST_REASONS = 3
+
+
+class Proposal(NamedTuple):
+    tables: dict[str, Any]
+    #: Why each of some keys is there.
+    reasons: dict[str, list[str]]
 
 
 class Saving(NamedTuple):
@@ -39,30 +45,39 @@ class Saving(NamedTuple):
     after: float
 
 
-def propose(root: Path, registrations: Sequence[Registration]) -> dict[str, Any]:
-    """The config, as TOML tables."""
+def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
     live = [r for r in registrations if r.disabled is None]
-    sources = {r.file: read_bytes(root / r.file) for r in live}
-    imports = {file: _imports(data) for file, data in sources.items()}
-    suites = {
-        name: _suite(name, members, imports) for name, members in sorted(_grouped(live).items())
-    }
-    locks = _locks(sources)
-    return {
-        **({"defaults": {"locks": locks}} if locks else {}),
-        "suites": suites,
+    files = sorted({r.file for r in live})
+    repository = Repository(root, python_files(root))
+    packages = {file: repository.packages_loaded_by(file) for file in files}
+    suites = _grouped(live)
+    defaults, reasons = _apart(find_hazards(repository, files), files)
+    wanted = {name: _suite(name, members) for name, members in sorted(suites.items())}
+    if len(suites) > _FEW_SUITES:
+        defaults |= _preload(files, packages)
+        wanted = _by_glob(wanted, {r.suite for r in registrations if r.suite})
+    else:
+        for name, members in suites.items():
+            wanted[name] |= {"nightly": True} if all(r.nightly for r in members) else {}
+            wanted[name] |= _preload([r.file for r in members], packages)
+    areas = areas_of([r.file for r in registrations])
+    tables = {
+        "registry": {"paths": areas} if areas not in ([], ["."]) else {},
+        "defaults": defaults,
+        "suites": {name: table for name, table in wanted.items() if table},
         "est_times": {"min_change_seconds": 10, "min_change": 15},
     }
+    return Proposal({name: table for name, table in tables.items() if table}, reasons)
 
 
-def propose_lane(root: Path, test_files: Sequence[str]) -> dict[str, Any]:
+def propose_lane(root: Path, test_files: Sequence[str]) -> Proposal:
     """For a repository with no marker call. pytest's `testpaths` wins over the folders found."""
     lane: dict[str, Any] = {"spread": True}
     folders = sorted({file.partition("/")[0] for file in test_files})
     usual = [folder for folder in folders if folder in ("test", "tests", "testing")]
     if usual == folders and not PytestConfigs(root).names_in("").testpaths:
         lane["tests"] = usual
-    return {"lanes": {LANE: lane}}
+    return Proposal({"lanes": {LANE: lane}}, {})
 
 
 def savings(
@@ -85,35 +100,79 @@ def _grouped(registrations: Sequence[Registration]) -> dict[str, list[Registrati
     return suites
 
 
-def _suite(
-    name: str, members: list[Registration], imports: Mapping[str, set[str]]
-) -> dict[str, Any]:
+def _suite(name: str, members: Sequence[Registration]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     if all(r.backend == "cpu" for r in members):
         table["jobs"] = min(cpu_count(), 8)
     elif counted := _DEVICES_IN_NAME.search(name):
         table["devices"] = int(counted[1])
-    if all(r.nightly for r in members):
-        table["nightly"] = True
-    users = Counter(module for r in members for module in imports[r.file])
-    if preload := [module for module in _HEAVY if users[module] >= max(len(members) / 2, 2)]:
-        table["preload"] = preload
     return table
 
 
-def _imports(data: bytes) -> set[str]:
-    code = Code(data)
-    code.read_to(len(data))
-    return {name.decode() for name in _IMPORTED.findall(code.bare)}
+def _preload(files: Sequence[str], packages: Mapping[str, set[str]]) -> dict[str, Any]:
+    users = Counter(package for file in files for package in packages[file])
+    modules = [module for module in _HEAVY if users[module] >= max(len(files) / 2, 2)]
+    return {"preload": modules} if modules else {}
 
 
-def _locks(sources: Mapping[str, bytes]) -> dict[str, list[str]]:
-    users: dict[int, list[str]] = {}
-    for file, data in sources.items():
-        for port in set(map(int, _PORT.findall(_COMMENT_LINE.sub(b"", data)))):
-            users.setdefault(port, []).append(literally(file))
-    return {
-        f"port-{port}": files
-        for port, files in sorted(users.items())
-        if len(files) > 1 and port < 65536
-    }
+def _with_neighbours(
+    files: Collection[str], paths: Sequence[str], everything: Sequence[str]
+) -> list[str]:
+    more = sum(map(file_matcher(paths), everything)) - len(files)
+    return (
+        [f"to keep the list short, it names folders, which hold {more} other file(s)"]
+        if more
+        else []
+    )
+
+
+def _apart(
+    hazards: Hazards, everything: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    """The keys that keep files from harming each other, and the reasons for them."""
+    keys: dict[str, Any] = {}
+    reasons: dict[str, list[str]] = {}
+    if killers := {file for files in hazards.kills.values() for file in files}:
+        keys["exclusive"] = covering_paths(killers, everything)
+        commonest = sorted(hazards.kills.items(), key=lambda entry: -len(entry[1]))[:_MOST_REASONS]
+        reasons["exclusive"] = [
+            f"{len(killers)} file(s) kill processes by name, so they run one at a time:",
+            *(
+                f"{len(files)} reach `{command}` at {place}"
+                for (command, place), files in commonest
+            ),
+            *_with_neighbours(killers, keys["exclusive"], everything),
+        ]
+    locks = {f"port-{port}": files for port, files in hazards.ports.items()}
+    if len(locks) > _MOST_LOCKS:
+        locks = {"fixed-ports": sorted({file for files in locks.values() for file in files})}
+    if locks:
+        keys["locks"] = {name: covering_paths(files, everything) for name, files in locks.items()}
+        reasons["locks"] = [
+            f"{len(files)} files share {name} and never overlap; CI_PORT_BASE would free them"
+            for name, files in locks.items()
+        ]
+        locked = {file for files in locks.values() for file in files}
+        paths = [path for listed in keys["locks"].values() for path in listed]
+        reasons["locks"] += _with_neighbours(locked, paths, everything)
+    return keys, reasons
+
+
+def _by_glob(wanted: Mapping[str, dict[str, Any]], everything: Collection[str]) -> dict[str, Any]:
+    """The number of devices is said once for all the suites whose name says it in the same way."""
+    tables: dict[str, dict[str, Any]] = {}
+    for name, table in sorted(
+        wanted.items(), key=lambda entry: (entry[1].get("devices", 0), entry[0])
+    ):
+        counted = _DEVICES_IN_NAME.search(name) if "devices" in table else None
+        glob = (
+            f"*{name[counted.start() - 1 : counted.end()]}*"
+            if counted and counted.start()
+            else name
+        )
+        matching = [other for other in everything if fnmatchcase(other, glob)]
+        # A suite whose files are all disabled has no settings, and so no objection.
+        fits = len(matching) > 1 and all(wanted.get(other, table) == table for other in matching)
+        if table:
+            tables[glob if fits else name] = table
+    return tables

@@ -42,7 +42,7 @@ def unreached(file: str, data: bytes) -> Iterator[Finding]:
     ):
         return
     for name, test in definitions.items():
-        if not _is_test(test) or name in names:
+        if not _is_test(test) or name in names or _is_helper(test, body):
             continue
         if not by_unittest:
             yield Finding(file, test.lineno, f"the __main__ block never runs {name}.", _USE_PYTEST)
@@ -62,6 +62,13 @@ def _is_test(definition: Definition) -> bool:
         isinstance(s, Definition) and s.name.startswith("test") for s in definition.body
     )
     return has_tests and (definition.name.startswith("Test") or bool(definition.bases))
+
+
+def _is_helper(test: Definition, body: list[ast.stmt]) -> bool:
+    """A function that another calls, such as test_model(size), runs with that one."""
+    others = (s for s in body if isinstance(s, Definition) and s is not test)
+    used = (n.id for other in others for n in ast.walk(other) if isinstance(n, ast.Name))
+    return not isinstance(test, ast.ClassDef) and test.name in used
 
 
 def _is_base(name: str, definitions: dict[str, Definition]) -> bool:

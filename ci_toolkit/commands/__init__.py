@@ -28,7 +28,8 @@ SUMMARIES = {
     "workflow": "Write the GitHub workflow from the config.",
     "clean": "Remove our containers whose run is dead.",
 }
-
+#: In nox and invoke, these win over a suite or lane of the same name. A newer command does not.
+NAMES_TAKEN = tuple(name for name in SUMMARIES if name != "pytest")
 
 _OVERVIEW = """\
 Usage: ci-toolkit COMMAND [ARGS]...

@@ -1,16 +1,23 @@
+import os
 import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import click
 
-from ci_toolkit.adopt.lint import lint, registered
+from ci_toolkit.adopt.lint import in_test_areas, lint
+from ci_toolkit.adopt.register import registered
 from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands.wiring.output import print_json, say, stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.config import A_YEAR
-from ci_toolkit.model.errors import InputError, ToolkitError
+from ci_toolkit.model.errors import Finding, InputError, ToolkitError
 from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.reading import read_bytes
 from ci_toolkit.repo.writing import write_whole
+from ci_toolkit.reports.screen import Screen
+
+_MOST_SHOWN = 10
 
 
 @click.command("check")
@@ -22,8 +29,11 @@ from ci_toolkit.repo.writing import write_whole
 @click.option(
     "--est-time", type=click.IntRange(0, A_YEAR), default=60, help="For --fix.  [default: 60]"
 )
+@options.as_json
 @options.dry_run
-def command(fix: bool, suite: str | None, backend: str | None, est_time: int, dry_run: bool) -> int:
+def command(
+    fix: bool, suite: str | None, backend: str | None, est_time: int, as_json: bool, dry_run: bool
+) -> int:
     """Lint the config, the registrations and the workflows. Exit 1 on any finding.
 
     \b
@@ -36,24 +46,47 @@ def command(fix: bool, suite: str | None, backend: str | None, est_time: int, dr
         config = load_config()
         found = scan_configured(config)
     except InputError as error:
+        if as_json:
+            _print_json({"wrong-config": [Finding("", 0, str(error), "")]})
         raise ToolkitError(str(error)) from error
     screen = stdout_screen()
     if suite:
         backend = backend or next(
             (r.backend for r in found.registrations if r.suite == suite), "cuda"
         )
-        for file in found.unregistered:
+        for file in in_test_areas(config, found):
             if source := registered(read_bytes(config.root / file), backend, suite, est_time):
-                screen.line(f"{'would register' if dry_run else 'registered'} {file}")
+                (say if as_json else screen.line)(
+                    f"{'would register' if dry_run else 'registered'} {file}"
+                )
                 if not dry_run:
                     write_whole(config.root / file, source)
         found = scan_configured(config)
-    findings = lint(config, found)
-    for finding in findings:
+    groups = lint(config, found)
+    count = sum(map(len, groups.values()))
+    if as_json:
+        _print_json(groups)
+    else:
+        for kind, findings in groups.items():
+            _show_group(kind, findings, screen)
+        screen.line(f"{count} finding(s) in {len(found.registrations)} registration(s)")
+    return ToolkitError.exit_status if count else 0
+
+
+def _print_json(groups: Mapping[str, Sequence[Finding]]) -> None:
+    print_json([{"kind": kind, **one._asdict()} for kind, own in groups.items() for one in own])
+
+
+def _show_group(kind: str, findings: Sequence[Finding], screen: Screen) -> None:
+    screen.line(f"{kind} ({len(findings)})", "bold")
+    shown = findings if len(findings) <= _MOST_SHOWN else findings[: _MOST_SHOWN // 2]
+    for finding in shown:
         screen.line(f"{finding.file}:{finding.line}: {finding.problem}", "red")
         screen.line(f"    {finding.fix}")
         screen.command(
             "error", f"{finding.problem} {finding.fix}", file=finding.file, line=finding.line
         )
-    screen.line(f"{len(findings)} finding(s) in {len(found.registrations)} registration(s)")
-    return ToolkitError.exit_status if findings else 0
+    if rest := findings[len(shown) :]:
+        folders = Counter(os.path.dirname(finding.file) or "." for finding in rest)
+        fullest = ", ".join(f"{count} in {folder}" for folder, count in folders.most_common(3))
+        screen.line(f"and {len(rest)} more ({fullest}); --json lists them all")

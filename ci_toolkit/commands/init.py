@@ -1,19 +1,18 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Any
 
 import click
-import msgspec
-import tomli_w
 from msgspec.structs import replace
 
+from ci_toolkit.adopt.config_text import config_text
 from ci_toolkit.adopt.lint import run_by_nothing
-from ci_toolkit.adopt.propose import propose, propose_lane, savings
+from ci_toolkit.adopt.propose import Proposal, propose, propose_lane, savings
+from ci_toolkit.adopt.source import own_source
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import stdout_screen, warn
 from ci_toolkit.config import load_config
-from ci_toolkit.config.load import with_defaults
+from ci_toolkit.config.load import settings_of
 from ci_toolkit.devices import find_pool
 from ci_toolkit.model.config import Settings, task_name
 from ci_toolkit.model.errors import InputError
@@ -48,14 +47,20 @@ def command(pyproject: bool, dry_run: bool) -> int:
     files: dict[str, bytes] = {}
     if config.file:
         screen.line(f"kept {config.file.name}")
-        settings = config.settings
+        settings, reasons = config.settings, []
     else:
         if found.registrations or found.findings:
-            tables = propose(config.root, found.registrations)
+            proposal = propose(config.root, found.registrations)
         else:
-            tables = propose_lane(config.root, found.unregistered)
-        files.update([_config_file(config.root, tables, pyproject)])
-        settings = msgspec.convert(with_defaults(tables), Settings)
+            proposal = propose_lane(config.root, found.unregistered)
+        source = own_source(config.root)
+        if source.requirement:
+            proposal.tables["workflow"] = {"install": source.requirement}
+        if source.warning:
+            warn(source.warning)
+        files.update([_config_file(config.root, proposal, pyproject)])
+        settings = settings_of(proposal.tables)
+        reasons = [reason for listed in proposal.reasons.values() for reason in listed]
     for name, text in _FRONT_ENDS.items():
         if not os.path.lexists(config.root / name):
             files[name] = text.encode()
@@ -67,26 +72,23 @@ def command(pyproject: bool, dry_run: bool) -> int:
             click.echo(decode(content))
         else:
             write_whole(config.root / name, content)
-    for lock, users in () if config.file else settings.defaults.locks.items():
-        screen.line(
-            f"{len(users)} files share {lock} and never overlap; CI_PORT_BASE would free them"
-        )
+    for reason in reasons:
+        screen.line(reason)
     if found.findings or run_by_nothing(replace(config, settings=settings), found):
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
     _show_savings(screen, settings, found.registrations)
     return 0
 
 
-def _config_file(root: Path, tables: dict[str, Any], pyproject: bool) -> tuple[str, bytes]:
+def _config_file(root: Path, proposal: Proposal, pyproject: bool) -> tuple[str, bytes]:
     if not pyproject:
-        return "ci.toml", tomli_w.dumps(tables).encode()
+        return "ci.toml", config_text(proposal).encode()
     path = root / "pyproject.toml"
     old = read_bytes(path) if path.exists() else b""
     newline = "\r\n" if b"\r\n" in old else "\n"
     gap = "" if not old else "\n" if old.endswith(b"\n") else "\n\n"
     new = (
-        old
-        + (gap + tomli_w.dumps({"tool": {"ci_toolkit": tables}})).replace("\n", newline).encode()
+        old + (gap + config_text(proposal, ("tool", "ci_toolkit"))).replace("\n", newline).encode()
     )
     try:
         tomllib.loads(new.decode("utf-8-sig"))

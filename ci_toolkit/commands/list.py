@@ -2,7 +2,7 @@ import click
 import msgspec
 
 from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import print_json, stdout_screen
+from ci_toolkit.commands.wiring.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.registry.select import in_suite, of_one_backend, why_skipped
@@ -14,7 +14,13 @@ from ci_toolkit.reports.text import columns
 @options.suite_selection
 @options.as_json
 def command(
-    suite: str | None, backend: str | None, nightly: bool, strict: bool, as_json: bool
+    suite: str | None,
+    backend: str | None,
+    nightly: bool,
+    with_nightly: bool,
+    labels: str | None,
+    strict: bool,
+    as_json: bool,
 ) -> int:
     """List the registrations: all of them, or one suite's.
 
@@ -25,11 +31,18 @@ def command(
     config = load_config()
     registry = config.settings.registry
     found = scan_configured(config).checked(strict or registry.strict)
+    asked = options.labels_asked_for(labels, config)
+    for warning in asked.check(found) if asked else ():
+        warn(warning)
     if suite is not None:
         found = in_suite(found, suite)
     if backend is not None and found:
         found = of_one_backend(found, backend, f"suite {suite!r}" if suite else "this repository")
-    found = [registration for registration in found if registration.nightly or not nightly]
+    if not with_nightly and (nightly or asked):  # With labels, it lists what `run` would select.
+        found = [
+            r for r in found if r.nightly == (nightly or config.settings.suite(r.suite).nightly)
+        ]
+    found = asked.select(found) if asked else found
     if as_json:
         entries = map(msgspec.structs.asdict, found)
         print_json([{k: v for k, v in entry.items() if k != "spans"} for entry in entries])
@@ -45,6 +58,8 @@ def command(
         for r in sorted(found, key=lambda r: (r.suite, r.backend, r.file))
     ]
     screen = stdout_screen(is_result=True)
-    for line in columns(rows, "<<><<") or ["No file is registered."]:
+    for line in columns(rows, "<<><<") or [
+        "No file is selected." if asked else "No file is registered."
+    ]:
         screen.line(line)
     return 0

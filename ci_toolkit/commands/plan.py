@@ -37,6 +37,8 @@ def command(
     suite: str,
     backend: str | None,
     nightly: bool,
+    with_nightly: bool,
+    labels: str | None,
     strict: bool,
     durations_file: Path | None,
     github_output: bool,
@@ -51,8 +53,15 @@ def command(
     """
     if flags["parts"] is not None and flags["target_time"]:
         raise InputError("give --parts or --target-time, not both.")
-    config = options.with_durations_file(load_config(), durations_file)
-    targets = Targets(suites=[suite], backend=backend, nightly=nightly, strict=strict)
+    config = options.with_durations_file(load_config(), durations_file, [suite])
+    targets = Targets(
+        suites=[suite],
+        backend=backend,
+        nightly=nightly,
+        with_nightly=with_nightly,
+        labels=options.labels_asked_for(labels, config),
+        strict=strict,
+    )
     is_suite = suite in config.settings.suites or suite not in config.settings.lanes
     if is_suite or any(r.suite == suite for r in scan_configured(config).registrations):
         name, plan, items, notes = _of_suite(config, targets, flags)
@@ -86,6 +95,8 @@ def _of_suite(
     config: Config, targets: Targets, flags: dict[str, Any]
 ) -> tuple[str, Plan, list[Item], tuple[str, ...]]:
     found = find_files(config, targets)
+    for warning in found.warnings:
+        warn(warning)
     settings = options.override(config.settings.suite(found.name), flags)
     if settings.target_time and flags["parts"] is None:
         plan, warnings = fewest_parts(found, settings, seconds_in(settings.target_time))
@@ -93,11 +104,14 @@ def _of_suite(
             warn(warning)
     else:
         plan = split(found.items(), settings.parts or 1)
-    return found.name, plan, found.items(), found.notes
+    return found.name, plan, found.items(), (*found.notes, *filter(None, [found.why_none]))
 
 
 def _of_lane(config: Config, name: str, flags: dict[str, Any]) -> tuple[Plan, list[Item]]:
-    lane = options.override(config.settings.lanes[name], {"parts": flags["parts"]})
+    lane = options.override(
+        config.settings.lanes[name],
+        {"parts": flags["parts"], "durations": config.durations and str(config.durations)},
+    )
     count = lane.parts or 1
     if flags["target_time"]:
         files = lane_items(name, lane, config.root, 1, listed=True)

@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options, slurm
 from ci_toolkit.commands.wiring.history import earlier_run, recent_records
@@ -27,7 +28,8 @@ from ci_toolkit.runner.quarantine import in_force
 _CHOOSING = (
     *("suites", "backend", "nightly", "strict", "part", "keyword", "durations_file", "jobs"),
     *("auto_partition_id", "auto_partition_size", "continue_on_error", "kill_on_failure"),
-    *("runner_label", "lease_timeout"),
+    *("runner_label", "lease_timeout", "session_suites", "with_nightly", "labels"),
+    "summary_block",
 )
 
 
@@ -37,7 +39,7 @@ class _Command(RunCommand):
         own = args[: args.index("--")] if "--" in args else args
         if own is not args and not ctx.resilient_parsing:
             given = self.make_context(ctx.info_name, list(own), resilient_parsing=True).params
-            if given.get("targets") or given.get("suites"):
+            if any(map(given.get, ("targets", "suites", "session_suites"))):
                 ctx.meta["arguments"], args = args[len(own) + 1 :], own
         return super().parse_args(ctx, args)
 
@@ -52,6 +54,7 @@ class _Command(RunCommand):
 @click.option(
     "--suite", "suites", multiple=True, help="A suite; with files, the one they run under."
 )
+@click.option("--session-suite", "session_suites", multiple=True, hidden=True)
 @options.suite_selection
 @options.part
 @options.keyword
@@ -89,6 +92,11 @@ class _Command(RunCommand):
 @setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
 @setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
 @options.retry
+@setting("--retry-timeouts/--no-retry-timeouts", help="With retry, also after the time limit.")
+@setting(
+    "--summary-block/--no-summary-block",
+    help="End with the old runners' block.  [default: with --suite]",
+)
 @setting(
     "--retry-timeout-increase", type=float, help="Added to the limit with retry.  [default: 600]"
 )
@@ -99,8 +107,11 @@ class _Command(RunCommand):
 def command(
     targets: tuple[str, ...],
     suites: tuple[str, ...],
+    session_suites: tuple[str, ...],
     backend: str | None,
     nightly: bool,
+    with_nightly: bool,
+    labels: str | None,
     strict: bool,
     part: str | None,
     keyword: str | None,
@@ -127,10 +138,10 @@ def command(
     """
     own_part = _part(part, auto_partition_id, auto_partition_size)
     files = [target for target in targets if target.partition("::")[0].endswith(".py")]
-    names = [*suites, *(target for target in targets if target not in files)]
+    names = [*session_suites, *suites, *(target for target in targets if target not in files)]
     if not files and not names:
         raise InputError("name a suite or a file to run. `ci-toolkit list` shows them.")
-    config = options.with_durations_file(load_config(), durations_file)
+    config = options.with_durations_file(load_config(), durations_file, names or [""])
     arguments = click.get_current_context().meta.get("arguments", ())
     interactive = interactive or options.opens_a_debugger(arguments)
     pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
@@ -139,6 +150,8 @@ def command(
         files=files,
         backend=backend,
         nightly=nightly,
+        with_nightly=with_nightly,
+        labels=options.labels_asked_for(labels, config),
         strict=strict,
         usual_backend=lambda: pools.accelerator(config.settings.defaults.env),
     )
@@ -176,6 +189,8 @@ def command(
     planned = plan(items, request, records, jobs.order)
     note = f"--failed: {len(planned.items)} file(s) did not pass last time"
     work = jobs.work(planned, [note] if request.failed and not cluster.task else [])
+    if suites and not files and flags["summary_block"] is None:  # As the old command lines do.
+        work = replace(work, summary_block=True)
     width = max((settings[item.suite].devices or 1 for item in planned.items), default=1)
     return cluster.run_work(work, config, out, dry_run, width, _show_rates if repeat else None)
 

@@ -1,14 +1,19 @@
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
 import click
 
-from ci_toolkit.commands import SUMMARIES
+from ci_toolkit.commands import NAMES_TAKEN
 from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import say
+from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.model.config import Workflow
 from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.registry.configured import scan_configured
-from ci_toolkit.repo.reading import read_text
+from ci_toolkit.repo.reading import read_bytes, read_text
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.services.workflows import est_times
+from ci_toolkit.services.workflows.entries import Entry, find_entries
 from ci_toolkit.services.workflows.render import HEADER, as_yaml
 from ci_toolkit.services.workflows.tests import tests_workflow
 
@@ -31,12 +36,11 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
     if weekly:
         file, content = est_times.FILE, est_times.est_times_workflow(settings.workflow)
     else:
-        enabled = [r for r in scan_configured(config).checked() if r.disabled is None]
-        # Unless it is named, a suite that its own flag would leave empty gets no job.
-        named = settings.workflow.suites is not None
-        suites = {r.suite for r in enabled if named or r.nightly == settings.suite(r.suite).nightly}
+        entries = find_entries(settings, scan_configured(config).checked())
         file = settings.workflow.file
-        content = tests_workflow(settings, sorted(suites), list(SUMMARIES))
+        content = tests_workflow(settings, entries, NAMES_TAKEN, _front_ends(config.root))
+        for warning in () if check else _doubts(entries, settings.workflow):
+            warn(warning)
     text, path = HEADER + as_yaml(content), config.root / file
     present = read_text(path).replace("\r\n", "\n") if path.exists() else None
     if check and present != text:
@@ -49,6 +53,35 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
             raise InputError(f"{file} was not written by us. Move it, or set [workflow] file.")
         write_whole(path, text.encode())
         say(f"wrote {file}")
-    if not settings.workflow.before and not check:
-        say("note: nothing installs ci_toolkit in the jobs. Add such steps as [[workflow.before]].")
+    if not (settings.workflow.install or settings.workflow.before or check):
+        warn("nothing installs ci-toolkit in the jobs. Set [workflow] install.")
     return 0
+
+
+def _front_ends(root: Path) -> list[str]:
+    """A job can type `nox -s NAME` only where the noxfile has our sessions."""
+    files = {"nox": root / "noxfile.py", "invoke": root / "tasks.py"}
+    return [
+        name for name, path in files.items() if path.is_file() and b"ci_toolkit" in read_bytes(path)
+    ]
+
+
+def _doubts(entries: Sequence[Entry], workflow: Workflow) -> Iterator[str]:
+    by_schedule = [
+        e.name
+        for e in entries
+        if e.events <= {"schedule", "workflow_dispatch"} and "schedule" in e.events
+    ]
+    if by_schedule and not workflow.schedule:
+        yield (
+            f"{len(by_schedule)} job(s), such as {by_schedule[0]}, belong to the schedule, "
+            "as nightly files do, but there is none. Set [workflow] schedule."
+        )
+    shared = {
+        e.name for e in entries if "--device" in e.flags and e.runs_on == list(e.settings.runs_on)
+    }
+    if shared:
+        yield (
+            f"{', '.join(sorted(shared))}: the jobs for two backends have the same runners. "
+            "Put {backend} in a label of `runs_on`, or set `backend`."
+        )

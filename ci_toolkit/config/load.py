@@ -1,14 +1,17 @@
 """Finds the config above a folder, and applies what its tables inherit."""
 
 import re
+from fnmatch import fnmatchcase
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from ci_toolkit.config.document import Document
 from ci_toolkit.config.presets import PRESETS
-from ci_toolkit.model.config import Config, Settings
+from ci_toolkit.model.config import Config, Settings, SuiteGlob, is_suite_glob, layered
 from ci_toolkit.model.errors import nearest
 from ci_toolkit.repo.reading import read_text
 
@@ -28,11 +31,32 @@ def load_config(start: Path | None = None) -> Config:
     return Config(start, _NO_CONFIG)
 
 
+def settings_of(table: dict[str, Any]) -> Settings:
+    """For a config that has only suites, and is known to be valid."""
+    return _with_globs(msgspec.convert(with_defaults(table), Settings), table)
+
+
 def with_defaults(table: dict[str, Any]) -> dict[str, Any]:
-    """A config's tables, with each suite on top of [defaults]."""
-    defaults = table.get("defaults", {})
-    suites = {name: _over(defaults, own) for name, own in table.get("suites", {}).items()}
-    return table | {"suites": suites}
+    """A config's tables, with each suite on top of [defaults] and of the globs that match it."""
+    suites = table.get("suites", {})
+
+    def below(name: str) -> dict[str, Any]:
+        globs = (
+            own for glob, own in suites.items() if is_suite_glob(glob) and fnmatchcase(name, glob)
+        )
+        return reduce(layered, () if is_suite_glob(name) else globs, table.get("defaults", {}))
+
+    return table | {"suites": {name: layered(below(name), own) for name, own in suites.items()}}
+
+
+def _with_globs(settings: Settings, table: dict[str, Any]) -> Settings:
+    suites = {
+        name: SuiteGlob(**asdict(suite), own=table["suites"][name])
+        if is_suite_glob(name)
+        else suite
+        for name, suite in settings.suites.items()
+    }
+    return replace(settings, suites=suites)
 
 
 def _document_in(folder: Path) -> Document | None:
@@ -56,7 +80,7 @@ def _settings(document: Document) -> Settings:
     table["lanes"] = {name: _extended(document, [name]) for name in table.get("lanes", {})}
     containers = {name: {} for name in PRESETS} | table.get("containers", {})
     table["containers"] = {
-        name: _over(PRESETS.get(own.get("preset", name), {}), own)
+        name: layered(PRESETS.get(own.get("preset", name), {}), own)
         for name, own in containers.items()
     }
     settings = document.convert(table, Settings)
@@ -65,7 +89,7 @@ def _settings(document: Document) -> Settings:
             if own.get("container") and own["container"] not in containers:
                 advice = nearest(own["container"], containers)
                 document.fail((kind, name, "container"), f"there is no such container. {advice}")
-    return settings
+    return _with_globs(settings, document.table)
 
 
 def _extended(document: Document, chain: list[str]) -> dict[str, Any]:
@@ -79,14 +103,4 @@ def _extended(document: Document, chain: list[str]) -> dict[str, Any]:
         document.fail(place, f"there is no lane {parent!r}. {nearest(parent, lanes)}")
     if parent in chain:
         document.fail(place, f"{' extends '.join([*chain, parent])}. Break the cycle.")
-    return _over(_extended(document, [*chain, parent]) | {"template": False}, own)
-
-
-def _over(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """`own` on top of `base`. Tables merge key by key; lists and values replace."""
-    merged = dict(base)
-    for key, value in own.items():
-        inherited = merged.get(key)
-        both_tables = isinstance(value, dict) and isinstance(inherited, dict)
-        merged[key] = _over(merged[key], value) if both_tables else value
-    return merged
+    return layered(_extended(document, [*chain, parent]) | {"template": False}, own)

@@ -85,7 +85,11 @@ class DevicePools:
 
     def hidden(self, backend: str) -> dict[str, str]:
         """The variables that hide all of a backend's devices from a step that holds none."""
-        if backend == "cpu":
+        pool = None if backend == "cpu" else self._pool(backend)
+        # Helpers index the variable when it is set, so an empty one would only break them.
+        if not pool or not (
+            pool.devices or pool.on_host or pool.failure or self._given is not None
+        ):
             return {}
         return vendor_of(backend).job_environment((), Pool(backend, ()), self._env)
 

@@ -33,7 +33,8 @@ def _amd(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, s
     value = ",".join(ids)
     if not ids:
         return {"ROCR_VISIBLE_DEVICES": ""}  # An empty HIP variable has meant "all".
-    if "CUDA_VISIBLE_DEVICES" in env:
+    # HIP reads either. Helpers read CUDA's, for instance to derive a port.
+    if variable != "ROCR_VISIBLE_DEVICES":
         return {"HIP_VISIBLE_DEVICES": value, "CUDA_VISIBLE_DEVICES": value}
     return {variable: value}
 

@@ -9,3 +9,5 @@ import os
 START_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "start.py")
 #: A keeper sends it to ask for every thread's stack. A process with no handler for it ignores it.
 STACK_SIGNAL: int = _signal.SIGURG
+#: Inside an attempt's artifact folder.
+DUMP_FOLDER = "crash-dumps"

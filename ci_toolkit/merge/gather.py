@@ -41,14 +41,17 @@ def gather(
     return runs, problems
 
 
-def with_logs(result: Result, moved: Callable[[str], str]) -> Result:
-    """The result with each of its files' paths changed by `moved`."""
+def with_logs(
+    result: Result, moved: Callable[[str], str], artifact_at: Callable[[str], str] | None = None
+) -> Result:
+    """The result with each of its files' paths changed by `moved`, or by `artifact_at`."""
     return replace(
         result,
         log=result.log and moved(result.log),
         steps=tuple(replace(step, log=moved(step.log)) for step in result.steps),
         stage_logs={stage: moved(log) for stage, log in result.stage_logs.items()},
         attachments=tuple(map(moved, result.attachments)),
+        artifacts=tuple(filter(None, map(artifact_at or moved, result.artifacts))),
     )
 
 
@@ -58,12 +61,14 @@ def _results_in(top: Path) -> Iterator[Path]:
     for folder, subfolders, files in os.walk(top):
         if "results.json" in files:
             yield Path(folder, "results.json")
-            subfolders[:] = [name for name in subfolders if name not in ("logs", "cloud")]
+            subfolders[:] = [
+                name for name in subfolders if name not in ("logs", "cloud", "artifacts")
+            ]
         subfolders.sort()
 
 
 def _rebased(run: Run, folder: Path, out: Path, copy_logs: bool) -> Run:
-    """Logs of jobs that did not simply pass are copied; the others stay where they are."""
+    """Logs of jobs that did not simply pass are copied; the rest stays where it is."""
     prefix = os.path.relpath(folder, out)
 
     def in_place(log: str) -> str:
@@ -80,7 +85,7 @@ def _rebased(run: Run, folder: Path, out: Path, copy_logs: bool) -> Run:
         return ""
 
     results = (
-        with_logs(r, copied if copy_logs and r.status is not Status.PASSED else in_place)
+        with_logs(r, copied if copy_logs and r.status is not Status.PASSED else in_place, in_place)
         for r in run.results
     )
     return replace(run, results=tuple(results))

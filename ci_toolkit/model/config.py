@@ -1,12 +1,15 @@
 """The keys of ci.toml, with their types and defaults. docs/config.md says what each does."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, date, datetime
+from fnmatch import fnmatchcase
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, convert, field
+from msgspec.structs import asdict
 
 A_YEAR = 365 * 24 * 3600
 
@@ -16,6 +19,8 @@ Limit = Annotated[float, Meta(gt=0, le=A_YEAR)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 Texts = tuple[Text, ...]
+Event = Literal["push", "pull_request", "merge_group", "schedule", "workflow_dispatch"]
+Steps = tuple[dict[str, Any], ...]
 Environment = dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], Text]
 
 
@@ -64,6 +69,17 @@ class Runnable(HostRules, frozen=True):
     timeout_minutes: Count | None = None
 
 
+class Staged(Runnable, frozen=True, kw_only=True):
+    """With the keys that say when the workflow runs it. As keywords, they move no public field."""
+
+    needs: Texts = ()
+    events: tuple[Event, ...] | None = None
+    pr_label: Text | None = None
+    max_parallel: Count | None = None
+    before: Steps = ()
+    after: Steps = ()
+
+
 _RETRY_ON = (r"^(AssertionError|Failed|TimeoutError):",)
 _RETRY_NEVER = (
     r"^(SyntaxError|ImportError|ModuleNotFoundError|MemoryError):",
@@ -72,11 +88,11 @@ _RETRY_NEVER = (
 
 
 # The order of these fields is public, so a new one goes to the end.
-class Suite(Runnable, frozen=True):
+class Suite(Staged, frozen=True):
     backend: str | None = None
     container: str | None = None
     parts: Count | None = None
-    target_time: Text | None = None
+    target_time: Text | Limit | None = None
     devices_per_host: Count = 1
     nightly: bool = False
     devices: Count | None = None
@@ -107,9 +123,33 @@ class Suite(Runnable, frozen=True):
     est_time: Seconds = 60
     launch: Literal["auto", "script", "pytest"] = "auto"
     durations: Text | None = None
+    retry_timeouts: bool = False
+    summary_block: bool = False
+    warmup: Texts = ()
+    after_each: Texts = ()
+    artifacts: Texts = ()
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never))
+
+
+class SuiteGlob(Suite, frozen=True):
+    """A table whose name is a glob. Several may apply to one suite, so its own keys are kept."""
+
+    own: dict[str, Any] = {}
+
+
+def is_suite_glob(name: str) -> bool:
+    return "*" in name or "?" in name
+
+
+def layered(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """`own` on top of `base`. Tables merge key by key; lists and values replace."""
+    merged = dict(base)
+    for key, value in own.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = layered(merged[key], value) if both_tables else value
+    return merged
 
 
 def _check_patterns(patterns: Texts) -> None:
@@ -152,7 +192,7 @@ _DEVICE_FAULTS = (
 )
 
 
-class Lane(Runnable, frozen=True):
+class Lane(Staged, frozen=True):
     extends: str | None = None
     template: bool = False
     cwd: Text = "."
@@ -259,7 +299,7 @@ class Example(Table, frozen=True):
     est_time: Seconds = 30
 
 
-class Pipeline(Runnable, frozen=True):
+class Pipeline(Staged, frozen=True):
     examples: Texts = ()
     example_file: Text = "example.toml"
     archs: Annotated[Texts, Meta(min_length=1)] = ("native",)
@@ -274,6 +314,7 @@ class Pipeline(Runnable, frozen=True):
     cpu_run_timeout: Limit = 300
     build_timeout: Limit = 1800
     keep_artifacts: bool = False
+    parts: Count | None = None
 
     def __post_init__(self) -> None:
         _check_patterns(self.device_commands)
@@ -327,6 +368,15 @@ class Cloud(Table, frozen=True):
     transfer_timeout: Limit = 3600
     retries: Count = 10
     retry_wait: Seconds = 5
+    paths: Texts = ()
+    runs_on: Texts = ("ubuntu-latest",)
+    timeout_minutes: Count | None = None
+    needs: Texts = ()
+    events: tuple[Event, ...] | None = None
+    pr_label: Text | None = None
+    max_parallel: Count | None = None
+    before: Steps = ()
+    after: Steps = ()
 
 
 class Slurm(Table, frozen=True):
@@ -351,8 +401,12 @@ class Workflow(Table, frozen=True):
     lanes: Texts | None = None
     pipelines: Texts | None = None
     runs_on: Texts = ("ubuntu-latest",)
-    before: tuple[dict[str, Any], ...] = ()
-    after: tuple[dict[str, Any], ...] = ()
+    before: Steps = ()
+    after: Steps = ()
+    cloud: Texts = ()
+    install: Text | None = None
+    merge_queue: bool = False
+    label_prefix: Text | None = None
 
 
 class EstTimes(Table, frozen=True):
@@ -388,13 +442,26 @@ class Settings(Table, frozen=True):
     quarantine: tuple[Quarantine, ...] = ()
 
     def suite(self, name: str) -> Suite:
-        return self.suites.get(name, self.defaults)
+        if name in self.suites:
+            return self.suites[name]
+        globs = [
+            table.own
+            for pattern, table in self.suites.items()
+            if isinstance(table, SuiteGlob) and name and fnmatchcase(name, pattern)
+        ]
+        return (
+            convert(reduce(layered, globs, asdict(self.defaults)), Suite)
+            if globs
+            else self.defaults
+        )
 
 
 class Config(Struct, frozen=True):
     root: Path
     settings: Settings = Settings()
     file: Path | None = None
+    #: From --durations-file, which wins over every `durations` key.
+    durations: Path | None = None
 
 
 def task_name(name: str) -> str:

@@ -64,6 +64,7 @@ class Evidence(Enum):
 
 
 REPORT = "<report>"
+ARTIFACTS_VARIABLE = "CI_ARTIFACT_DIR"
 #: Tells a helper which devices its step holds.
 HELD_DEVICES_VARIABLE = "CI_TOOLKIT_HELD_DEVICES"
 
@@ -102,6 +103,10 @@ class Step(Struct, frozen=True, kw_only=True):
     shares: int = 1
     #: It reads our standard input.
     interactive: bool = False
+    #: With any value, each attempt gets a folder for artifacts. Files that match are copied there.
+    artifacts: tuple[str, ...] | None = None
+    #: These run after it, however it ends, and before its leases are given up.
+    after_each: tuple["Step", ...] = ()
 
 
 def helper_command(module: str, action: str, given: Struct) -> tuple[str, ...]:
@@ -114,10 +119,19 @@ class Retry(Struct, frozen=True):
     wait: float
     on: tuple[str, ...]
     never: tuple[str, ...]
+    #: Our own time limit is retried too.
+    timeouts: bool = False
 
     @classmethod
     def of(cls, table: Suite | Lane) -> "Retry | None":
-        retry = cls(table.max_attempts, table.retry_wait_seconds, table.retry_on, table.retry_never)
+        timeouts = isinstance(table, Suite) and table.retry_timeouts
+        retry = cls(
+            table.max_attempts,
+            table.retry_wait_seconds,
+            table.retry_on,
+            table.retry_never,
+            timeouts,
+        )
         return retry if table.enable_retry else None
 
 
@@ -232,6 +246,10 @@ class Work(Struct, frozen=True, kw_only=True):
     if_all_skipped: IfAllSkipped = "warn"
     #: Patterns for the tests whose failure is not red.
     quarantine: tuple[str, ...] = ()
+    #: The console ends with the block that the scrapers of SGLang and TokenSpeed read.
+    summary_block: bool = False
+    #: Why it has no job, where that needs saying.
+    why_empty: str = ""
     #: Runs in place of `jobs`, which then only say what is planned.
     coordinator: Coordinator | None = None
 

@@ -65,6 +65,7 @@ class Cause(StrEnum):
     UNFINISHED = auto()
     OUT_OF_MEMORY = auto()
     UNRUN_TESTS = auto()
+    AFTER_EACH = auto()
     TIME_LIMIT = auto()
     NO_EXIT = auto()
     NO_TESTS = auto()
@@ -193,6 +194,8 @@ class Result(Struct, frozen=True, kw_only=True):
     parent: str | None = None
     #: Only some of its tests were asked for, so it says nothing about the file as a whole.
     narrowed: bool = False
+    #: The files that its attempts have left in their artifact folders.
+    artifacts: tuple[str, ...] = ()
     failing_step: str | None = None
     example: str | None = None
     arch: str | None = None

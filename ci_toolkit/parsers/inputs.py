@@ -18,7 +18,7 @@ MOST_FILES = 100_000
 _DEEPEST = 3
 _DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, RuntimeError, NotImplementedError)
 _OUR_RESULTS = re.compile(rb'\{\s*"format":')
-_BESIDE_RESULTS = ("junit.xml", "events.jsonl", "report.html", "logs/")
+_BESIDE_RESULTS = ("junit.xml", "events.jsonl", "report.html", "logs/", "artifacts/")
 
 
 class Input(NamedTuple):

@@ -55,7 +55,7 @@ def plan(
     order: Order | None = None,
 ) -> RunPlan:
     selected = select(items, request.keyword, request.paths)
-    if not selected:
+    if items and not selected:
         raise InputError(request.if_none)
     partition = split(selected, request.part.count)
     part, planned = str(request.part), partition.parts

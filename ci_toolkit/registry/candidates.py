@@ -45,6 +45,11 @@ def candidate_files(
     )
 
 
+def python_files(root: Path) -> list[str]:
+    """All that git does not ignore, also those that cannot hold a registration."""
+    return _files_at(root, ".", lambda folder: None, "")
+
+
 def _files_at(root: Path, path: str, on_submodule: Callable[[str], None], key: str) -> list[str]:
     if is_glob(path) and not (root / path).exists():
         everything = _files_at(root, ".", on_submodule, key)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ci_toolkit.model.config import Config, Registry, Suite
+from ci_toolkit.model.config import A_YEAR, Config, Registry, Suite, is_suite_glob
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.candidates import candidate_files
 from ci_toolkit.registry.scan import Scan, scan, scan_files
@@ -15,7 +15,7 @@ from ci_toolkit.repo.durations import by_file, read_durations
 def scan_configured(config: Config) -> Scan:
     found = scan(config.root, config.settings.registry)
     for name, suite in config.settings.suites.items():
-        if suite.files:
+        if suite.files and not is_suite_glob(name):
             _add_files(found, name, suite, config)
     found.registrations = with_durations(found.registrations, config)
     return found
@@ -31,16 +31,17 @@ def backend_of(name: str, suite: Suite, registrations: Sequence[Registration]) -
 
 
 def with_durations(registrations: Sequence[Registration], config: Config) -> list[Registration]:
-    paths = {r.suite: config.settings.suite(r.suite).durations for r in registrations}
-    files = [r.file for r in registrations] if any(paths.values()) else []
+    by_suite: dict[str, list[str]] = {}
+    for registration in registrations:
+        by_suite.setdefault(registration.suite, []).append(registration.file)
     seconds = {
-        path: by_file(read_durations(config.root / path).items(), files)
-        for path in filter(None, set(paths.values()))
+        (suite, file): min(time, A_YEAR)
+        for suite, files in by_suite.items()
+        if (path := config.durations or config.settings.suite(suite).durations)
+        for file, time in by_file(read_durations(config.root / path, suite).items(), files).items()
     }
     return [
-        replace(r, est_time=seconds[path].get(r.file, r.est_time))
-        if (path := paths[r.suite])
-        else r
+        replace(r, est_time=seconds[r.suite, r.file]) if (r.suite, r.file) in seconds else r
         for r in registrations
     ]
 

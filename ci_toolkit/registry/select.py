@@ -21,10 +21,11 @@ def select_suite(
     suite: str,
     backend: str | None = None,
     nightly: bool = False,
+    with_nightly: bool = False,
 ) -> Selection:
     """One suite's registrations. A choice that holds no file is an error, never an empty run."""
     members = of_one_backend(in_suite(registrations, suite), backend, f"suite {suite!r}")
-    chosen = [r for r in members if r.nightly == nightly]
+    chosen = [r for r in members if with_nightly or r.nightly == nightly]
     if not chosen:
         kind, fix = ("no nightly file", "Drop") if nightly else ("only nightly files", "Add")
         raise InputError(f"suite {suite!r} has {kind}. {fix} --nightly.")

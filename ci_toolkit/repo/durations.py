@@ -16,12 +16,19 @@ class _Ours(msgspec.Struct):
     files: dict[str, float]
 
 
-def read_durations(path: Path) -> dict[str, float]:
-    """Seconds by file or by test: our own format, or either of pytest-split's."""
+def read_durations(path: Path, suite: str | None = None) -> dict[str, float]:
+    """Seconds by file or by test: our own format, either of pytest-split's, or SGLang's model."""
     if not path.exists():
         return {}
     try:
         content = msgspec.json.decode(read_text(path))
+        if isinstance(content, dict) and isinstance(content.get("est"), dict):
+            if suite is None:
+                raise InputError(
+                    f"{path} is a partition model, which only a suite can read and which we "
+                    "never write. Name another file."
+                )
+            content = content["est"].get(suite, {})
         if isinstance(content, dict) and "format" in content:
             if content["format"] != FORMAT:
                 raise InputError(f"{path} has format {content['format']}. Upgrade ci-toolkit.")

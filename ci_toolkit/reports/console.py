@@ -71,7 +71,7 @@ class Console:
                 self._stop(reason)
             case events.RunEnded(run):
                 self.close()
-                show_recap(run, self._screen, self._root, self._out)
+                show_recap(run, self._screen, self._root, self._out, self._work.summary_block)
 
     def close(self) -> None:
         if self._live:

@@ -45,6 +45,7 @@ def render_page(run: Run, out: Path) -> str:
         failures=[(n, r) for n, r in numbered if r.status.at_fault],
         flaky=[(n, r) for n, r in numbered if r.status is Status.FLAKY],
         quarantined=[(n, r) for n, r in numbered if r.status is Status.QUARANTINED],
+        with_artifacts=[r for r in run.results if r.artifacts][:_MOST_TAILS],
         most_tails=_MOST_TAILS,
         log_tail=log_tail,
         timeline=charts.timeline(run),

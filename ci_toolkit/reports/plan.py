@@ -7,6 +7,8 @@ from ci_toolkit.model.job import Step, Work
 from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.text import columns, duration
 
+_MOST_ROWS = 20
+
 
 def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], str]) -> None:
     running = [job for job in work.jobs if job.skip is None]
@@ -14,7 +16,7 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
     total = duration(sum(job.est_time for job in running))
     heading = f"{work.name}, part {work.part}"
     if not work.jobs:
-        screen.line(f"{heading} is empty: there is nothing to run in it", "bold")
+        screen.line(work.why_empty or f"{heading} is empty: there is nothing to run in it", "bold")
     elif work.coordinator:  # Its tests are not known yet.
         screen.line(heading, "bold")
         running = running if commands else []
@@ -24,15 +26,16 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
         )
     for job in work.setup:
         screen.line(f"  first {hide(job.id)}")
-        if commands and job.steps[0].shown:
+        if commands and job.steps[0].shown not in job.id:
             _show_command(job.steps[0], screen, hide)
     rows = [("  run ", f"{job.est_time:g}s", job.id) for job in running]
-    for job, row in zip(running, columns(rows, "<><"), strict=True):
+    lines = columns(rows, "<><")
+    for job, row in zip(running, lines, strict=True) if commands else ():
         screen.line(row)
-        for step in job.steps if commands else ():
+        for step in job.steps:
             _show_command(step, screen, hide)
-    for job in skipped:
-        screen.line(f"  skip  {job.id}: {job.skip}")
+    _show_folded([] if commands else lines, "to run", screen, commands)
+    _show_folded([f"  skip  {job.id}: {job.skip}" for job in skipped], "skipped", screen, commands)
     used = {step.pool for job in work.jobs for step in job.steps}
     for pool in (pool for pool in work.pools if pool.name in used):
         ids = ",".join(device.id for device in pool.devices)
@@ -45,6 +48,20 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
         screen.line(note)
     for warning in work.warnings:
         screen.line(f"warning: {warning}", "yellow")
+
+
+def _show_folded(lines: list[str], what: str, screen: Screen, whole: bool) -> None:
+    shown = lines if whole or len(lines) <= _MOST_ROWS else lines[: _MOST_ROWS // 2]
+    for line in shown:
+        screen.line(line)
+    if rest := lines[len(shown) :]:
+        title = f"        and {len(rest)} more {what}"
+        if not screen.github:
+            screen.line(f"{title}; --dry-run lists them")
+            return
+        with screen.block(title):
+            for line in rest:
+                screen.line(line)
 
 
 def _show_command(step: Step, screen: Screen, hide: Callable[[str], str]) -> None:

@@ -1,12 +1,15 @@
 """The end of a run on the console: failures, what did not run, device use and the verdict."""
 
+import os
 from pathlib import Path
 
 from ci_toolkit.model.result import Cause, Result, Run, Status
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.summary_block import summary_block
 from ci_toolkit.reports.text import (
+    collapsed,
     columns,
     duration,
     one_line,
@@ -18,6 +21,7 @@ from ci_toolkit.reports.text import (
 
 _TAIL_LINES = 30
 _MOST_LISTED = 20
+_MESSAGE_LINES = 10
 _MOST_DEVICES = 64
 #: GitHub shows no more for one step.
 _MOST_ANNOTATIONS = 10
@@ -27,12 +31,14 @@ def style_of(status: Status) -> str:
     return "green" if status is Status.PASSED else "red" if status.at_fault else "yellow"
 
 
-def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
+def show_recap(run: Run, screen: Screen, root: Path, out: Path, old_block: bool = False) -> None:
     failures = [result for result in run.results if result.status.at_fault]
     for result in failures:
         _show_failure(result, screen, root, out)
     for result in failures[:_MOST_ANNOTATIONS]:
         _annotate(result, screen, _MOST_ANNOTATIONS // len(failures) or 1)
+    for line in summary_block(run, root) if old_block else ():
+        screen.line(line)
     screen.line()
     for status in (
         Status.FLAKY,
@@ -41,7 +47,7 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
         Status.CANCELLED,
         Status.PENDING,
     ):
-        listed = [result for result in run.results if result.status is status]
+        listed = collapsed([result for result in run.results if result.status is status])
         for result in listed[:_MOST_LISTED]:
             screen.line(f"{status:<9} {result.id}: {result.reason}", "yellow")
         if len(listed) > _MOST_LISTED:
@@ -51,7 +57,7 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path) -> None:
     for warning in run.warnings:
         screen.line(f"warning: {warning}", "yellow")
     for problem in filter(None, (run.reason, *run.problems)):
-        screen.line(problem, "red")
+        screen.line(problem, "yellow" if run.passed else "red")
     screen.line(f"results: {shown(out, root)}")
     verdict, style = ("PASSED", "green") if run.passed else ("FAILED", "red")
     screen.line(f"{verdict} {title(run)}: {_count(run)} in {duration(run.duration_s)}", style)
@@ -84,13 +90,23 @@ def use_lines(run: Run) -> list[str]:
 def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
     screen.line()
     with screen.block(f"{result.status} {result.id}: {result.reason}", fold=False):
-        if result.log:
-            screen.raw(printable(tail(out / result.log, _TAIL_LINES)).encode())
-    red = [case for case in result.cases if case.red]
-    for case in red[:_MOST_LISTED]:
-        screen.line(f"{case.status:<6} {case.test or case.id}: {_headline(case.message)}", "red")
-    if len(red) > _MOST_LISTED:
-        screen.line(f"and {len(red) - _MOST_LISTED} more, in results.json", "red")
+        # These come first, since the end of a log is often only a server shutting down.
+        red = [case for case in result.cases if case.red]
+        for case in red[:_MOST_LISTED]:
+            place = f" ({case.file}:{case.line})" if case.file and case.line else ""
+            screen.line(f"{case.status} {case.test or case.id}{place}", "red")
+            for line in printable(case.message).splitlines()[
+                : _MESSAGE_LINES if len(red) < 4 else 1
+            ]:
+                screen.line(f"    {line[:300]}")
+        if len(red) > _MOST_LISTED:
+            screen.line(f"and {len(red) - _MOST_LISTED} more, in results.json", "red")
+        if result.log and (end := printable(tail(out / result.log, _TAIL_LINES))):
+            if red:
+                screen.line("the end of its log:")
+            screen.raw(end.encode())
+    if result.artifacts:
+        screen.line(f"artifacts: {shown(out / os.path.commonpath(result.artifacts), root)}")
     if result.log:
         screen.line(f"log:   {shown(out / result.log, root)}")
     for note in result.notes[:_MOST_LISTED]:
@@ -99,10 +115,6 @@ def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None
         screen.line(f"build: {shown(Path(result.build_folder), root)}")
     if result.rerun:
         screen.line(f"rerun: {result.rerun}")
-
-
-def _headline(message: str) -> str:
-    return message.partition("\n")[0][:200]
 
 
 def _annotate(result: Result, screen: Screen, most: int) -> None:

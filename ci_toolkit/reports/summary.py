@@ -13,6 +13,7 @@ from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import (
+    collapsed,
     duration,
     markdown,
     one_line,
@@ -104,7 +105,13 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     yield _Section("Failing tests", 2, len(red), details, share=0.7)
     yield reasons("Flaky", 3, having(Status.FLAKY))
     yield reasons("Quarantined", 3, having(Status.QUARANTINED))
-    yield reasons("Skipped or not run", 5, having(Status.SKIPPED, Status.CANCELLED, Status.PENDING))
+    yield reasons(
+        "Skipped or not run", 5, collapsed(having(Status.SKIPPED, Status.CANCELLED, Status.PENDING))
+    )
+    kept = [(result.id, path) for result in run.results for path in result.artifacts]
+    yield _Section(
+        "Artifacts", 6, len(kept), (_row(*row) for row in kept), ("Job", "In the results"), 0.2
+    )
     slowest = sorted((r for r in run.results if r.attempts), key=lambda r: -r.duration_s)[:10]
     times = (_row(r.id, duration(r.duration_s), duration(r.est_time)) for r in slowest)
     yield _Section("Slowest", 6, len(slowest), times, ("Job", "Time", "Estimate"))

@@ -11,6 +11,7 @@ from ci_toolkit.model.result import MERGED, Counts, Result, Run, Status
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@!\"]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)")
+_MOST_ALIKE = 3
 
 
 def printable(text: str) -> str:
@@ -43,6 +44,20 @@ def tally_of_tests(results: Sequence[Result]) -> str:
     red = replace(counts, failed=counts.failed - excused.failed, error=counts.error - excused.error)
     quarantined = excused.failed + excused.error
     return ", ".join(filter(None, [str(red), f"{quarantined} quarantined" if quarantined else ""]))
+
+
+def collapsed(results: Sequence[Result]) -> list[Result]:
+    """With one row for the jobs that did not start, where several have the same reason."""
+    alike = Counter((r.status, r.reason) for r in results if not r.attempts)
+    rows, seen = [], set()
+    for result in results:
+        key = (result.status, result.reason)
+        if result.attempts or alike[key] <= _MOST_ALIKE:
+            rows.append(result)
+        elif key not in seen:
+            seen.add(key)
+            rows.append(replace(result, id=f"{result.id} and {alike[key] - 1} more"))
+    return rows
 
 
 def title(run: Run) -> str:

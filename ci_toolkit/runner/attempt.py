@@ -18,10 +18,19 @@ from ci_toolkit.inside.probing.record import SHARES_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, Output
-from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, REPORT, Evidence, Hooks, Pool
+from ci_toolkit.model.job import (
+    ARTIFACTS_VARIABLE,
+    HELD_DEVICES_VARIABLE,
+    REPORT,
+    Evidence,
+    Hooks,
+    Pool,
+    Step,
+)
 from ci_toolkit.model.result import Cause, Reason, Status, StepResult, Verdict
 from ci_toolkit.repo.paths import slug
 from ci_toolkit.runner import quarantine
+from ci_toolkit.runner.artifacts import ArtifactFolder
 from ci_toolkit.runner.host.admission import StepLeases
 from ci_toolkit.runner.host.supervisor import GRACE, Command, Ending
 from ci_toolkit.runner.judge import judge
@@ -49,6 +58,7 @@ class RunContext(Struct, dict=True):
     #: Told of a failure of the host, which ends the run.
     on_fault: Callable[[HostError], None]
     quarantine: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
 
     @cached_property
     def scratch_parent(self) -> str:
@@ -83,6 +93,12 @@ class Attempt:
         self._probe_file = f"{run.out}/{self.log}.probe"
         self._junit_file = f"{self._probe_file}.xml"
         self._remove_reports()
+        self.artifacts: list[str] = []
+        self._folder = None if self.step.artifacts is None else ArtifactFolder(run.out, self.log)
+        self._follow_ups = list(self.step.after_each)
+        #: The follow-up that is running, and how the attempt stands so far.
+        self._follow_up: Step | None = None
+        self._outcome: tuple[Verdict, int | None] | None = None
         earlier = self.job.steps[: start.ready.position]
         # Each log, and whether an earlier step has begun it.
         logs = {self.log: bool(earlier)}
@@ -108,6 +124,8 @@ class Attempt:
         env |= self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
+        if self._folder:
+            env[ARTIFACTS_VARIABLE] = self._folder.path
         if step.shares > 1:
             env[SHARES_VARIABLE] = self._shares(leases)
         argv = step.argv
@@ -123,26 +141,79 @@ class Attempt:
             scratch=scratch,
             unmasked=(self._probe_file, self._junit_file),
             interactive=step.interactive,
+            artifacts=self._folder.path if self._folder and not step.helper else None,
+            artifact_globs=step.artifacts or (),
+            secrets=self._run.secrets,
         )
 
-    def finish(self, ending: Ending, now: float, stopped: Reason | None) -> StepResult:
-        """`stopped` is why the run ended this step, if it did."""
+    def take_in(self, ending: Ending, stopped: Reason | None) -> None:
+        """A process has ended. `stopped` is why the run ended it, if it did."""
+        if self._outcome is None:
+            self._outcome = self._judged(ending, stopped)
+        elif self._follow_up:
+            own = (
+                Verdict(Status.CANCELLED, *stopped)
+                if stopped
+                else judge(self._follow_up, ending, ProbeReport())
+            )
+            if own.status.at_fault:
+                own = Verdict(
+                    Status.FAILED,
+                    Cause.AFTER_EACH,
+                    f"after_each `{self._follow_up.shown}`: {own.reason}",
+                )
+            if not own.status.green and self._outcome[0].status.green:
+                self._outcome = (own, ending.exit_code)
+        if stopped or ending.survivors:
+            self._follow_ups.clear()
+
+    @property
+    def has_follow_up(self) -> bool:
+        return bool(self._follow_ups)
+
+    def follow_up(self, leases: StepLeases) -> Command:
+        """The next `after_each` command, which sees what the step saw and how it went."""
+        assert self._outcome
+        step = self._follow_up = self._follow_ups.pop(0)
+        self._log.line(f"after_each: {step.shown}")
+        facts = {
+            "CI_TEST_FILE": self.job.file,
+            "CI_TEST_STATUS": self._outcome[0].status.value,
+            ARTIFACTS_VARIABLE: self._folder.path if self._folder else "",
+        }
+        devices = {
+            k: v for k, v in self._device_environment().items() if k != HELD_DEVICES_VARIABLE
+        }
+        env = leases.env | step.env | devices | facts
+        return Command(
+            argv=(*step.argv, *facts.values()), cwd=step.cwd, env=env, timeout=step.timeout
+        )
+
+    def _judged(self, ending: Ending, stopped: Reason | None) -> tuple[Verdict, int | None]:
         step = self.step
         if step.evidence is not Evidence.NONE or step.helper:
             self._read_report()
         verdict = (
             Verdict(Status.CANCELLED, *stopped) if stopped else judge(step, ending, self.report)
         )
+        if self._folder and verdict.status in (Status.PASSED, Status.SKIPPED):
+            self._folder.drop_dumps()
+        code = _TIMED_OUT if verdict.status is Status.TIMEOUT else ending.exit_code
         if verdict.status.at_fault and self.job.file:
             verdict = quarantine.for_file(verdict, self.job.file, self._run.quarantine)
-        code = _TIMED_OUT if verdict.status is Status.TIMEOUT else ending.exit_code
+        return verdict, _NOT_STARTED if ending.end == "unstarted" else code
+
+    def finish(self, now: float) -> StepResult:
+        assert self._outcome
+        step, (verdict, exit_code) = self.step, self._outcome
+        self.artifacts = self._folder.close() if self._folder else []
         result = StepResult(
             name=step.name,
             attempt=self.number,
             status=verdict.status,
             cause=verdict.cause,
             reason=self._run.mask.text(verdict.reason),
-            exit_code=_NOT_STARTED if ending.end == "unstarted" else code,
+            exit_code=exit_code,
             start_s=round(self._started_at, 3),
             duration_s=round(now - self._started_at, 3),
             wait_s=round(self._started_at - self._ready_at, 3),

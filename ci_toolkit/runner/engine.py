@@ -12,14 +12,14 @@ from pathlib import Path
 from ci_toolkit.model.coordination import Coordinator
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
-from ci_toolkit.model.job import Evidence, Hooks, Job, OnFailure, Work
+from ci_toolkit.model.job import Evidence, Hooks, Job, OnFailure, WarmStart, Work
 from ci_toolkit.model.result import Cause, Reason, Result, Status, StepResult, Verdict
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
 from ci_toolkit.runner.host.memory import MemoryGuard
-from ci_toolkit.runner.host.supervisor import Ending, RunningStep, Supervisor
+from ci_toolkit.runner.host.supervisor import Command, Ending, RunningStep, Supervisor
 from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.progress import JobProgress
@@ -49,7 +49,9 @@ class Engine:
         self._admission = Admission(self._pools, work.rules, env, self._memory, emit)
         self._supervisor = Supervisor(env)
         root, mask = Path(work.root).absolute(), Mask.of(work, env)
-        self._context = RunContext(root, out, env, mask, emit, self.fail, work.quarantine)
+        self._context = RunContext(
+            root, out, env, mask, emit, self.fail, work.quarantine, work.rules.secrets
+        )
         self._prepared: list[Hooks] = []
         self._awaited = {id for job in work.jobs for id in job.after}
         self._open: dict[str, JobProgress] = {}
@@ -231,13 +233,23 @@ class Engine:
         self._scheduler.started(start, self.now())
         self._running[job.id] = (attempt, leases)
         self._emit(StepStarted(job, step, attempt.slots, attempt.number, attempt.log))
+        self._launch(attempt, leases, attempt.command, step.warm)
+
+    def _launch(
+        self,
+        attempt: Attempt,
+        leases: StepLeases,
+        command: Callable[[StepLeases], Command],
+        warm: WarmStart | None,
+    ) -> None:
+        job = attempt.job
         try:
             self._processes[job.id] = self._supervisor.start(
-                attempt.command(leases),
+                command(leases),
                 [*leases.descriptors, *leases.job_descriptors],
                 attempt.output,
                 lambda ending: self._step_ended(job, ending),
-                step.warm,
+                warm,
             )
         except OSError as error:
             self._step_ended(job, Ending("unstarted", error=str(error)))
@@ -245,16 +257,21 @@ class Engine:
     def _step_ended(self, job: Job, ending: Ending) -> None:
         if job.id not in self._running:
             return
-        attempt, leases = self._running.pop(job.id)
+        attempt, leases = self._running[job.id]
         self._processes.pop(job.id, None)
+        # A signal may have reached the step as well, so how it ended then says nothing.
+        attempt.take_in(ending, self.halted if ending.end == "stopped" or self.signal else None)
+        if attempt.has_follow_up:
+            self._launch(attempt, leases, attempt.follow_up, None)
+            return
+        del self._running[job.id]
         release(leases.descriptors)
         self._scheduler.ended(attempt.start)
         self._dispatch_at = 0.0
-        # A signal may have reached the step as well, so how it ended then says nothing.
-        stopped = self.halted if ending.end == "stopped" or self.signal else None
-        result = attempt.finish(ending, self.now(), stopped)
+        result = attempt.finish(self.now())
         progress = self._open[job.id]
         progress.steps.append(result)
+        progress.artifacts += attempt.artifacts
         if attempt.step.evidence is not Evidence.NONE:
             progress.report = attempt.report
         self._announce_stop()

@@ -82,6 +82,8 @@ def execute(
             wall = round(engine.now(), 3)
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         why = engine.halted if cut_short else None
+        if work.why_empty and not engine.halted:
+            why = Reason(Cause.DESELECTED, work.why_empty)
         if engine.fault and not engine.signal:
             why = Reason(Cause.ENVIRONMENT, str(engine.fault))
         run = replace(

@@ -19,6 +19,7 @@ class JobProgress(Struct):
     ready_at: float = 0.0
     steps: list[StepResult] = []
     notes: list[str] = []
+    artifacts: list[str] = []
     #: Of the last step that ran tests.
     report: ProbeReport = field(default_factory=ProbeReport)
 
@@ -60,6 +61,7 @@ class JobProgress(Struct):
             unrun=tuple(self.report.unrun),
             notes=tuple(self.notes),
             narrowed=job.narrowed,
+            artifacts=tuple(self.artifacts),
             failing_step=last[-1].name if last and last[-1].status.at_fault else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
             **self.report.fields,

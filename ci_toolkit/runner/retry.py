@@ -32,7 +32,8 @@ def next_attempt(
     Each of `failures` is "Kind: message" for the class and the bases of each exception in its
     chain. Where none was recorded, the lines of `log_tail` count as one failure.
     """
-    if result.status is not Status.FAILED:
+    timed_out = retry.timeouts and result.cause is Cause.TIME_LIMIT
+    if result.status is not Status.FAILED and not timed_out:
         return NoRetry(f"its status is {result.status}, and only a failure is retried")
     if result.cause is Cause.UNRUN_TESTS:
         return NoRetry("another attempt would leave out the same tests")
@@ -42,7 +43,8 @@ def next_attempt(
         return NoRetry("it was killed by a signal")
     if found := _OUT_OF_MEMORY.search(log_tail):
         return NoRetry(f"its log says {found[0]!r}")
-    for texts in failures or [log_tail.splitlines()]:
+    # A file that was cut short has no last failure to judge, but may have had others before.
+    for texts in failures or ([] if timed_out else [log_tail.splitlines()]):
         if refusal := refusal_of(retry, texts, "" if failures else "the end of its log"):
             return refusal
     return NextAttempt(result.attempt + 1, retry.wait)

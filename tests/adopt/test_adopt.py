@@ -6,8 +6,8 @@ import msgspec
 import pytest
 import yaml
 
-from ci_toolkit.adopt.lint import registered
 from ci_toolkit.adopt.reach import unreached
+from ci_toolkit.adopt.register import registered
 from ci_toolkit.commands import SUMMARIES
 from ci_toolkit.history import History
 from ci_toolkit.model.result import Status
@@ -45,7 +45,10 @@ def test_init_proposes_a_config_and_shows_the_saving(tree):
         "would write ci.toml" in tree.cli("init", "--dry-run") and not (tree / "ci.toml").exists()
     )
     output = tree.cli("init", cwd="test")
-    assert tomllib.loads((tree / "ci.toml").read_text()) == {
+    config = tomllib.loads((tree / "ci.toml").read_text())
+    assert config.pop("workflow") == {"install": str(PROJECT)} and "from the local path" in output
+    assert config == {
+        "registry": {"paths": ["test"]},
         "defaults": {"locks": {"port-8000": ["test/test_0.py", "test/test_1.py"]}},
         "suites": {
             "base-test-4-gpu-h100": {"devices": 4, "nightly": True},

@@ -110,8 +110,8 @@ def is_narrowed(words: Sequence[str], by: tuple[str, ...] = NARROWING) -> bool:
 def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
     if own.interactive or options.opens_a_debugger(run.pytest_args):
         run = _interactive(run, own)
-    if own.durations_file:
-        run = replace(run, lane=replace(run.lane, durations=str(own.durations_file.absolute())))
+    if path := options.with_durations_file(config, own.durations_file, [None]).durations:
+        run = replace(run, lane=replace(run.lane, durations=str(path)))
     lane, cluster, part = run.lane, own.cluster, Part.parse(own.part)
     in_slurm = cluster.submitting or bool(cluster.task)
     items = lane_items(

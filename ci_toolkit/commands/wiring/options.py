@@ -1,5 +1,7 @@
 """Options that several commands share, and how flags override the config."""
 
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,8 +11,11 @@ import msgspec
 from click.core import ParameterSource
 from msgspec.structs import replace
 
+from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.registry.labels import PR_LABELS_VARIABLE, Labels
+from ci_toolkit.repo.durations import read_durations
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=msgspec.Struct)
@@ -52,7 +57,7 @@ def rerun_flags(*left_out: str) -> list[str]:
     """This command's flags that a rerun needs, whether they were typed or came from variables."""
     context, words = click.get_current_context(), []
     for option in context.command.params:
-        name, flag = option.name or "", max(option.opts, key=len)
+        name, flag = option.name or "", min(option.opts, key=lambda opt: not opt.startswith("--"))
         given = context.get_parameter_source(name) not in (None, ParameterSource.DEFAULT)
         if not given or not isinstance(option, click.Option) or name in (*_ONCE, *left_out):
             continue
@@ -115,21 +120,39 @@ def opens_a_debugger(arguments: Iterable[str]) -> bool:
 
 def durations_file(function: F) -> F:
     text = "Measured times, in place of the estimates in the files."
-    return click.option("--durations-file", type=Path, metavar="FILE", help=text)(function)
+    names = ("--durations-file", "--partition-model-file", "durations_file")
+    return click.option(*names, type=Path, metavar="FILE", help=text)(function)
 
 
-def with_durations_file(config: Config, path: Path | None) -> Config:
+def with_durations_file(config: Config, path: Path | None, suites: Iterable[str | None]) -> Config:
+    """Such a file is often downloaded, and that may fail without stopping the tests."""
     if not path:
         return config
-    if not path.is_file():
-        raise InputError(f"--durations-file names {path}, which is no file. Correct it.")
-    settings, key = config.settings, {"durations": str(path.absolute())}
-    suites = {name: replace(suite, **key) for name, suite in settings.suites.items()}
-    lanes = {name: replace(lane, **key) for name, lane in settings.lanes.items()}
-    defaults = replace(settings.defaults, **key)
-    return replace(
-        config, settings=replace(settings, defaults=defaults, suites=suites, lanes=lanes)
-    )
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is no file.")
+        for suite in suites:
+            read_durations(path, suite)
+    except InputError as error:
+        warn(f"{error} The parts are made without it, and `merge` will tell if they disagree.")
+        return config
+    return replace(config, durations=path.absolute())
+
+
+def labels_asked_for(typed: str | None, config: Config) -> Labels | None:
+    """By --labels, or else by the pull request that the workflow runs for."""
+    prefix = config.settings.workflow.label_prefix
+    if typed is not None:
+        names = re.findall(r"[^,\s]+", typed)
+        return Labels(frozenset(name.removeprefix(prefix or "") for name in names), typed=True)
+    if prefix is None or not (listed := os.environ.get(PR_LABELS_VARIABLE)):
+        return None
+    try:
+        names = msgspec.json.decode(listed, type=list[str] | None) or []
+    except msgspec.DecodeError as error:
+        raise InputError(f"{PR_LABELS_VARIABLE} must be a JSON list of names ({error}).") from error
+    own = (name.removeprefix(prefix) for name in names if name.startswith(prefix))
+    return Labels(frozenset(own), typed=False)
 
 
 def retry(function: F) -> F:
@@ -196,9 +219,20 @@ def device_ids(function: F) -> F:
 def suite_selection(function: F) -> F:
     return together(
         click.option(
-            "--device", "--backend", "backend", metavar="BACKEND", help="Such as cuda, amd or npu."
+            "--device",
+            "--backend",
+            "--hw",
+            "backend",
+            metavar="BACKEND",
+            help="Such as cuda, amd or npu.",
         ),
         click.option("--nightly", is_flag=True, help="The nightly files instead of the others."),
+        click.option("--with-nightly", is_flag=True, help="The nightly files as well."),
+        click.option(
+            "--labels",
+            metavar="A,B",
+            help="Only files with no label or one of these; `all` for any.",
+        ),
         click.option("--strict", is_flag=True, help="An unregistered test file is an error."),
     )(function)
 

@@ -17,10 +17,10 @@ def results_folder(root: Path, out: Path | None, run_id: str) -> Path:
     return out.absolute() if out else state_folder(root) / "runs" / run_id
 
 
-def publish(run: Run, root: Path, folder: Path, page: bool) -> None:
+def publish(run: Run, root: Path, folder: Path, page: bool, old_block: bool = False) -> None:
     """Every report of a run that was put together from others."""
     write_results(run, folder)
-    show_recap(run, stdout_screen(), root, folder)
+    show_recap(run, stdout_screen(), root, folder, old_block)
     summarise(run, folder)
     if page:
         write_page(run, folder)

@@ -159,7 +159,7 @@ def _drive(
     if driver.stopped:
         cause, text = driver.stopped
         run = replace(run, passed=False, reason=text, cause=cause, problems=())
-    publish(run, root, folder, page and not driver.signal)
+    publish(run, root, folder, page and not driver.signal, state.summary_block)
     remember(run, root)
     then(run, folder)
     if driver.signal:

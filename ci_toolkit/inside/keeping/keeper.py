@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 _MOST_STACKS = 32
+#: Files are stamped by a coarser clock than ours.
+_FILE_CLOCK_LAG = 0.02
 
 
 def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
@@ -31,6 +33,7 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
     wakeup = Wakeup()
     while (message := wire.receive(channel)) and message[0]:
         command, descriptors = message
+        began = time.time() - _FILE_CLOCK_LAG
         try:
             os.chdir(command["cwd"])
             pid = os.fork() if command["fork"] else _spawn(command, descriptors, inherited)
@@ -50,6 +53,8 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
                 _send_report(channel, report)
                 _wait_for_survivors(step, wakeup)
                 break
+            if command["artifacts"] and report["end"] != "stopped":
+                _save_artifacts(command, began, inherited)
         for descriptor in descriptors:
             os.close(descriptor)
         if not _send_report(channel, report):
@@ -105,6 +110,22 @@ def _dump_stacks(step: tree.Tree) -> None:
     for pid in sorted(step.members(), key=lambda pid: (pid != step.leader, pid))[:_MOST_STACKS]:
         tree.send(pid, STACK_SIGNAL)
         time.sleep(0.3 if pid == step.leader else 0.05)
+
+
+def _save_artifacts(command: dict[str, Any], began: float, inherited: dict[str, str]) -> None:
+    scratch, left_files = command["scratch"], False
+    with suppress(OSError):
+        left_files = bool(scratch and os.listdir(scratch))
+    if left_files or command["artifact_globs"]:
+        from ci_toolkit.inside.keeping import artifacts
+
+        artifacts.copy_matches(command["artifact_globs"], began, command["artifacts"])
+        if left_files:
+            env = {**inherited, **command["env"]}
+            secrets = [
+                env[name].strip() for name in command["secrets"] if env.get(name, "").strip()
+            ]
+            artifacts.move_dumps(scratch, command["artifacts"], secrets)
 
 
 def _wait_for_survivors(step: tree.Tree, wakeup: Wakeup) -> None:

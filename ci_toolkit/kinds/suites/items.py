@@ -15,6 +15,7 @@ from ci_toolkit.model.registration import Registration
 from ci_toolkit.model.result import Reason
 from ci_toolkit.registry import scan_files
 from ci_toolkit.registry.configured import backend_of, scan_configured, unmarked, with_durations
+from ci_toolkit.registry.labels import Labels
 from ci_toolkit.registry.select import in_suite, of_one_backend, select_suite, why_skipped
 
 
@@ -24,6 +25,8 @@ class Targets(Struct, frozen=True, kw_only=True):
     files: Sequence[str] = ()
     backend: str | None = None
     nightly: bool = False
+    with_nightly: bool = False
+    labels: Labels | None = None
     strict: bool = False
     #: Gives the backend for a file that nothing gives one.
     usual_backend: Callable[[], str] = lambda: "cuda"
@@ -39,6 +42,9 @@ class SuiteFiles(Struct, frozen=True):
     tests: dict[str, tuple[str, ...]] = {}
     #: How often each file is in `by_id`.
     times: int = 1
+    warnings: tuple[str, ...] = ()
+    #: Why no file is left, if the labels have left none.
+    why_none: str = ""
 
     def repeated(self, times: int) -> "SuiteFiles":
         copies = {f"{id}#{n + 1}": r for id, r in self.by_id.items() for n in range(times)}
@@ -68,6 +74,8 @@ class SuiteFiles(Struct, frozen=True):
 
 def find_files(config: Config, targets: Targets) -> SuiteFiles:
     notes: list[str] = []
+    if targets.nightly and targets.with_nightly:
+        raise InputError("give --nightly for the nightly files alone, or --with-nightly, not both.")
     named: dict[str, list[str]] = {}
     for path, _, test in (target.partition("::") for target in targets.files):
         named.setdefault(_relative(path, config.root), []).append(test)
@@ -84,6 +92,13 @@ def find_files(config: Config, targets: Targets) -> SuiteFiles:
             r for suite in suites for r in _of_suite(suite, everything, config, targets, notes)
         ]
     name = "+".join(dict.fromkeys(r.suite for r in picked if r.suite)) or "files"
+    warnings, why_none = [], ""
+    if (labels := targets.labels) and not named:
+        warnings, unlabelled = labels.check(everything), picked
+        picked = labels.select(picked)
+        why_none = "" if picked else labels.why_none(name, unlabelled)
+        if picked and (left_out := len(unlabelled) - len(picked)):
+            notes.append(f"{name}: left out {left_out} file(s) whose labels were not asked for")
     times_picked = Counter(r.file for r in picked)
     by_id = {r.file if times_picked[r.file] == 1 else f"{r.file}@{r.suite}": r for r in picked}
     ambiguous = {file for file, count in Counter(r.file for r in everything).items() if count > 1}
@@ -91,7 +106,7 @@ def find_files(config: Config, targets: Targets) -> SuiteFiles:
         r.file for r in picked if named and not r.spans and (targets.suites or targets.backend)
     }
     tests = {file: tuple(dict.fromkeys(own)) for file, own in named.items() if all(own)}
-    return SuiteFiles(name, by_id, ambiguous, tuple(notes), tests)
+    return SuiteFiles(name, by_id, ambiguous, tuple(notes), tests, 1, tuple(warnings), why_none)
 
 
 def _without_marker(
@@ -121,7 +136,9 @@ def _of_suite(
 ) -> list[Registration]:
     suite = config.settings.suite(name)
     nightly = targets.nightly or suite.nightly
-    selection = select_suite(everything, name, targets.backend or suite.backend, nightly)
+    selection = select_suite(
+        everything, name, targets.backend or suite.backend, nightly, targets.with_nightly
+    )
     if selection.left_out:
         kind = "that are not nightly" if nightly else "that run only with --nightly"
         notes.append(f"{name}: left out {selection.left_out} file(s) {kind}")

@@ -77,8 +77,10 @@ class SuiteJobs:
             commit=head_commit(self._host.root),
             if_all_skipped="fail" if any(b.suite.fail_on_unrun for b in builders) else "warn",
             quarantine=self._host.quarantine,
+            summary_block=any(suite.summary_block for suite in self._suites.values()),
+            why_empty=self._files.why_none,
             notes=(*self._files.notes, *notes),
-            warnings=(*self._host.pools.warnings, *_tight_limits(jobs)),
+            warnings=(*self._files.warnings, *self._host.pools.warnings, *_tight_limits(jobs)),
         )
 
     def _pools(self, items: Sequence[Item]) -> tuple[Pool, ...]:
@@ -184,19 +186,21 @@ class _JobBuilder:
         )
 
     def setup(self) -> list[Job]:
-        def job(command: str) -> Job:
-            step = Step(
-                name="setup",
-                argv=("sh", "-c", command),
-                cwd=self._cwd,
-                env=self._deviceless,
-                timeout=self.suite.setup_timeout,
-                pool="cpu",
-            )
-            return Job(id=f"setup: {command}", est_time=0, steps=(step,), locks=("setup",))
+        def job(step: Step) -> Job:
+            return Job(id=f"{step.name}: {step.shown}", est_time=0, steps=(step,), locks=("setup",))
 
+        setup = [self._shell("setup", line, self._deviceless) for line in self.suite.setup]
+        warmup = [self._shell("warmup", line, self._env) for line in self.suite.warmup]
+        if pool := self.pool:
+            warmup = [replace(step, pool=pool.name, width=len(pool.devices)) for step in warmup]
         images = [self._container.image_job()] if self._container else []
-        return [*map(job, self.suite.setup), *images]
+        return [*map(job, setup), *images, *map(job, warmup)]
+
+    def _shell(self, name: str, line: str, env: dict[str, str]) -> Step:
+        argv, limit = ("sh", "-c", line, name), self.suite.setup_timeout
+        return Step(
+            name=name, argv=argv, cwd=self._cwd, env=env, timeout=limit, pool="cpu", shown=line
+        )
 
     def _container_runner(self, backend: str, host: Host) -> "ContainerRunner | None":
         suite = self.suite
@@ -206,6 +210,11 @@ class _JobBuilder:
 
         container = named("container", suite.container, host.containers)
         self.suite = replace(suite, secrets=(*suite.secrets, *container.secrets))
+        if suite.artifacts:
+            host.pools.warnings.append(
+                f"suite {self.name} runs in containers, so `artifacts` finds nothing. "
+                "Write to CI_ARTIFACT_DIR."
+            )
         if suite.preload:
             host.pools.warnings.append(f"suite {self.name} runs in containers, so files run cold.")
         on_cpu = not self.pool and (suite.allow_cpu or backend == "cpu")
@@ -233,6 +242,10 @@ class _JobBuilder:
             fail_on_unrun=suite.fail_on_unrun,
             named_tests=tuple(f"{job.file}::{test}" for test in asked.tests),
             interactive=self._host.interactive,
+            artifacts=suite.artifacts,
+            after_each=tuple(
+                self._shell("after_each", line, self._env) for line in suite.after_each
+            ),
         )
         arguments = (*suite.args, *asked.arguments)
         if container:

@@ -17,7 +17,9 @@ from ci_toolkit.services.github import MATRIX_LIMIT
 _NUMBER = r"(\d{1,9}(?:\.\d+)?)"
 
 
-def seconds_in(text: str) -> float:
+def seconds_in(text: str | float) -> float:
+    if not isinstance(text, str):
+        return text
     found = re.fullmatch(rf"(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s?)?", text.strip())
     hours, minutes, rest = map(float, found.groups("0")) if found else (0, 0, 0)
     seconds = 3600 * hours + 60 * minutes + rest

@@ -49,6 +49,11 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
     pass_descriptor: int = 0
     #: The step reads our standard input, which comes as the last descriptor.
     interactive: bool = False
+    #: A folder that gets the crash dumps in `scratch`, and the new files that match the globs.
+    artifacts: str | None = None
+    artifact_globs: Sequence[str] = ()
+    #: The names of the variables whose values are blanked out in a dump.
+    secrets: Sequence[str] = ()
 
 
 class Ending(msgspec.Struct, frozen=True):

@@ -23,7 +23,7 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside import STACK_SIGNAL
 from ci_toolkit.inside.probing import record
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.model.job import HELD_DEVICES_VARIABLE, Device
+from ci_toolkit.model.job import ARTIFACTS_VARIABLE, HELD_DEVICES_VARIABLE, Device
 from ci_toolkit.repo.paths import state_folder
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.services.containers import engine, owners, preflight
@@ -87,12 +87,16 @@ def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
             exchange = Path(private.name, "out")
             exchange.mkdir()
             exchange.chmod(0o777)
+            (exchange / "artifacts").mkdir()
+            (exchange / "artifacts").chmod(0o777)
             mounts = (*spec.container.mounts, f"{exchange}:{EXCHANGE}")
             spec = replace(spec, container=replace(spec.container, mounts=mounts))
             watch = _Watch(api, engine.create(api, spec, name, os.environ, labels))
             status = watch.run(stops)
             _bring_back(exchange / "probe", probe_file)
             _bring_back(exchange / "probe.xml", Path(f"{probe_file}.xml"))
+            if ARTIFACTS_VARIABLE in spec.container.env:
+                _bring_back_all(exchange / "artifacts", Path(os.environ[ARTIFACTS_VARIABLE]))
             _explain(status, watch.out_of_memory, exchange, spec)
     return status
 
@@ -152,6 +156,15 @@ def _bring_back(source: Path, target: Path) -> None:
     if source.is_file() and not source.is_symlink():
         with writing(target), source.open("rb") as original, target.open("ab") as copy:
             shutil.copyfileobj(original, copy)
+
+
+def _bring_back_all(source: Path, target: Path) -> None:
+    for folder, _, names in () if source.is_symlink() else os.walk(source):
+        below = target / os.path.relpath(folder, source)
+        with suppress(OSError, HostError):  # The container's user may have kept a file to itself.
+            below.mkdir(exist_ok=True)
+            for name in names:
+                _bring_back(Path(folder, name), below / name)
 
 
 def _explain(status: int, out_of_memory: bool, exchange: Path, spec: Spec) -> None:

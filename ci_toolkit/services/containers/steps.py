@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from string import Template
 
 from msgspec.structs import replace
 
@@ -14,7 +15,15 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.job import Device, Evidence, Job, Pool, Step, helper_command
+from ci_toolkit.model.job import (
+    ARTIFACTS_VARIABLE,
+    Device,
+    Evidence,
+    Job,
+    Pool,
+    Step,
+    helper_command,
+)
 from ci_toolkit.services.containers.spec import ENTRY, EXCHANGE, PACKAGE, Spec, shipped
 
 _HELPER = "ci_toolkit.services.containers.helper"
@@ -76,6 +85,8 @@ class ContainerRunner:
         if step.evidence is Evidence.PROBE:
             mounts.append(f"{Path(ci_toolkit.__file__).parent}:{PACKAGE}:ro")
             env[PROBE_VARIABLE] = f"{EXCHANGE}/probe"
+        if step.artifacts is not None:
+            env[ARTIFACTS_VARIABLE] = f"{EXCHANGE}/artifacts"
         partial = self._pool and step.width != self._pool.on_host
         carried = vendor_of(container.backend or "").carried if partial else ()
         spec = Spec(
@@ -124,15 +135,22 @@ def _without_accelerator(container: Container) -> Container:
     return replace(container, env=env, mounts=mounts, lock_file="", **nothing)
 
 
+def _expanded(text: str) -> str:
+    """A workflow sets a variable that nobody has defined to nothing, so that counts as unset."""
+    return Template(text).safe_substitute(
+        {name: value for name, value in os.environ.items() if value}
+    )
+
+
 def _resolved(name: str, container: Container, root: Path) -> Container:
     def mount(text: str) -> str:
-        host, *rest = os.path.expanduser(os.path.expandvars(text)).split(":")
+        host, *rest = os.path.expanduser(_expanded(text)).split(":")
         host = os.path.normpath(root / host)
         return ":".join([host, *(rest or [host])])
 
     if ":" in str(root):
         raise InputError(f"Docker cannot mount {root}, as its path has a colon. Move the checkout.")
-    image = container.image and os.path.expandvars(container.image)
+    image = container.image and _expanded(container.image)
     dockerfile = container.dockerfile
     if dockerfile and dockerfile.startswith(SHIPPED):
         dockerfile = None if image else str(shipped(dockerfile.removeprefix(SHIPPED)))

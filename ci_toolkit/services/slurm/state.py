@@ -64,6 +64,7 @@ class State(msgspec.Struct, kw_only=True, dict=True):
     tries: dict[str, list[Submission]] = {}
     rounds: int = 0
     if_all_skipped: IfAllSkipped = "warn"
+    summary_block: bool = False
 
     @property
     def job_name(self) -> str:
@@ -123,6 +124,7 @@ def new_state(
         command=(sys.executable, "-P", "-m", "ci_toolkit", *arguments),
         tries={part: [] for part in chunks},
         if_all_skipped=work.if_all_skipped,
+        summary_block=work.summary_block,
     )
 
 

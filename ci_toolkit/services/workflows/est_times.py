@@ -6,6 +6,7 @@ from ci_toolkit.services.workflows.render import Table, around, labels
 FILE = ".github/workflows/ci-toolkit-est-times.yml"
 _BRANCH = "ci-toolkit/est-times"
 _PROPOSE = f"""\
+git ls-files -z --others --exclude-standard -- '*durations*' | xargs -0 -r git add --intent-to-add
 git diff --quiet && exit 0
 git config user.name 'github-actions[bot]'
 git config user.email 'github-actions[bot]@users.noreply.github.com'
@@ -22,7 +23,7 @@ fi
 
 def est_times_workflow(workflow: Workflow) -> Table:
     env = {"GH_TOKEN": "${{ github.token }}"}
-    update = 'exec invoke update-est-times --markdown "$RUNNER_TEMP/body.md"'
+    update = 'exec ci-toolkit update-est-times --markdown "$RUNNER_TEMP/body.md"'
     job = {
         "runs-on": labels(workflow.runs_on),
         "timeout-minutes": 60,

@@ -1,14 +1,16 @@
-"""The workflow that runs the suites, lanes and pipelines."""
+"""The workflow that runs the suites, lanes, pipelines and cloud jobs."""
 
 import math
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
 
-from ci_toolkit.model.config import Lane, Runnable, Settings, Suite, Workflow, task_name
-from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.model.config import Cloud, Lane, Settings, Suite, Workflow, task_name
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
 from ci_toolkit.services.github import MATRIX_LIMIT
+from ci_toolkit.services.workflows import gate
+from ci_toolkit.services.workflows.entries import Entry, earlier_stages
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
     DOWNLOAD,
@@ -17,210 +19,243 @@ from ci_toolkit.services.workflows.render import (
     Table,
     around,
     as_yaml,
+    expression,
     labels,
     text,
 )
 
 OUT = "ci-results"
-_GITHUB_HOSTED = re.compile(r"(ubuntu|windows|macos)-")
-_NOT_A_FORK = (
-    "(github.event_name != 'pull_request' || "
-    "github.event.pull_request.head.repo.full_name == github.repository)"
-)
-_HAS_A_DIFF = "(github.event_name == 'push' || github.event_name == 'pull_request')"
+_IS_A_PULL_REQUEST = "github.event_name == 'pull_request'"
+_PR_LABELS = expression(_IS_A_PULL_REQUEST, "toJSON(github.event.pull_request.labels.*.name) || ''")
+_ATTEMPT = expression("github.run_attempt")
 #: The checkout is cleaned for each job, but a self-hosted runner keeps its tool cache.
 _HISTORY = "${{ runner.tool_cache }}/ci-toolkit/${{ github.repository }}/history.sqlite"
+#: Every runner has these already.
+_RUNNERS_OWN = re.compile(r"HOME|PWD|USER|PATH|TMPDIR|(RUNNER|GITHUB|XDG)_\w+")
 _DEFAULT_MINUTES = 360
 _SPARE_MINUTES = 15
 
 
-class _Entry(NamedTuple):
-    command: str
-    name: str
-    settings: Runnable
-
-    @property
-    def id(self) -> str:
-        kind = "suite" if self.command == "run" else self.command
-        return f"{kind}-{re.sub('[^A-Za-z0-9-]', '_', task_name(self.name))}"
-
-
-def tests_workflow(settings: Settings, registered: Sequence[str], commands: Sequence[str]) -> Table:
-    """`commands` are the names that nox and invoke already give to our own commands."""
-    workflow = settings.workflow
-    entries = list(_entries(settings, registered))
-    if not entries:
-        raise InputError(
-            "there is nothing for a workflow to run. Name suites in [workflow] suites."
-        )
-    if len({entry.id for entry in entries}) < len(entries):
-        raise InputError(
-            "two names differ only in punctuation, so their jobs would clash. Rename one."
-        )
-    jobs = (
-        {"changes": _changes(entries, workflow)} if any(e.settings.paths for e in entries) else {}
-    )
-    taken = set(commands)
+def tests_workflow(
+    settings: Settings,
+    entries: Sequence[Entry],
+    commands: Collection[str],
+    front_ends: Collection[str],
+) -> Table:
+    """`commands` have their names in nox and invoke already. `front_ends` are those set up."""
+    workflow, earlier = settings.workflow, earlier_stages(entries)
+    jobs_of = {entry.id: _job_ids(entry) for entry in entries}
+    filtered = [entry for entry in entries if entry.settings.paths]
+    jobs = {gate.CHANGES: _changes(filtered, workflow)} if filtered else {}
+    owners: dict[str, object] = dict.fromkeys(commands)
     for entry in entries:
-        jobs |= _jobs(entry, settings, _command(entry, task_name(entry.name) in taken))
-        taken.add(task_name(entry.name))
-    triggers: Table = {
-        "push": workflow.branches and {"branches": list(workflow.branches)},
-        "pull_request": {} if workflow.pull_requests else (),
-        "schedule": workflow.schedule and [{"cron": when} for when in workflow.schedule],
-        "workflow_dispatch": {},
-    }
+        has_session = owners.setdefault(task_name(entry.name), entry[:2]) == entry[:2]
+        awaited = [job for other in earlier[entry.id] for job in jobs_of[other.id]]
+        jobs |= _jobs(entry, settings, _command(entry, front_ends if has_session else ()), awaited)
+    jobs[gate.NAME] = gate.required_check(entries, jobs_of, workflow)
+    # A push runs everything, so the one that replaces a waiting push also tests its changes.
     keys = ("workflow", "event_name", "event.pull_request.number || github.ref")
-    group = "-".join(f"${{{{ github.{key} }}}}" for key in keys)
+    group = "-".join(expression(f"github.{key}") for key in keys)
     return {
         "name": workflow.name,
-        "on": {event: details for event, details in triggers.items() if details != ()},
+        "on": _triggers(workflow, entries),
         "permissions": {"contents": "read"},
-        "concurrency": {"group": group, "cancel-in-progress": True},
+        "concurrency": {"group": group, "cancel-in-progress": expression(_IS_A_PULL_REQUEST)},
         "jobs": jobs,
     }
 
 
-def _entries(settings: Settings, registered: Sequence[str]) -> Iterator[_Entry]:
-    workflow = settings.workflow
-    suites = {name: settings.suite(name) for name in registered}
-    lanes = {name: lane for name, lane in settings.lanes.items() if not lane.template}
-    kinds: list[tuple[str, Sequence[str] | None, Mapping[str, Runnable]]] = [
-        ("run", workflow.suites, suites),
-        ("lane", workflow.lanes, lanes),
-        ("pipeline", workflow.pipelines, settings.pipelines),
-    ]
-    for command, chosen, known in kinds:
-        for name in known if chosen is None else chosen:
-            yield _Entry(command, name, named(command.replace("run", "suite"), name, known))
+def _triggers(workflow: Workflow, entries: Sequence[Entry]) -> Table:
+    by_label = workflow.label_prefix is not None or any(e.settings.pr_label for e in entries)
+    types = {"types": ["opened", "synchronize", "reopened", "labeled"]} if by_label else {}
+    triggers: Table = {
+        "push": workflow.branches and {"branches": list(workflow.branches)},
+        "pull_request": types if workflow.pull_requests else (),
+        "merge_group": {} if workflow.merge_queue else (),
+        "schedule": workflow.schedule and [{"cron": when} for when in workflow.schedule],
+        "workflow_dispatch": {},
+    }
+    return {event: details for event, details in triggers.items() if details != ()}
 
 
-def _command(entry: _Entry, name_is_taken: bool) -> str:
+def _command(entry: Entry, front_ends: Collection[str]) -> str:
     # exec, because a cancelled job's signal reaches only the step's first process.
-    task = task_name(entry.name)
-    if name_is_taken or task.startswith("-"):
-        return text(shlex.join(["exec", "ci-toolkit", entry.command, entry.name]))
-    return (
-        f"exec invoke {task}"
-        if entry.command == "lane"
-        else f"exec nox -s {task.replace('-', '_')} --"
-    )
+    task, program = task_name(entry.name), "invoke" if entry.command == "lane" else "nox"
+    if program not in front_ends or task.startswith("-"):
+        words = ["ci-toolkit", entry.command, entry.name]
+    else:
+        words = (
+            ["invoke", task] if program == "invoke" else ["nox", "-s", task.replace("-", "_"), "--"]
+        )
+    return text(shlex.join(["exec", *words, *entry.flags]))
 
 
-def _changes(entries: Sequence[_Entry], workflow: Workflow) -> Table:
-    filters = {e.id: [*e.settings.paths, workflow.file] for e in entries if e.settings.paths}
+def _changes(entries: Sequence[Entry], workflow: Workflow) -> Table:
+    filters = {entry.id: [*entry.settings.paths, workflow.file] for entry in entries}
     filtering = {"id": "filter", **PATHS_FILTER, "with": {"filters": text(as_yaml(filters))}}
     return {
         "name": "check-changes",
         "runs-on": "ubuntu-latest",
         "timeout-minutes": 10,
         "permissions": {"contents": "read", "pull-requests": "read"},
-        # With no diff to look at, the step is skipped and everything runs.
-        "outputs": {id: f"${{{{ steps.filter.outputs.{id} != 'false' }}}}" for id in filters},
-        "steps": [CHECKOUT, {"if": _HAS_A_DIFF, **filtering}],
+        # On other events the step is skipped, and everything runs.
+        "outputs": {id: expression(f"steps.filter.outputs.{id} != 'false'") for id in filters},
+        "steps": [CHECKOUT, {"if": _IS_A_PULL_REQUEST, **filtering}],
     }
 
 
-def _jobs(entry: _Entry, settings: Settings, command: str) -> Table:
-    own, workflow = entry.settings, settings.workflow
-    # If the filter itself fails, run: a skipped job would count as a passed check.
-    conditions = [f"needs.changes.outputs.{entry.id} != 'false'"] if own.paths else []
-    if not all(map(_GITHUB_HOSTED.match, own.runs_on)):
-        conditions.append(_NOT_A_FORK)
-    gate: Table = {"needs": ["changes"]} if own.paths else {}
-    if conditions:
-        gate["if"] = f"${{{{ {' && '.join(['!cancelled()', *conditions])} }}}}"
-    parts = own.parts if isinstance(own, Suite | Lane) else None
+def _parts(entry: Entry) -> tuple[int, str | None]:
+    """The number of parts, and the target time, which wins."""
+    own = entry.settings
     target = own.target_time if isinstance(own, Suite) else None
-    if (parts or 1) > MATRIX_LIMIT:
+    count = 1 if isinstance(own, Cloud) else getattr(own, "parts", None) or 1
+    if count > MATRIX_LIMIT:
         raise InputError(
             f"{entry.name}: a matrix holds {MATRIX_LIMIT} jobs at most. Lower `parts`."
         )
-    split = bool(target) or (parts or 1) > 1
-    flags = " --part ${{ matrix.part }}" if split else ""
-    artifact = f"{entry.id}.${{{{ strategy.job-index }}}}" if split else entry.id
+    return count, f"{target:.10g}" if isinstance(target, int | float) else target
+
+
+def _job_ids(entry: Entry) -> list[str]:
+    count, target = _parts(entry)
+    planner = [f"plan-{entry.id}"] if target else []
+    return [*planner, entry.id, *([f"merge-{entry.id}"] if target or count > 1 else [])]
+
+
+def _jobs(entry: Entry, settings: Settings, command: str, awaited: Sequence[str]) -> Table:
+    own, workflow = entry.settings, settings.workflow
+    count, target = _parts(entry)
+    split = bool(target) or count > 1
+    needs = [*([gate.CHANGES] if own.paths else []), *awaited]
+    conditions = [
+        *gate.due(entry),
+        *gate.allowed(entry, workflow, split),
+        *map(gate.not_failed, awaited),
+    ]
+    # Without !cancelled(), GitHub would also skip it after a stage that was not due.
+    start: Table = {"needs": needs} if needs else {}
+    start |= {"if": expression("!cancelled()", *conditions)} if conditions else {}
+    part = expression("matrix.part")
+    run = {
+        "name": "Run",
+        "run": f"{command}{f' --part {part}' if split else ''} --out {OUT}",
+        "env": _environment(entry, settings),
+    }
+    upload = _upload_of_part(entry) if split else [_upload(entry.id)]
+    steps = around(workflow, run, *upload, *own.after, *workflow.after, before=own.before)
     job = {
-        "name": text(entry.name) + (" (${{ matrix.part }})" if split else ""),
-        **gate,
-        "runs-on": labels(own.runs_on),
-        "timeout-minutes": own.timeout_minutes or _minutes(own),
-        "steps": around(
-            workflow,
-            {
-                "name": "Run",
-                "run": f"{command}{flags} --out {OUT}",
-                "env": _environment(own, settings),
-            },
-            _upload(artifact),
-            *workflow.after,
-        ),
+        "name": _title(entry, *([part] if split else [])),
+        **start,
+        "runs-on": labels(entry.runs_on),
+        "timeout-minutes": own.timeout_minutes or _minutes(entry),
     }
     if not split:
-        return {entry.id: job}
-    steps, jobs = job.pop("steps"), {}
-    matrix: object = {"part": [f"{n + 1}/{parts}" for n in range(parts or 1)]}
+        return {entry.id: job | {"steps": steps}}
+    jobs: Table = {}
+    matrix: object = {"part": [f"{n + 1}/{count}" for n in range(count)]}
     if target:
         planner = f"plan-{entry.id}"
-        jobs[planner] = _plan(entry, target, workflow, gate)
-        job.pop("if", None)
-        job["needs"] = [planner]
-        matrix = f"${{{{ fromJSON(needs.{planner}.outputs.matrix) }}}}"
-    jobs[entry.id] = job | {"strategy": {"fail-fast": False, "matrix": matrix}, "steps": steps}
-    return jobs | {f"merge-{entry.id}": _merge(entry, workflow, conditions)}
+        jobs[planner] = _plan(entry, target, workflow, start)
+        job |= {
+            "needs": [planner],
+            "if": expression("!cancelled()", f"needs.{planner}.result == 'success'"),
+        }
+        matrix = expression(f"fromJSON(needs.{planner}.outputs.matrix)")
+    limit = {"max-parallel": own.max_parallel} if own.max_parallel else {}
+    jobs[entry.id] = job | {
+        "strategy": {"fail-fast": False, **limit, "matrix": matrix},
+        "steps": steps,
+    }
+    return jobs | {f"merge-{entry.id}": _merge(entry, workflow, needs, conditions)}
 
 
-def _plan(entry: _Entry, target: str, workflow: Workflow, gate: Table) -> Table:
-    words = ["ci-toolkit", "plan", entry.name, "--target-time", target, "--github-output"]
+def _title(entry: Entry, *details: str) -> str:
+    inside = ", ".join([*entry.variant, *details])
+    return text(entry.name) + (f" ({inside})" if inside else "")
+
+
+def _plan(entry: Entry, target: str, workflow: Workflow, start: Table) -> Table:
+    words = [
+        "ci-toolkit",
+        "plan",
+        entry.name,
+        *entry.flags,
+        "--target-time",
+        target,
+        "--github-output",
+    ]
+    env = {"env": {PR_LABELS_VARIABLE: _PR_LABELS}} if workflow.label_prefix is not None else {}
     return {
-        "name": f"plan {text(entry.name)}",
-        **gate,
+        "name": f"plan {_title(entry)}",
+        **start,
         "runs-on": labels(workflow.runs_on),
         "timeout-minutes": _SPARE_MINUTES,
-        "outputs": {"matrix": "${{ steps.plan.outputs.matrix }}"},
-        "steps": around(workflow, {"id": "plan", "run": text(shlex.join(words))}),
+        "outputs": {"matrix": expression("steps.plan.outputs.matrix")},
+        "steps": around(workflow, {"id": "plan", "run": text(shlex.join(words)), **env}),
     }
 
 
-def _merge(entry: _Entry, workflow: Workflow, conditions: list[str]) -> Table:
+def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[str]) -> Table:
+    # This takes the parts of every attempt, of which `merge` keeps the latest.
     download = {"pattern": f"{entry.id}.*", "path": "ci-parts"}
     return {
-        "name": f"merge {text(entry.name)}",
-        "needs": [*(["changes"] if entry.settings.paths else []), entry.id],
+        "name": f"merge {_title(entry)}",
+        "needs": [*needs, entry.id],
         # Always, so that a part that never ran is a failure here and not a skipped check.
-        "if": f"${{{{ {' && '.join(['always()', *conditions])} }}}}",
+        "if": expression("always()", *conditions),
         "runs-on": labels(workflow.runs_on),
         "timeout-minutes": _SPARE_MINUTES,
         "steps": around(
             workflow,
             {**DOWNLOAD, "with": download},
             {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}"},
-            _upload(entry.id),
+            _upload(f"merged.{entry.id}"),
         ),
     }
 
 
+def _upload_of_part(entry: Entry) -> list[Table]:
+    """An artifact's name cannot hold the slash of 1/2."""
+    naming = {
+        "id": "part",
+        "if": "always()",
+        "run": 'echo "number=${PART%/*}" >>"$GITHUB_OUTPUT"',
+        "env": {"PART": expression("matrix.part")},
+    }
+    return [naming, _upload(f"{entry.id}.{expression('steps.part.outputs.number')}")]
+
+
 def _upload(name: str) -> Table:
-    details = {"name": name, "path": OUT, "overwrite": True}
-    return {"if": "always()", **UPLOAD, "with": details}
+    return {"if": "always()", **UPLOAD, "with": {"name": f"{name}.{_ATTEMPT}", "path": OUT}}
 
 
-def _environment(own: Runnable, settings: Settings) -> dict[str, str]:
+def _environment(entry: Entry, settings: Settings) -> dict[str, str]:
+    own = entry.settings
     container = settings.containers.get(getattr(own, "container", None) or "")
-    secrets = [
-        name
-        for name in (*own.secrets, *(container.secrets if container else ()))
-        if name not in own.env
-    ]
+    given = getattr(own, "env", {})
+    secrets = [*own.secrets, *(container.secrets if container else ())]
+    secrets += ["QDC_API_KEY"] if isinstance(own, Cloud) and own.provider == "qdc" else []
     if odd := [name for name in secrets if not re.fullmatch(r"[A-Za-z_]\w*", name, re.A)]:
         raise InputError(f"{odd[0]!r} cannot be the name of a GitHub secret. Correct `secrets`.")
+    texts = [container.image, *container.mounts, *container.caches] if container else []
+    if isinstance(own, Lane) and own.locked:
+        texts += [own.locked.index, *own.locked.extra_indexes]
+    mentioned = re.findall(r"\$\{?([A-Za-z_]\w*)", " ".join(filter(None, texts)), re.A)
     label = next(
-        (label for label in reversed(own.runs_on) if label != "self-hosted"), "self-hosted"
+        (label for label in reversed(entry.runs_on) if label != "self-hosted"), "self-hosted"
     )
-    ours = {"CI_RUNNER_LABEL": label, "CI_TOOLKIT_HISTORY": _HISTORY}
-    return ours | {name: f"${{{{ secrets.{name} }}}}" for name in secrets}
+    env = {"CI_RUNNER_LABEL": label, "CI_TOOLKIT_HISTORY": _HISTORY}
+    if entry.command == "run" and settings.workflow.label_prefix is not None:
+        env[PR_LABELS_VARIABLE] = _PR_LABELS
+    for name in (
+        name for name in mentioned if not _RUNNERS_OWN.fullmatch(name) and name not in given
+    ):
+        env[name] = expression(f"secrets.{name} || vars.{name}")
+    return env | {name: expression(f"secrets.{name}") for name in secrets if name not in given}
 
 
-def _minutes(own: Runnable) -> int:
+def _minutes(entry: Entry) -> int:
+    own = entry.settings
     return (
         math.ceil(own.timeout / 60) + _SPARE_MINUTES if isinstance(own, Lane) else _DEFAULT_MINUTES
     )

@@ -291,13 +291,20 @@ def test_shell_opens_in_the_same_surroundings(repo, tpu):
 
 def test_a_suite_runs_each_file_in_a_container_under_the_probe(repo, tpu):
     tpu()
-    repo.register("test/good.py", "def test_a(): assert os.getcwd() == '/workspace'", backend="tpu")
+    repo.register(
+        "test/good.py",
+        "def test_a(): mark(os.environ['CI_ARTIFACT_DIR'] + '/cwd', os.getcwd())",
+        backend="tpu",
+    )
     repo.register(
         "test/bad.py",
         "import pytest\ndef test_a(): assert 0\npytest.main([__file__])",
         backend="tpu",
     )
     results = repo.run("s", "--container", "tpu", "--continue-on-error", status=1)
+    assert [(repo / "out" / path).read_text() for path in results["test/good.py"]["artifacts"]] == [
+        "/workspace"
+    ]
     assert (
         "dropped" in results["test/bad.py"]["reason"]
         and results["test/good.py"]["status"] == "passed"

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.harness import PROJECT, need
+from tests.harness import NOXFILE, PROJECT, TASKS, need
 
 CONFIG = """
 [suites.runtime-1gpu]
@@ -27,21 +27,29 @@ after = [{ if = "failure()", run = "nvidia-smi" }]
 
 def linted(repo, name):
     need(shutil.which("actionlint"), "actionlint")
-    repo.write(".github/actionlint.yaml", "self-hosted-runner:\n  labels: [h100, tpu-ci]")
+    repo.write(
+        ".github/actionlint.yaml",
+        "self-hosted-runner:\n  labels: [h100, tpu-ci, cuda-box, amd-box]",
+    )
     done = subprocess.run(["actionlint"], cwd=repo.root, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     return yaml.safe_load((repo / ".github/workflows" / name).read_text())
 
 
+def ours(step):
+    return step.get("name") == "Install ci-toolkit" or step.get("id") == "part"
+
+
 def commands(job):
-    return [step["run"] for step in job["steps"] if "run" in step]
+    return [step["run"] for step in job["steps"] if "run" in step and not ours(step)]
 
 
 def test_marins_workflow(repo):
     shutil.copy(PROJECT / "examples/marin/ci.toml", repo.root)
+    repo.write("tasks.py", TASKS)
     repo.cli("workflow")
     workflow = linted(repo, "levanter-tests.yaml")
-    changes, *hosted, tpu = workflow["jobs"].values()
+    changes, *hosted, tpu, _ = workflow["jobs"].values()
     assert workflow["on"]["push"] == {"branches": ["main"]} and "pull_request" in workflow["on"]
     assert workflow["concurrency"]["cancel-in-progress"] and workflow["permissions"] == {
         "contents": "read"
@@ -69,12 +77,17 @@ def test_marins_workflow(repo):
         run["run"] == "exec invoke tpu-tests --out ci-results"
         and run["env"]["HF_TOKEN"] == "${{ secrets.HF_TOKEN }}"
     )
+    assert run["env"]["IMAGE_REGISTRY"] == "${{ secrets.IMAGE_REGISTRY || vars.IMAGE_REGISTRY }}"
+    assert {"TORCH_CPU_INDEX", "PUBLIC_INDEX"} <= set(hosted[3]["steps"][-2]["env"])
+    assert tpu["steps"][-3]["env"] == {"SOURCE": "${{ vars.CI_TOOLKIT_SOURCE }}"}
     assert (upload["if"], upload["with"]["path"]) == ("always()", "ci-results")
 
 
 @pytest.fixture
 def configured(repo):
     repo.write("ci.toml", CONFIG)
+    repo.write("noxfile.py", NOXFILE)
+    repo.write("tasks.py", TASKS)
     repo.register("a.py", suite="runtime-1gpu")
     repo.register("b.py", suite="night", more=", nightly=True")
     repo.register("c.py", suite="odd ${{ secrets.X }}; rm")
@@ -117,3 +130,49 @@ def test_the_weekly_job_updates_estimates_and_opens_a_pull_request(configured):
     configured.cli("workflow", "--est-times")
     (job,) = linted(configured, "ci-toolkit-est-times.yml")["jobs"].values()
     assert "update-est-times" in commands(job)[1] and "gh pr create" in commands(job)[2]
+
+
+def test_each_backend_and_kind_of_file_gets_its_job_and_a_cloud_job_only_if_listed(repo):
+    repo.register("a.py", backend="cuda")
+    repo.register("b.py", backend="cuda", more=", nightly=True")
+    repo.register("c.py", backend="amd", more=", nightly=True")
+    config = "[suites.s]\nruns_on = ['{backend}-box']\n[pipelines.p]\nparts = 3\nmax_parallel = 2\n[cloud.phone]\nneeds = ['p']\n"
+    repo.write("ci.toml", config)
+    assert "2 job(s), such as s, belong to the schedule" in repo.cli("workflow")
+    jobs = linted(repo, "ci-toolkit.yml")["jobs"]
+    suites = {
+        id: (job["runs-on"], commands(job)[0], "schedule" in job["if"])
+        for id, job in jobs.items()
+        if id.startswith("suite")
+    }
+    assert suites == {
+        "suite-s-amd": (
+            "amd-box",
+            "exec ci-toolkit run s --device amd --nightly --out ci-results",
+            True,
+        ),
+        "suite-s-cuda": ("cuda-box", "exec ci-toolkit run s --device cuda --out ci-results", False),
+        "suite-s-cuda-nightly": (
+            "cuda-box",
+            "exec ci-toolkit run s --device cuda --nightly --out ci-results",
+            True,
+        ),
+    }
+    assert jobs["pipeline-p"]["strategy"]["max-parallel"] == 2 and "cloud-phone" not in jobs
+    repo.write("ci.toml", config + "[workflow]\ncloud = ['phone']")
+    repo.cli("workflow")
+    jobs = linted(repo, "ci-toolkit.yml")["jobs"]
+    assert (
+        "head.repo" in jobs["cloud-phone"]["if"]
+        and "QDC_API_KEY" in jobs["cloud-phone"]["steps"][-2]["env"]
+    )
+    assert set(jobs["ci-passed"]["needs"]) == jobs.keys() - {"ci-passed"}
+
+
+@pytest.mark.parametrize(
+    ("needs", "words"),
+    [("b", "Remove one of these from `needs`"), ("aa", "which has no job in the workflow")],
+)
+def test_a_wrong_stage_is_refused(repo, needs, words):
+    repo.write("ci.toml", f"[lanes.a]\nneeds = ['{needs}']\n[lanes.b]\nneeds = ['a']")
+    assert words in repo.cli("workflow", status=2)

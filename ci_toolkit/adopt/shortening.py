@@ -1,0 +1,47 @@
+"""Says a long list of files in a few paths. Pure."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from ci_toolkit.repo.globs import literally
+
+_FEW_PATHS, _MOST_PATHS = 12, 44
+
+
+def covering_paths(files: Collection[str], everything: Collection[str]) -> list[str]:
+    """The files, with folders in place of some until the list is short.
+
+    Those folders are taken that add the fewest other tests. That costs time, and never safety.
+    """
+    paths, others = set(files), set(everything) - set(files)
+    while len(paths) > _FEW_PATHS:
+        saved = Counter(folder for path in paths for folder in _folders_above(path))
+        added = Counter(folder for file in others for folder in _folders_above(file))
+        useful = [folder for folder, count in saved.items() if count > 1]
+        if not useful:
+            return sorted(map(literally, files)) if len(files) <= _MOST_PATHS else ["**"]
+        best = min(
+            useful,
+            key=lambda f: (added[f] / (saved[f] - 1), -len(f), f),
+        )
+        if len(paths) <= _MOST_PATHS and added[best] > saved[best]:
+            break
+        paths = {path for path in paths if not path.startswith(f"{best}/")} | {best}
+        others = {file for file in others if not file.startswith(f"{best}/")}
+    return sorted(literally(path) if path in files else f"{literally(path)}/" for path in paths)
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def areas_of(files: Collection[str]) -> list[str]:
+    """For each top-level folder that has some of the files, the deepest one that holds them all."""
+    by_top: dict[str, list[str]] = {}
+    for file in files:
+        by_top.setdefault(file.partition("/")[0] if "/" in file else "", []).append(
+            os.path.dirname(file)
+        )
+    return ["."] if "" in by_top else sorted(map(os.path.commonpath, by_top.values()))

@@ -1,0 +1,39 @@
+"""An attempt's folder for artifacts. Paths are text here, since most folders stay empty."""
+
+import os
+import shutil
+from pathlib import Path
+
+from ci_toolkit.inside import DUMP_FOLDER
+from ci_toolkit.repo.writing import writing
+
+#: The results name no more files than this for one attempt. The others are in the same folder.
+_MOST_LISTED = 100
+
+
+class ArtifactFolder:
+    def __init__(self, out: Path, log: str) -> None:
+        self._out = str(out)
+        self.path = f"{out}/artifacts/{log.removeprefix('logs/').removesuffix('.log')}"
+        try:
+            os.mkdir(self.path)
+        except OSError:  # It is the run's first, or an earlier run with this --out has left it.
+            shutil.rmtree(self.path, ignore_errors=True)
+            with writing(Path(self.path)):
+                os.makedirs(self.path)
+
+    def drop_dumps(self) -> None:
+        if os.path.isdir(dumps := f"{self.path}/{DUMP_FOLDER}"):
+            shutil.rmtree(dumps, ignore_errors=True)
+
+    def close(self) -> list[str]:
+        """Its files, named from the results folder. An empty folder is removed."""
+        try:
+            os.rmdir(self.path)
+        except OSError:
+            found = (
+                f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names
+            )
+            names = (os.path.relpath(path, self._out) for path in found)
+            return sorted(name for name in names if name.isprintable())[:_MOST_LISTED]
+        return []

@@ -1,0 +1,129 @@
+"""Decides which jobs the workflow has, on which events each is due, and what it waits for."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple, get_args
+
+from ci_toolkit.model.config import Cloud, Event, Settings, Staged, task_name
+from ci_toolkit.model.errors import InputError, named, nearest
+from ci_toolkit.model.registration import Registration
+
+EVENTS: tuple[Event, ...] = get_args(Event)
+_AT_NIGHT: tuple[Event, ...] = ("schedule", "workflow_dispatch")
+
+
+class Entry(NamedTuple):
+    """One command that the workflow runs, in one job or in a matrix of parts."""
+
+    command: str
+    name: str
+    settings: Staged | Cloud
+    #: What sets it apart from the other entries of its suite, and the flags that select it.
+    variant: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()
+    backend: str = ""
+    nightly: bool = False
+    #: `events` is then meant for the suite's other files.
+    beside_others: bool = False
+
+    @property
+    def id(self) -> str:
+        kind = "suite" if self.command == "run" else self.command
+        return re.sub("[^A-Za-z0-9-]", "_", "-".join([kind, task_name(self.name), *self.variant]))
+
+    @property
+    def runs_on(self) -> list[str]:
+        return [label.replace("{backend}", self.backend) for label in self.settings.runs_on]
+
+    @property
+    def events(self) -> set[Event]:
+        own = self.settings
+        if own.events is not None and not self.beside_others:
+            # What guards a pull request must also guard its place in the merge queue.
+            return {*own.events, *(["merge_group"] if "pull_request" in own.events else ())}
+        if not self.nightly:
+            return set(EVENTS)
+        return {*_AT_NIGHT, *(["pull_request"] if own.pr_label and not self.beside_others else ())}
+
+
+def find_entries(settings: Settings, registrations: Sequence[Registration]) -> list[Entry]:
+    workflow = settings.workflow
+    suites: dict[str, list[Registration]] = {}
+    for r in sorted(registrations, key=lambda r: r.suite):
+        if r.disabled is None:
+            suites.setdefault(r.suite, []).append(r)
+    lanes = {name: lane for name, lane in settings.lanes.items() if not lane.template}
+    entries = [
+        entry
+        for name in _chosen("suite", workflow.suites, suites)
+        for entry in _of_suite(name, settings, suites[name])
+    ]
+    others: list[tuple[str, Sequence[str] | None, Mapping[str, Staged | Cloud]]] = [
+        ("lane", workflow.lanes, lanes),
+        ("pipeline", workflow.pipelines, settings.pipelines),
+        ("cloud", workflow.cloud, settings.cloud),  # These cost money, so none is the default.
+    ]
+    for command, chosen, known in others:
+        entries += (Entry(command, name, known[name]) for name in _chosen(command, chosen, known))
+    if not entries:
+        raise InputError(
+            "there is nothing for a workflow to run. Name suites in [workflow] suites."
+        )
+    if len({entry.id for entry in entries}) < len(entries):
+        raise InputError(
+            "two names differ only in punctuation, so their jobs would clash. Rename one."
+        )
+    return entries
+
+
+def earlier_stages(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+    """For each entry's id, all that it waits for, also through others that may not be due."""
+    by_id = {entry.id: entry for entry in entries}
+    direct = {entry.id: [other.id for other in _needed_by(entry, entries)] for entry in entries}
+    found: dict[str, dict[str, None]] = {}
+    try:
+        for id in TopologicalSorter(direct).static_order():
+            found[id] = {one: None for other in direct[id] for one in (*found[other], other)}
+    except CycleError as error:
+        cycle = " needs ".join(by_id[id].name for id in reversed(error.args[1]))
+        raise InputError(f"{cycle}. Remove one of these from `needs`.") from error
+    return {id: [by_id[other] for other in others] for id, others in found.items()}
+
+
+def _chosen(kind: str, chosen: Sequence[str] | None, known: Mapping[str, object]) -> list[str]:
+    names: list[str] = []
+    for pattern in known if chosen is None else chosen:
+        matching = [pattern] if pattern in known else [n for n in known if fnmatchcase(n, pattern)]
+        if not matching:
+            named(kind, pattern, known)
+        names += matching
+    return list(dict.fromkeys(names))
+
+
+def _of_suite(name: str, settings: Settings, members: Sequence[Registration]) -> Iterator[Entry]:
+    """The entry that needs no flag has the plain name."""
+    suite = settings.suite(name)
+    backends = [suite.backend] if suite.backend else sorted({r.backend for r in members})
+    for backend in backends:
+        kinds = {
+            r.nightly for r in members if r.backend == backend and (r.nightly or not suite.nightly)
+        }
+        for nightly in sorted(kinds):
+            variant = [backend] * (len(backends) > 1) + ["nightly"] * (nightly and len(kinds) > 1)
+            flags = ["--device", backend] * (len(backends) > 1)
+            flags += ["--nightly"] * (nightly and not suite.nightly)
+            beside = nightly and len(kinds) > 1
+            yield Entry("run", name, suite, tuple(variant), tuple(flags), backend, nightly, beside)
+
+
+def _needed_by(entry: Entry, entries: Sequence[Entry]) -> Iterator[Entry]:
+    for pattern in entry.settings.needs:
+        matching = [e for e in entries if e.name == pattern or fnmatchcase(e.name, pattern)]
+        if not matching:
+            advice = nearest(pattern, {other.name for other in entries})
+            raise InputError(
+                f"{entry.name} needs {pattern!r}, which has no job in the workflow. {advice}"
+            )
+        yield from (other for other in matching if other[:2] != entry[:2])

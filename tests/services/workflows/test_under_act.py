@@ -1,0 +1,192 @@
+"""Generated workflows run under act, on this host and in a network namespace of their own."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.harness import BIN, NOXFILE, PROJECT, need
+
+ACTIONS = {
+    "actions/upload-artifact@v6": "upload-artifact",
+    "actions/download-artifact@v7": "download-artifact",
+    "dorny/paths-filter@v4": "paths-filter",
+}
+CONFIG = """
+[workflow]
+schedule = ["0 3 * * *"]
+label_prefix = "run-ci-"
+merge_queue = true
+[suites.first]
+before = [{ run = "echo own step > before" }]
+[suites.gpu]
+runs_on = ["ubuntu-h100"]
+needs = ["first"]
+paths = ["src/**"]
+parts = 2
+[suites.last]
+needs = ["gpu"]
+[suites.costly]
+pr_label = "it's costly"
+events = ["pull_request"]
+"""
+FIRST, GPU, LAST = {"first"}, {"gpu_1", "gpu_2"}, {"last"}
+
+
+@pytest.fixture
+def act(repo):
+    need(shutil.which("act") and not subprocess.run(["unshare", "-n", "true"]).returncode, "act")
+    store, ran = repo.root.parent / "store", repo.root.parent / "ran"
+    store.mkdir()
+    ran.mkdir()
+    repo.write("ci.toml", CONFIG)
+    repo.write("noxfile.py", NOXFILE)
+    repo.git("remote", "add", "origin", "https://github.com/o/r")
+
+    def register(name, suite, more="", body=""):
+        repo.register(
+            f"{name}.py",
+            f"mark(os.environ['RAN'] + '/{name}', sys.prefix)\n{body}",
+            suite=suite,
+            more=more,
+        )
+
+    register(
+        "first", "first", body="assert os.path.exists('before') and not os.environ.get('BREAK')"
+    )
+    register("gpu_1", "gpu")
+    register("gpu_2", "gpu", body="assert not os.environ.get('FLAKE')")
+    register("gpu_big", "gpu", ", labels=['big']")
+    register("last", "last")
+    register("night", "last", ", nightly=True")
+    register("costly", "costly")
+
+    def run(event, payload=None, path=None, **variables):
+        """The files that ran, each job's result, and what ci-passed said."""
+        repo.cli("workflow")
+        repo.commit()
+        for file in ran.iterdir():
+            file.unlink()
+        (store.parent / "event.json").write_text(json.dumps(payload or {}))
+        command = [
+            *(shutil.which("act"), event, "--json", "-e", store.parent / "event.json"),
+            *(f"--platform={label}=-self-hosted" for label in ("ubuntu-latest", "ubuntu-h100")),
+            *("--container-daemon-socket", "-", "--no-cache-server", "--action-offline-mode"),
+            *("--artifact-server-addr", "127.0.0.1", "--cache-server-addr", "127.0.0.1"),
+            *(f"--env={k}={v}" for k, v in {"STORE": store, "RAN": ran, "CHANGED": "src/a.py", **variables}.items()),
+            *(f"--local-repository={name}={PROJECT}/tests/stand_ins/actions/{own}" for name, own in ACTIONS.items()),
+        ]  # fmt: skip
+        env = {
+            "HOME": str(store.parent / "home"),
+            "ACT_DISABLE_VERSION_CHECK": "1",
+            "DOCKER_HOST": f"unix://{store.parent}/none.sock",
+            "PATH": path or repo.env["PATH"],
+        }
+        inside = ["-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+        repo.output = repo.start(*inside, program="unshare", env=env).communicate(timeout=300)[0]
+        lines = [json.loads(line) for line in repo.output.splitlines() if line.startswith("{")]
+        jobs = {}
+        for line in lines:
+            if (
+                line.get("jobResult") in ("success", "failure")
+                and jobs.get(line["jobID"]) != "failure"
+            ):
+                jobs[line["jobID"]] = line["jobResult"]
+        said = "".join(line["msg"] for line in lines if line.get("jobID") == "ci-passed")
+        return {file.name for file in ran.iterdir()}, jobs, said
+
+    run.store, run.ran = store, ran
+    return run
+
+
+def pull_request(*labels, repository="o/r"):
+    head = {"ref": "topic", "repo": {"full_name": repository}}
+    return {
+        "pull_request": {"number": 1, "head": head, "labels": [{"name": name} for name in labels]}
+    }
+
+
+def passed(*suites):
+    names = [*(f"suite-{name}" for name in suites), "changes", "ci-passed"]
+    return dict.fromkeys(names + ["merge-suite-gpu"] * ("gpu" in suites), "success")
+
+
+def test_a_push_runs_everything_and_a_rerun_merges_each_parts_latest(act):
+    ran, jobs, said = act("push", CHANGED="README.md", FLAKE=1)
+    assert ran == FIRST | GPU | {"gpu_big"} and "gpu failed" in said
+    assert jobs == passed("first") | dict.fromkeys(
+        ["suite-gpu", "merge-suite-gpu", "ci-passed"], "failure"
+    )
+    ran, jobs, said = act("push", CHANGED="README.md", GITHUB_RUN_ATTEMPT=2)
+    assert (ran, jobs) == (FIRST | GPU | LAST | {"gpu_big"}, passed("first", "gpu", "last")), said
+    merged = json.loads((act.store / "merged.suite-gpu.2/results.json").read_text())
+    assert merged["passed"] and sum("replaces the earlier" in w for w in merged["warnings"]) == 2
+
+
+def test_a_red_first_stage_cancels_the_later_ones_even_past_one_that_is_not_due(act):
+    ran, jobs, said = act("pull_request", pull_request(), BREAK=1, CHANGED="README.md")
+    assert (ran, jobs) == (
+        FIRST,
+        {"changes": "success", "suite-first": "failure", "ci-passed": "failure"},
+    )
+    assert "first failed" in said and "last was due, but did not run" in said
+
+
+def test_a_change_to_the_docs_leaves_a_stage_out_and_goes_on(act):
+    ran, jobs, said = act("pull_request", pull_request(), CHANGED="README.md")
+    assert (ran, jobs) == (FIRST | LAST, passed("first", "last")) and "not due: gpu" in said
+
+
+def test_a_fork_is_kept_off_our_runners_and_is_red(act):
+    ran, jobs, said = act("pull_request", pull_request(repository="stranger/r"))
+    assert (ran, jobs) == (FIRST | LAST, passed("first", "last") | {"ci-passed": "failure"})
+    assert "gpu was withheld from a fork" in said
+
+
+def test_labels_start_jobs_and_select_files_and_stay_text(act):
+    hostile = 'run-ci-"; touch $RAN/a; $(touch $RAN/b)'
+    ran, jobs, _ = act("pull_request", pull_request("it's costly", "run-ci-big", hostile))
+    assert ran == FIRST | GPU | LAST | {"gpu_big", "costly"}
+    assert jobs == passed("first", "gpu", "last", "costly")
+
+
+def test_a_schedule_runs_the_nightly_files_too(act, repo):
+    repo.write("ci.toml", CONFIG.replace("parts = 2", "target_time = 2"))
+    ran, jobs, _ = act("schedule")
+    assert ran == FIRST | GPU | LAST | {"gpu_big", "night"}
+    assert jobs == passed("first", "gpu", "last", "last-nightly") | {"plan-suite-gpu": "success"}
+
+
+def test_a_job_installs_the_toolkit_and_leaves_the_tests_python_alone(act, repo, tmp_path):
+    """With no index in reach, a small wheel stands for the source, and links to this environment."""
+    wheel = tmp_path / "kit-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr(
+            "kit.pth",
+            "\n".join([str(PROJECT), *(p for p in sys.path if p.endswith("site-packages"))]),
+        )
+        archive.writestr("kit-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: kit\nVersion: 1")
+        archive.writestr(
+            "kit-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
+        )
+        scripts = "ci-toolkit = ci_toolkit.__main__:main\nnox = nox.__main__:main\ninvoke = invoke.main:program.run"
+        archive.writestr("kit-1.dist-info/entry_points.txt", f"[console_scripts]\n{scripts}")
+        archive.writestr("kit-1.dist-info/RECORD", "")
+    repo.write(
+        "ci.toml", f"[workflow]\nsuites = ['costly']\nmerge_queue = true\ninstall = '{wheel}'"
+    )
+    path = f"{sys.base_prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+    need(
+        str(BIN) not in path and not shutil.which("ci-toolkit", path=path),
+        "PATH without the toolkit",
+    )
+    ran, jobs, _ = act("merge_group", path=path)
+    assert (ran, jobs) == ({"costly"}, {"suite-costly": "success", "ci-passed": "success"}), (
+        repo.output
+    )
+    assert (act.ran / "costly").read_text() == sys.base_prefix
+    assert re.search(r"Running session costly", repo.output)
