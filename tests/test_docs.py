@@ -94,6 +94,7 @@ def keys_of(table):
 def test_every_config_key_is_in_the_reference_under_its_own_table():
     headings = {
         "Suites, lanes and pipelines alike": [config.Runnable],
+        "Stages of the workflow": [config.Staged],
         "`[registry]`": [config.Registry],
         "`[suites.NAME]`": [config.Suite],
         "`[lanes.NAME]`": [config.Lane, config.Uv, config.Sync, config.Locked],
@@ -112,12 +113,15 @@ def test_every_config_key_is_in_the_reference_under_its_own_table():
     assert tables - {t for listed in headings.values() for t in listed} == {
         config.Table,
         config.HostRules,
+        config.SuiteGlob,
         config.Settings,
     }
     for heading, (table, *inner) in headings.items():
         text = section("config.md", f"## {heading}", "## ")
         first_cells = " ".join(re.findall(r"(?m)^\| (.*?) \|", text))
         shared = keys_of(config.Runnable) if config.Runnable in table.__mro__[1:] else set()
+        if config.Staged in table.__mro__[1:] or table is config.Cloud:
+            shared |= keys_of(config.Staged) - keys_of(config.Runnable)
         assert set(re.findall(r"`(\w+)`", first_cells)) == keys_of(table) - shared, heading
         assert {key for t in inner for key in keys_of(t)} <= set(re.findall(r"`(\w+)`", text))
     titles = " ".join(re.findall(r"(?m)^## .*", (PROJECT / "docs/config.md").read_text()))

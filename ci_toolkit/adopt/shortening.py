@@ -1,12 +1,14 @@
 """Says a long list of files in a few paths. Pure."""
 
 import os
+import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from ci_toolkit.repo.globs import literally
 
-_FEW_PATHS, _MOST_PATHS = 12, 44
+_FEW_PATHS, _MOST_PATHS = 12, 64
+_LONGEST_GLOB = 92
 
 
 def covering_paths(files: Collection[str], everything: Collection[str]) -> list[str]:
@@ -29,7 +31,31 @@ def covering_paths(files: Collection[str], everything: Collection[str]) -> list[
             break
         paths = {path for path in paths if not path.startswith(f"{best}/")} | {best}
         others = {file for file in others if not file.startswith(f"{best}/")}
-    return sorted(literally(path) if path in files else f"{literally(path)}/" for path in paths)
+    listed = sorted(literally(path) if path in files else f"{literally(path)}/" for path in paths)
+    return listed if len(listed) <= _FEW_PATHS else _in_braces(listed)
+
+
+def _in_braces(paths: Sequence[str]) -> list[str]:
+    """With the neighbours in one folder as folder/{a,b}."""
+    groups: dict[str, list[list[str]]] = {}
+    for path in paths:
+        folder, slash, name = path.rstrip("/").rpartition("/")
+        rows = groups.setdefault(folder + slash, [])
+        joined = rows and ",".join([*rows[-1], name])
+        if (
+            joined
+            and len(folder + joined) < _LONGEST_GLOB
+            and re.fullmatch(r"[\w.,-]+", joined)
+            and joined.count(",") == len(rows[-1])
+        ):
+            rows[-1].append(name)
+        else:
+            rows.append([name])
+    return [
+        f"{folder}{{{','.join(row)}}}" if len(row) > 1 else f"{folder or './'}{row[0]}"
+        for folder, rows in groups.items()
+        for row in rows
+    ]
 
 
 def _folders_above(path: str) -> Iterator[str]:

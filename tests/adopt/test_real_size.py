@@ -8,7 +8,9 @@ import msgspec
 import pytest
 
 from ci_toolkit.adopt import source
+from ci_toolkit.adopt.shortening import covering_paths
 from ci_toolkit.config import load_config
+from ci_toolkit.repo.globs import file_matcher
 from tests.harness import MAIN
 
 
@@ -124,3 +126,12 @@ def test_check_groups_its_findings_and_finds_the_real_ones(repo):
     assert [f["kind"] for f in findings[3:]] == ["unregistered-file"] * 40
     output = repo.cli("check", status=1)
     assert "and 35 more (35 in test/ci)" in output and len(output.splitlines()) < 25
+
+
+def test_a_shortened_list_of_paths_still_has_every_file_and_few_others():
+    everything = [
+        f"t/{folder}/{name}.py" for folder in ("a", "b", "c,d", "[e]") for name in range(40)
+    ]
+    files = [*everything[:40], *everything[40::8], "top.py"]
+    paths = covering_paths(files, everything)
+    assert len(paths) < 15 and list(filter(file_matcher(paths), [*everything, "top.py"])) == files
