@@ -16,7 +16,7 @@ from benchmarks.harness import Rows, medians, ratios, repository, run
 
 DEVICES = 8
 #: The sleeping tests are scaled so that the lower bound is this many seconds.
-BOUND = 60
+BOUND = 120
 #: A checkout of a real project, whose environment is active and has ci-toolkit and pytest-xdist.
 REAL = os.environ.get("BENCHMARK_PROJECT")
 _QUIET = ("-q", "-p", "no:cacheprovider")

@@ -3,13 +3,15 @@
 # Its arguments are carried out in order, in this one shell, so an export lasts:
 #
 #   --do COMMAND                      a set-up command
-#   --copy SOURCE WORKSPACE           copy the read-only checkout, dot-files too
+#   --copy SOURCE WORKSPACE           copy the read-only checkout: what the toolkit's list names,
+#                                     or else all of it
 #   --cd FOLDER
+#   --keep PATTERN                    afterwards, save the new files that match this `find -path`
 #   --run LIMIT GRACE COMMAND...      the tests: stacks after LIMIT seconds, then TERM, and KILL
 #                                     GRACE seconds later
 #   --shell                           wait for a person's shell to come and go
 set -e
-ci_out=/tmp/ci-out
+ci_out=/tmp/ci-out ci_patterns=
 mkdir -p "$ci_out"
 
 ci_do() {
@@ -18,11 +20,49 @@ ci_do() {
 
 ci_copy() {
     mkdir -p "$2"
+    if [ -f "$ci_out/copy" ]; then
+        ci_workspace=$2
+        cd "$1"
+        . "$ci_out/copy"
+        return
+    fi
     for ci_entry in "$1"/* "$1"/.[!.]* "$1"/..?*; do
         [ -e "$ci_entry" ] || [ -L "$ci_entry" ] || continue
         # That folder holds the logs of this very run.
         [ "${ci_entry##*/}" = .ci-toolkit ] || cp -RP "$ci_entry" "$2/"
     done
+}
+
+# The list is made of these four.
+ci_folder() {
+    ci_into=$ci_workspace/$1
+    mkdir -p "$ci_into"
+}
+
+ci_take() {
+    cp -RP "$@" "$ci_into/"
+}
+
+ci_try() {
+    ci_take "$@" || echo "ci-toolkit: going on without that, as git ignores it"
+}
+
+# A worktree's .git points to the host, so it gets a copy of the repository with its own HEAD.
+ci_repository() {
+    cp -RP "$1" "$ci_workspace/.git"
+    for ci_file in HEAD index; do
+        [ ! -f "$1/$2/$ci_file" ] || cp "$1/$2/$ci_file" "$ci_workspace/.git/"
+    done
+    printf '[core]\n\tbare = false\n\tworktree = ..\n' >>"$ci_workspace/.git/config"
+}
+
+ci_save() {
+    printf '%s' "$ci_patterns" | while IFS= read -r ci_pattern; do
+        find . -type f -newer "$ci_out/ready" \( -path "$ci_pattern" -o -path "$ci_pattern/*" \) \
+            -exec sh -c 'for f; do mkdir -p "$0/${f%/*}" && cp "$f" "$0/$f"; done' "$ci_out/found" {} +
+    done
+    # So that the caller can read and remove them, whoever we are.
+    chmod -R a+rwX "$ci_out/found" "$ci_out/artifacts" 2>/dev/null
 }
 
 ci_run() {
@@ -38,6 +78,7 @@ ci_run() {
     wait "$ci_tests"
     ci_status=$?
     kill "$ci_clock" 2>/dev/null
+    ci_save
     exit "$ci_status"
 }
 
@@ -52,6 +93,8 @@ while :; do
     case $1 in
     --do) ci_do "$2"; shift 2 ;;
     --copy) ci_copy "$2" "$3"; shift 3 ;;
+    --keep) ci_patterns="$ci_patterns$2
+"; shift 2 ;;
     --cd) cd "$2"; shift 2 ;;
     --run) shift; : >"$ci_out/ready"; ci_run "$@" ;;
     --shell) : >"$ci_out/ready"; ci_shell ;;

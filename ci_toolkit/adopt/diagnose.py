@@ -1,5 +1,6 @@
 """What `doctor` finds on this host. It changes nothing but the lease folder's existence."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.runner.host.leases import FOLDER_VARIABLE, Leases
+from ci_toolkit.runner.host.memory import read_memory
 from ci_toolkit.services.containers import engine
 from ci_toolkit.services.github.address import PUBLIC, find_token
 
@@ -44,7 +46,7 @@ def diagnose(
     on_host = [suite for _, suite in suites if not suite.container] or [settings.defaults]
     for python in sorted({interpreter(suite.python, config.root, suite.env) for suite in on_host}):
         yield _python(python)
-    contained = (*settings.lanes.values(), *settings.suites.values())
+    contained = (*settings.lanes.values(), *settings.suites.values(), *settings.pipelines.values())
     yield _docker(any(getattr(one, "container", None) for one in contained))
     yield _slurm(settings.slurm != Slurm())
     yield _token(env)
@@ -54,15 +56,24 @@ def _devices(
     backend: str, needed: bool, leases: Leases, env: Mapping[str, str]
 ) -> Iterator[Diagnosis]:
     vendor, pool = vendor_of(backend), find_pool(backend, None, env)
-    if not pool.devices:
+    if pool.failure:
+        yield Diagnosis(backend, pool.failure, "Repair the driver.", needed and not pool.on_host)
+    if pool.absent and not pool.failure:
+        finding = f"{vendor.variable(env)} names {','.join(pool.absent)}, which this host lacks"
+        yield Diagnosis(backend, finding, "Correct that variable.", True)
+    if not (pool.devices or pool.failure or pool.absent):
         remedy = f"Check the driver and {vendor.variable(env) or 'host'}, or use --allow-cpu."
         yield Diagnosis(backend, "no device", remedy, needed)
-    memory = vendor.memory() if pool.devices else {}
+    memory = read_memory(backend, math.inf).used if pool.on_host else {}
     holders = list(leases.holders()) if os.access(leases.folder, os.W_OK) else []
     for device in pool.devices:
         ours = [f"leased by {holder}" for holder in holders if device.key in holder.holds]
-        others = holders_of([node]) if not ours and (node := vendor.node_of(device)) else []
-        used = [f"{memory[device.key]:.0f} MB in use"] if device.key in memory else []
+        others = (
+            holders_of([node])
+            if not (ours or vendor.opens_all_nodes) and (node := vendor.node_of(device))
+            else []
+        )
+        used = [f"{memory[device.key]:.0f} MB in use"] if memory.get(device.key, -1) >= 0 else []
         state = ", ".join([*(ours or others or ["not leased"]), *used])
         yield Diagnosis(f"{backend} {device.id}", state, "End that process." if others else "")
 

@@ -10,7 +10,7 @@ from ci_toolkit.commands.wiring import lanes, options
 from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.config import load_config
-from ci_toolkit.kinds.lanes.steps import LaneRun
+from ci_toolkit.kinds.lanes.steps import LaneRun, container_of
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.services.containers.shell import shell_in
@@ -43,12 +43,20 @@ def command(
     """
     config, own = load_config(), lanes.LaneFlags.taken_from(flags)
     keys = flags | {"spread": False} if shell else flags
-    lane = lanes.configured(name, named("lane", name, config.settings.lanes), keys)
+    declared = named("lane", name, config.settings.lanes)
+    # On the host, it still needs the kind of device that its container is for.
+    if (
+        flags["container"] == ""
+        and not declared.backend
+        and (usual := container_of(declared, config))
+    ):
+        declared = replace(declared, backend=usual.backend)
+    lane = lanes.configured(name, declared, keys)
     if (shell or image) and not lane.container:
         raise InputError(f"lane {name} runs on the host. Add --container NAME.")
     if image and lane.container:
-        usual = named("container", lane.container, config.settings.containers)
-        containers = {lane.container: replace(usual, image=image, dockerfile=None)}
+        chosen = named("container", lane.container, config.settings.containers)
+        containers = {lane.container: replace(chosen, image=image, dockerfile=None)}
         config = replace(config, settings=replace(config.settings, containers=containers))
     run = LaneRun(
         name=name,

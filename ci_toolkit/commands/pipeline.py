@@ -33,6 +33,7 @@ from ci_toolkit.repo.paths import state_folder
 @options.device_ids
 @click.option("--npu-slots", type=click.IntRange(1, 4096), help="Use this many devices.")
 @options.allow_cpu
+@options.container
 @setting("--jobs", type=int, help="Builds and checks at once; 1 is strictly serial.")
 @setting("--cpu-run-slots", type=int, help="Runs at once that need no device.")
 @setting("--timeout", type=float, help="For device and simulator steps.  [default: 1800]")
@@ -84,9 +85,10 @@ def command(
         if npu_slots:
             pools.limit(mode, npu_slots)
     again = options.repeated(
-        {"--devices": device_ids, "--npu-slots": npu_slots}, flags["allow_cpu"]
+        {"--devices": device_ids, "--npu-slots": npu_slots, "--container": flags["container"]},
+        flags["allow_cpu"],
     )
-    jobs = PipelineJobs(name, pipeline, cells, config.root, pools)
+    jobs = PipelineJobs(name, pipeline, cells, config.root, pools, config.settings.containers)
     work = jobs.work(plan(items, request, recent_records(config.root, items), jobs.order), again)
     if not dry_run:
         state_folder(config.root)

@@ -84,8 +84,8 @@ def _settings(document: Document) -> Settings:
         for name, own in containers.items()
     }
     settings = document.convert(table, Settings)
-    for kind in ("suites", "lanes"):
-        for name, own in table[kind].items():
+    for kind in ("suites", "lanes", "pipelines"):
+        for name, own in table.get(kind, {}).items():
             if own.get("container") and own["container"] not in containers:
                 advice = nearest(own["container"], containers)
                 document.fail((kind, name, "container"), f"there is no such container. {advice}")

@@ -32,7 +32,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rocm": {
         "backend": "rocm",
         "devices": ["/dev/kfd", "leased"],
-        "group_add": ["video"],
+        "group_add": ["video", "render"],
         "shm_size": "32g",
     },
     "npu": {

@@ -1,11 +1,15 @@
 """Asks the host which devices it has. No runtime is loaded here, and no network is asked."""
 
+import atexit
+import math
 import os
 import platform
 import re
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,21 +18,41 @@ from ci_toolkit.model.job import Device
 
 #: Vendor tools hang when their driver does.
 DISCOVERY_LIMIT = 20.0
-#: Short, since the dispatcher waits for it.
-MEMORY_LIMIT = 4.0
+MEMORY_LIMIT = 10.0
 
 _NVIDIA_LINE = re.compile(r"^(?:GPU (\d+):|\s+MIG ).*\(UUID: (\S+)\)", re.M)
+_NVIDIA_ROW = re.compile(r"(?m)^(GPU-\S+), *(.*?)\s*$")
+_NVIDIA_LOST = re.compile(r"(?m)^Unable to determine the device handle.*")
+_GOOGLE, _TPU7X = "0x1ae0", "0x0076"
+_TRIES, _PAUSE = 3, 0.2
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
 
 
 class ToolFailure(Exception):
     """A vendor's tool is installed, but it failed or hung."""
 
+    def __init__(self, message: str, output: str = "", hung: bool = False) -> None:
+        super().__init__(message)
+        self.output, self.hung = output, hung
+        #: The devices that it listed all the same.
+        self.healthy: list[Device] = []
+
 
 def nvidia() -> list[Device]:
     """GPUs by index; of a GPU in MIG mode, its instances instead."""
+    try:
+        listing = _listing("nvidia-smi", "-L")
+        if lost := _NVIDIA_LOST.search(listing):
+            raise ToolFailure(f"`nvidia-smi -L` says: {lost[0]}", listing)
+    except ToolFailure as failure:
+        failure.healthy = _nvidia_devices(failure.output)
+        raise
+    return _nvidia_devices(listing)
+
+
+def _nvidia_devices(listing: str) -> list[Device]:
     devices: list[Device] = []
-    for index, uuid in _NVIDIA_LINE.findall(_output(DISCOVERY_LIMIT, "nvidia-smi", "-L")):
+    for index, uuid in _NVIDIA_LINE.findall(listing):
         if not index and devices and devices[-1].id.isdigit():
             devices.pop()
         devices.append(Device(index or uuid, uuid))
@@ -36,12 +60,23 @@ def nvidia() -> list[Device]:
 
 
 def nvidia_memory() -> dict[str, float]:
-    query = ("--query-gpu=uuid,memory.used", "--format=csv,noheader,nounits")
+    """NaN for a device that does not tell."""
+    rows = _nvidia_rows("--query-gpu=uuid,memory.used")
+    return {uuid: float(used) if used.isdigit() else math.nan for uuid, used in rows}
+
+
+def nvidia_in_use() -> set[str]:
+    """The devices that have a process on them."""
+    return {uuid for uuid, _ in _nvidia_rows("--query-compute-apps=gpu_uuid,pid")}
+
+
+def _nvidia_rows(query: str) -> list[tuple[str, str]]:
     try:
-        rows = re.findall(r"(?m)^(\S+), *(\d+)\s*$", _output(MEMORY_LIMIT, "nvidia-smi", *query))
-    except ToolFailure:
-        return {}
-    return {uuid: float(used) for uuid, used in rows}
+        text = _output(MEMORY_LIMIT, "nvidia-smi", query, "--format=csv,noheader,nounits")
+    except ToolFailure as failure:
+        if not _NVIDIA_ROW.search(text := failure.output):  # With a GPU lost, it tells of the rest.
+            raise
+    return _NVIDIA_ROW.findall(text)
 
 
 def amd(root: Path = Path("/")) -> list[Device]:
@@ -70,9 +105,37 @@ def ascend(root: Path = Path("/")) -> list[Device]:
 
 
 def tpu(root: Path = Path("/")) -> list[Device]:
-    return _by_position("accel", _numbered(root / "dev", "accel")) or _by_position(
-        "vfio/", _numbered(root / "dev/vfio", "")
+    """Other devices have VFIO groups too, and a TPU7x chip has one for each of its two halves."""
+    if numbers := _numbered(root / "dev", "accel"):
+        return _by_position("accel", numbers)
+    groups = {
+        number: sorted(root.glob(f"sys/kernel/iommu_groups/{number}/devices/*"))
+        for number in _numbered(root / "dev/vfio", "")
+    }
+    # Where sysfs says nothing about a group, it counts.
+    ours = [
+        n for n, own in groups.items() if not own or any(_fact(f, "vendor") == _GOOGLE for f in own)
+    ]
+    functions = (
+        [*(f for own in groups.values() for f in own), *root.glob("sys/bus/pci/devices/*")]
+        if ours
+        else []
     )
+    if any((_fact(f, "vendor"), _fact(f, "device")) == (_GOOGLE, _TPU7X) for f in functions):
+        ours = sorted(ours, key=lambda n: [function.name for function in groups[n]])[::2]
+    return _by_position("vfio/", ours)
+
+
+def tpu_nodes(root: Path = Path("/")) -> list[str]:
+    """Those of a host up to v4. Later ones are under /dev/vfio."""
+    return [f"/dev/accel{number}" for number in _numbered(root / "dev", "accel")]
+
+
+def _fact(function: Path, name: str) -> str:
+    try:
+        return (function / name).read_text().strip()
+    except OSError:
+        return ""
 
 
 class _IntelDevice(msgspec.Struct):
@@ -86,7 +149,7 @@ class _IntelListing(msgspec.Struct):
 
 def intel() -> list[Device]:
     try:
-        text = _output(DISCOVERY_LIMIT, "xpu-smi", "discovery", "-j")
+        text = _listing("xpu-smi", "discovery", "-j")
         listing = msgspec.json.decode(text, type=_IntelListing)
     except msgspec.DecodeError:
         return []
@@ -111,6 +174,18 @@ def _numbered(folder: Path, prefix: str) -> list[int]:
     return sorted(int(m[1]) for name in names if (m := re.fullmatch(rf"{prefix}([0-9]+)", name)))
 
 
+def _listing(*command: str) -> str:
+    """A tool fails now and then on a busy host, so it gets a few tries, unless it hangs."""
+    for _ in range(_TRIES - 1):
+        try:
+            return _output(DISCOVERY_LIMIT, *command)
+        except ToolFailure as failure:
+            if failure.hung:
+                raise
+            time.sleep(_PAUSE)
+    return _output(DISCOVERY_LIMIT, *command)
+
+
 def _output(limit: float, *command: str) -> str:
     """What a tool printed, or nothing if it is not installed."""
     line, pipe = " ".join(command), subprocess.PIPE
@@ -122,16 +197,23 @@ def _output(limit: float, *command: str) -> str:
         return ""
     except OSError as error:
         raise ToolFailure(f"`{line}` could not start: {error.strerror}") from error
+    # A query's thread does not keep us alive, so its tool is ended when we exit.
+    atexit.register(end := partial(_kill, tool))
     try:
         output, errors = (data.decode(errors="replace") for data in tool.communicate(timeout=limit))
     except subprocess.TimeoutExpired:
-        raise ToolFailure(f"`{line}` did not answer within {limit:g} s") from None
+        raise ToolFailure(f"`{line}` did not answer within {limit:g} s", hung=True) from None
     finally:
-        if tool.returncode is None:
-            # Not waited for: a process stuck in a driver outlasts SIGKILL.
-            with suppress(OSError):
-                os.killpg(tool.pid, 9)
+        atexit.unregister(end)
+        end()
     if tool.returncode:
         words = " ".join(f"{errors} {output}".split())[:300] or "no message"
-        raise ToolFailure(f"`{line}` ended with exit status {tool.returncode} ({words})")
+        raise ToolFailure(f"`{line}` ended with exit status {tool.returncode} ({words})", output)
     return output
+
+
+def _kill(tool: "subprocess.Popen[bytes]") -> None:
+    """It is not waited for, since a process that is stuck in a driver outlasts SIGKILL."""
+    if tool.returncode is None:
+        with suppress(OSError):
+            os.killpg(tool.pid, 9)

@@ -31,6 +31,8 @@ class DevicePools:
         if backend == "cpu":
             return None
         pool = self._pool(backend)
+        if not self._is_trusted(pool, allow_cpu):
+            return None
         if not pool.devices and allow_cpu:
             self.warnings.append(
                 f"no {backend} device was found, so no accelerator was used: {subject} runs on "
@@ -62,19 +64,14 @@ class DevicePools:
             if self._pool(backend).on_host:
                 return backend
         for backend in offered if self._given not in _HIDING else ():
-            if self._pool(backend).devices:  # Their ids were given, and no tool knows better.
-                return backend
             self.check_tool(backend)
+            if self._pool(backend).devices:  # Their ids were given, and there is no tool to ask.
+                return backend
         return "cpu"
 
     def check_tool(self, backend: str) -> None:
         """A host whose vendor tool fails must not be taken for one that has no device."""
-        pool = self._pool(backend)
-        if pool.failure and pool.discovered:
-            self._refuse(
-                f"{pool.failure}, so this host's devices are not known. Repair the driver, name "
-                "the devices with --devices 0,1, or run on the cores with --devices none."
-            )
+        self._is_trusted(self._pool(backend), allow_cpu=False)
 
     def limit(self, backend: str, count: int) -> None:
         """Use the backend's first `count` devices; where none is known, ids from 0."""
@@ -87,9 +84,7 @@ class DevicePools:
         """The variables that hide all of a backend's devices from a step that holds none."""
         pool = None if backend == "cpu" else self._pool(backend)
         # Helpers index the variable when it is set, so an empty one would only break them.
-        if not pool or not (
-            pool.devices or pool.on_host or pool.failure or self._given is not None
-        ):
+        if not pool or not (pool.devices or pool.on_host or pool.given):
             return {}
         return vendor_of(backend).job_environment((), Pool(backend, ()), self._env)
 
@@ -98,10 +93,43 @@ class DevicePools:
             self._found[backend] = find_pool(backend, self._given, self._env)
         return self._found[backend]
 
+    def _is_trusted(self, pool: Pool, allow_cpu: bool) -> bool:
+        """Refuses a pool whose devices are not known, or not there."""
+        source = "--devices" if pool.given else vendor_of(pool.name).variable(self._env)
+        if pool.failure and pool.on_host:
+            ids = ",".join(device.id for device in pool.devices)
+            if pool.devices:
+                self._warn(
+                    f"{pool.failure}. Only the healthy {pool.name} device(s) are used: {ids}."
+                )
+                return True
+        if pool.failure and not (pool.devices or pool.absent):
+            if allow_cpu and pool.discovered:
+                self._warn(f"{pool.failure}.")
+            if allow_cpu or not pool.discovered:
+                return True
+        if pool.failure:
+            # Without its keys, a lease would not be the one that other runs hold.
+            self._refuse(
+                f"{pool.failure}, so this host's {pool.name} devices are not known. Repair the "
+                "driver, or hide them with --devices none."
+            )
+        elif pool.absent:
+            self._refuse(
+                f"{source} names the {pool.name} device(s) {','.join(pool.absent)}, but this host "
+                f"has {pool.on_host}, and none by that id. A container counts from 0. "
+                f"Correct {source}."
+            )
+        return not (pool.failure or pool.absent)
+
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
     def _refuse(self, message: str) -> None:
         if not self._dry_run:
             raise HostError(message)
-        self.warnings.append(f"this host could not run it: {message}")
+        self._warn(f"this host could not run it: {message}")
 
     def _why_empty(self, backend: str) -> str:
         variable = vendor_of(backend).variable(self._env)

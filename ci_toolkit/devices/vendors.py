@@ -15,6 +15,7 @@ Narrow = Callable[[str, Sequence[str], Pool, Env], dict[str, str]]
 
 #: What people and Slurm put in a visibility variable to say that there is no device.
 NO_DEVICES = ("-1", "NoDevFiles", "none", "void")
+_NO_SUCH_TILE = "255"
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1", 4: "2,2,1"}
 
 
@@ -24,7 +25,7 @@ def _plain(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str,
 
 def _nvidia(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
     # nvidia-smi counts in bus order; CUDA does so only when told.
-    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if pool.discovered else {}
+    order = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if pool.discovered or pool.given else {}
     return {variable: ",".join(ids), **order}
 
 
@@ -32,7 +33,9 @@ def _amd(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, s
     """ROCR masks first and HIP indexes what is left, so exactly one layer is narrowed."""
     value = ",".join(ids)
     if not ids:
-        return {"ROCR_VISIBLE_DEVICES": ""}  # An empty HIP variable has meant "all".
+        # An empty HIP variable has meant "all", and torch raises if it lists more than ROCR's.
+        inherited = {"CUDA_VISIBLE_DEVICES": ""} if "CUDA_VISIBLE_DEVICES" in env else {}
+        return {"ROCR_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", **inherited}
     # HIP reads either. Helpers read CUDA's, for instance to derive a port.
     if variable != "ROCR_VISIBLE_DEVICES":
         return {"HIP_VISIBLE_DEVICES": value, "CUDA_VISIBLE_DEVICES": value}
@@ -44,16 +47,24 @@ def _ascend(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str
 
 
 def _intel(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
+    if not ids:  # An empty mask means all devices.
+        return {variable: _NO_SUCH_TILE, "ONEAPI_DEVICE_SELECTOR": "!*:gpu"}
     narrowed = {variable: ",".join(ids)}
-    if ids and "ONEAPI_DEVICE_SELECTOR" in env:  # It applies after the mask has renumbered.
+    if "ONEAPI_DEVICE_SELECTOR" in env:  # It applies after the mask has renumbered.
         narrowed["ONEAPI_DEVICE_SELECTOR"] = "level_zero:" + ",".join(map(str, range(len(ids))))
     return narrowed
 
 
 def _tpu(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
-    if ids and len(ids) == pool.on_host and variable not in env:
+    if not ids:  # An empty list hides no chip, so the frameworks are told to use the CPU.
+        return {"TPU_VISIBLE_CHIPS": "", "JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
+    if len(ids) == pool.on_host and variable not in env:
         return {}
-    narrowed = {variable: ",".join(ids)}
+    spellings = [
+        "TPU_VISIBLE_CHIPS",
+        *(["TPU_VISIBLE_DEVICES"] if "TPU_VISIBLE_DEVICES" in env else []),
+    ]
+    narrowed = dict.fromkeys(spellings, ",".join(ids))
     if bounds := _TPU_BOUNDS.get(len(ids)):
         narrowed |= _tpu_bounds(bounds)
     return narrowed
@@ -89,6 +100,14 @@ class Vendor(Struct, frozen=True):
     carried: tuple[str, ...] = ()
     #: What Slurm calls its devices, where clusters agree on that.
     gres: str = ""
+    #: The keys of the devices that have a process on them, where that can be asked.
+    in_use: Callable[[], set[str]] | None = None
+    #: Its keys come from a tool, which one of two runs on a host may lack.
+    by_tool: bool = False
+    #: How many ids one discovered device may stand for.
+    ids_per_device: int = 1
+    #: Every process opens the nodes of all devices, so an open node says nothing.
+    opens_all_nodes: bool = False
 
     def variable(self, env: Env) -> str:
         return next((v for v in self.variables if v in env), "".join(self.variables[:1]))
@@ -122,6 +141,7 @@ _AMD = Vendor(
     outer_mask="ROCR_VISIBLE_DEVICES",
     node=(r"renderD\d+", r"/dev/dri/\g<0>"),
     gres="gpu",
+    opens_all_nodes=True,
 )
 VENDORS = {
     "cuda": Vendor(
@@ -132,6 +152,8 @@ VENDORS = {
         discovery.nvidia_memory,
         id_form=r"[0-9]+|(?:GPU|MIG)-[\w/-]+",
         gres="gpu",
+        in_use=discovery.nvidia_in_use,
+        by_tool=True,
     ),
     "amd": _AMD,
     "rocm": _AMD,
@@ -143,11 +165,18 @@ VENDORS = {
         node=(r"(?:davinci|npu-)(\d+)", r"/dev/davinci\1"),
     ),
     "xpu": Vendor(
-        "xpu", ("ZE_AFFINITY_MASK",), discovery.intel, _intel, id_form=r"[0-9.]+", gres="gpu"
+        "xpu",
+        ("ZE_AFFINITY_MASK",),
+        discovery.intel,
+        _intel,
+        id_form=r"[0-9.]+",
+        gres="gpu",
+        by_tool=True,
+        ids_per_device=2,
     ),
     "tpu": Vendor(
         "tpu",
-        ("TPU_VISIBLE_CHIPS",),
+        ("TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"),
         discovery.tpu,
         _tpu,
         block_sizes=(1, 2, 4, 8),
@@ -168,9 +197,10 @@ def find_pool(backend: str, given: str | None, env: Env) -> Pool:
     try:
         found, failure = vendor.discover(), ""
     except discovery.ToolFailure as error:
-        found, failure = [], str(error)
+        found, failure = error.healthy, str(error)
     variable = vendor.variable(env)
     listed = env.get(variable) if given is None else _checked(vendor, given)
+    absent = []
     if listed is None:
         devices = found
     else:
@@ -179,10 +209,37 @@ def find_pool(backend: str, given: str | None, env: Env) -> Pool:
         named: dict[str, str] = {}
         for id in _ids(vendor, listed):
             real = outer.get(int(id), id) if id.isdigit() else id
-            named.setdefault(_lease_key(vendor, real, found), id)
+            if _is_absent(vendor, real, found) or (
+                found and outer and id.isdigit() and int(id) not in outer
+            ):
+                absent.append(id)
+            else:
+                named.setdefault(_lease_key(vendor, real, found), id)
         devices = [Device(id, key) for key, id in named.items()]
     aligned = bool(vendor.block_sizes)
-    return Pool(backend, tuple(devices), backend, aligned, listed is None, len(found), failure)
+    if vendor.by_tool:
+        aliases = {device.key: f"{vendor.name}-{device.id}" for device in found}
+        devices = [Device(d.id, d.key, aliases.get(d.key, "")) for d in devices]
+    how = (listed is None, len(found), failure, given is not None)
+    return Pool(backend, tuple(devices), backend, aligned, *how, tuple(absent))
+
+
+def _is_absent(vendor: Vendor, id: str, found: list[Device]) -> bool:
+    """Whether discovery contradicts an id. One that it cannot judge is taken as given."""
+    if not found or any(device.id == id for device in found):
+        return False
+    if id.isdigit():
+        # A GPU in MIG mode is listed by its instances only.
+        if not all(device.id.isdigit() for device in found):
+            return int(id) >= len(found)
+        return vendor.ids_per_device == 1 or int(id) >= vendor.ids_per_device * len(found)
+    same_kind = [device.key for device in found if device.key[:4] == id[:4] and "/" not in id]
+    has_mig = any(device.key.startswith("MIG-") for device in found)
+    return (
+        bool(same_kind)
+        and not (has_mig and id.startswith("GPU-"))
+        and not any(key.startswith(id) for key in same_kind)
+    )
 
 
 def _checked(vendor: Vendor, given: str) -> str:

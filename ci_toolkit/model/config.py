@@ -227,6 +227,7 @@ class Lane(Staged, frozen=True):
     retry_never: Texts = _RETRY_NEVER
     exclusive: Texts = ()
     locks: dict[str, Texts] = {}
+    artifacts: Texts = ()
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))
@@ -271,6 +272,9 @@ class Container(Table, frozen=True):
     setup: Texts = ()
     device_wait: Seconds = 30
     lock_file: Text = ""
+    context: Text | None = None
+    include: Texts = ()
+    exclude: Texts = ()
 
 
 class PipelineStep(Table, frozen=True):
@@ -315,6 +319,9 @@ class Pipeline(Staged, frozen=True):
     build_timeout: Limit = 1800
     keep_artifacts: bool = False
     parts: Count | None = None
+    container: str | None = None
+    setup: Texts = ()
+    setup_timeout: Limit = 3600
 
     def __post_init__(self) -> None:
         _check_patterns(self.device_commands)

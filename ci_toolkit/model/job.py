@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from ci_toolkit.model.config import HostRules, Lane, Suite
 from ci_toolkit.model.result import Cause, Result, StepResult
@@ -22,6 +23,8 @@ class Device(Struct, frozen=True):
     id: str
     #: What its host-wide lease is called: the same for every runner that can reach it.
     key: str
+    #: What a run calls its lease if it has no vendor tool to tell it the key.
+    alias: str = ""
 
 
 class Pool(Struct, frozen=True):
@@ -38,6 +41,10 @@ class Pool(Struct, frozen=True):
     on_host: int = 0
     #: What went wrong with the vendor's tool, if it is installed and did not answer.
     failure: str = ""
+    #: The ids come from our own flag, and so count as the vendor's tool does.
+    given: bool = False
+    #: Ids that were asked for, and that discovery did not find.
+    absent: tuple[str, ...] = ()
 
     @classmethod
     def of_slots(cls, name: str, count: int) -> "Pool":
@@ -107,6 +114,18 @@ class Step(Struct, frozen=True, kw_only=True):
     artifacts: tuple[str, ...] | None = None
     #: These run after it, however it ends, and before its leases are given up.
     after_each: tuple["Step", ...] = ()
+    #: For a set-up command: a name for the variables that it exports.
+    exports: str = ""
+    #: The names of the exports that it gets, in order.
+    imports: tuple[str, ...] = ()
+
+
+def exporting(commands: Sequence[Step]) -> list[Step]:
+    """Set-up commands, each of which gets what those before it export."""
+    names = [repr((step.argv, step.cwd, sorted(step.env.items()))) for step in commands]
+    return [
+        replace(step, exports=names[n], imports=tuple(names[:n])) for n, step in enumerate(commands)
+    ]
 
 
 def helper_command(module: str, action: str, given: Struct) -> tuple[str, ...]:

@@ -33,9 +33,12 @@ def slug(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9.-]+', '_', name)[-80:].lstrip('._-')}-{digest}"
 
 
-def interpreter(name: str, root: Path, env: Mapping[str, str]) -> str:
-    """Links are not followed, since a virtual environment is known by its path."""
+def interpreter(name: str, root: Path, env: Mapping[str, str], after_setup: bool = False) -> str:
+    """Links are not followed, since a virtual environment is known by its path.
+
+    Set-up may change PATH, so `after_setup` leaves a bare name to be looked up later.
+    """
     if "/" in name:
         return os.path.abspath(root / os.path.expanduser(name))
-    found = shutil.which(name, path=env.get("PATH"))
+    found = None if after_setup else shutil.which(name, path=env.get("PATH"))
     return os.path.abspath(found) if found else name

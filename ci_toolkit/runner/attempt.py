@@ -31,6 +31,7 @@ from ci_toolkit.model.result import Cause, Reason, Status, StepResult, Verdict
 from ci_toolkit.repo.paths import slug
 from ci_toolkit.runner import quarantine
 from ci_toolkit.runner.artifacts import ArtifactFolder
+from ci_toolkit.runner.exports import Exports
 from ci_toolkit.runner.host.admission import StepLeases
 from ci_toolkit.runner.host.supervisor import GRACE, Command, Ending
 from ci_toolkit.runner.judge import judge
@@ -43,6 +44,7 @@ from ci_toolkit.runner.scheduler import Start
 _LONGEST_TMP = 30
 #: A helper gives its own work the usual grace, and must then still remove it.
 HELPER_GRACE = GRACE + 1.7
+POOL_VARIABLE = "CI_TOOLKIT_DEVICES"
 _TIMED_OUT = 124
 _NOT_STARTED = 127
 
@@ -59,6 +61,11 @@ class RunContext(Struct, dict=True):
     on_fault: Callable[[HostError], None]
     quarantine: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
+    #: The variables that each set-up command has exported.
+    exports: dict[str, dict[str, str]] = {}
+
+    def exported_to(self, step: Step) -> dict[str, str]:
+        return {k: v for name in step.imports for k, v in self.exports.get(name, {}).items()}
 
     @cached_property
     def scratch_parent(self) -> str:
@@ -93,6 +100,7 @@ class Attempt:
         self._probe_file = f"{run.out}/{self.log}.probe"
         self._junit_file = f"{self._probe_file}.xml"
         self._remove_reports()
+        self._exports = Exports(self._probe_file) if self.step.exports else None
         self.artifacts: list[str] = []
         self._folder = None if self.step.artifacts is None else ArtifactFolder(run.out, self.log)
         self._follow_ups = list(self.step.after_each)
@@ -120,7 +128,7 @@ class Attempt:
             env["TMPDIR"] = scratch = tempfile.mkdtemp(prefix="ci-", dir=self._run.scratch_parent)
             if "TORCHINDUCTOR_CACHE_DIR" not in inherited:
                 env["TORCHINDUCTOR_CACHE_DIR"] = self._run.inductor_cache
-        own = step.env | self._device_environment()
+        own = step.env | self._run.exported_to(step) | self._device_environment()
         env |= self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
@@ -131,6 +139,8 @@ class Attempt:
         argv = step.argv
         if step.evidence is Evidence.JUNIT:
             argv = tuple(self._junit_file if word == REPORT else word for word in argv)
+        if self._exports:
+            argv = tuple(self._exports.recording(argv, {**inherited, **env, **own}))
         return Command(
             argv=argv,
             cwd=step.cwd,
@@ -184,13 +194,15 @@ class Attempt:
         devices = {
             k: v for k, v in self._device_environment().items() if k != HELD_DEVICES_VARIABLE
         }
-        env = leases.env | step.env | devices | facts
+        env = leases.env | step.env | self._run.exported_to(step) | devices | facts
         return Command(
             argv=(*step.argv, *facts.values()), cwd=step.cwd, env=env, timeout=step.timeout
         )
 
     def _judged(self, ending: Ending, stopped: Reason | None) -> tuple[Verdict, int | None]:
         step = self.step
+        if self._exports:
+            self._run.exports[step.exports] = self._exports.taken()
         if step.evidence is not Evidence.NONE or step.helper:
             self._read_report()
         verdict = (
@@ -243,6 +255,8 @@ class Attempt:
         if not (backend := self._pool.backend):
             return {}
         env = vendor_of(backend).job_environment(self.slots, self._pool, self._run.env)
+        if POOL_VARIABLE in self._run.env:  # A nested run must not ask for the whole pool.
+            env[POOL_VARIABLE] = ",".join(self.slots)
         if self.step.helper:
             env[HELD_DEVICES_VARIABLE] = msgspec.json.encode(self.start.devices).decode()
         return env

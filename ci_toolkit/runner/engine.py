@@ -30,6 +30,8 @@ from ci_toolkit.stop import signal_name
 _TICK = 0.2
 #: How often leases that other runs hold are tried again.
 _POLL = 0.05
+#: How often a memory reading that a step waits for is looked for.
+_READING_POLL = 0.003
 #: A cancelled workflow gives 7 s in all. A step that has not ended by now is left to its keeper.
 _STOP_PATIENCE = 5.0
 _WITHOUT_PROBE = (
@@ -140,18 +142,21 @@ class Engine:
         def goes_on() -> bool:
             return bool(self._open) or (expects_more() and not self.halted)
 
-        tick_at = self._dispatch_at = 0.0
+        tick_at = check_at = self._dispatch_at = 0.0
         while goes_on():
             if self.halted:
                 self._wind_down(self.halted)
             elif self.now() >= self._dispatch_at:
                 self._dispatch()
+            if self.now() >= check_at:
+                check_at = self.now() + _POLL
+                self._restore_leases()
             if self.now() >= tick_at:
                 tick_at = self.now() + _TICK
                 self._emit(Tick())
             if goes_on() and (self._running or not self.halted):
                 wake_at = tick_at if self.halted else min(tick_at, self._dispatch_at)
-                self._supervisor.wait(wake_at - self.now())
+                self._supervisor.wait(min(wake_at, check_at) - self.now())
 
     def close(self) -> None:
         for _, leases in self._running.values():
@@ -162,9 +167,9 @@ class Engine:
             hooks.close(wait=self.signal is None)
 
     def _warm_up(self, jobs: Sequence[Job]) -> None:
-        for warm in dict.fromkeys(step.warm for job in jobs for step in job.steps):
+        for warm, step in {step.warm: step for job in jobs for step in job.steps}.items():
             if warm and not self.halted:
-                obstacle = self._supervisor.warm_up(warm)
+                obstacle = self._supervisor.warm_up(warm, self._context.exported_to(step))
                 if obstacle and not self.halted:
                     why = self._context.mask.text(obstacle)
                     self._emit(Notice(f"no warm start, so files run cold: {why}", warning=True))
@@ -189,7 +194,20 @@ class Engine:
             self.fail(fault)
             return
         next_due = self._delayed[0][0] if self._delayed else float("inf")
-        self._dispatch_at = min(next_due, self.now() + (_POLL if refused else 1))
+        pause = _READING_POLL if self._memory.is_asking else _POLL if refused else 1
+        self._dispatch_at = min(next_due, self.now() + pause)
+
+    def _restore_leases(self) -> None:
+        """Cleaners of /tmp delete files, and a lock on a deleted file keeps nobody out."""
+        try:
+            for id, (_, leases) in self._running.items():
+                held = [*leases.descriptors, *leases.job_descriptors]
+                if restored := self._admission.restore(held):
+                    self._supervisor.hand_over(self._processes[id], restored)
+                    text = f"the lease files of {id} were deleted, and are restored"
+                    self._emit(Notice(text, warning=True))
+        except HostError as fault:
+            self.fail(fault)
 
     def _start_what_can_start(self) -> set[LeaseRequest]:
         refused = {LeaseRequest(key, 1) for key in self._memory.begin_round(self.now())}
@@ -265,7 +283,8 @@ class Engine:
             self._launch(attempt, leases, attempt.follow_up, None)
             return
         del self._running[job.id]
-        release(leases.descriptors)
+        if not (ending.end == "lost" and ending.survivors):  # No keeper is left to hold them.
+            release(leases.descriptors)
         self._scheduler.ended(attempt.start)
         self._dispatch_at = 0.0
         result = attempt.finish(self.now())

@@ -154,7 +154,9 @@ def test_doctor_names_holders_and_gives_remedies(repo):
     toolkit = repo.start("run", "s", "--devices", "1")
     repo.wait_for("up")
     output = repo.cli("doctor")
-    assert re.search(rf"cuda 0 +not leased\nok +cuda 1 +leased by a.py \(pid {toolkit.pid}", output)
+    assert re.search(
+        rf"cuda 0 +not leased, 1 MB in use\nok +cuda 1 +leased by a.py \(pid {toolkit.pid}", output
+    )
     assert all(
         words in output
         for words in ("with pytest", "Start Docker", "scontrol ping", "gh auth login", "leases")

@@ -1,11 +1,15 @@
 """Each vendor's rules. Tools and device trees are stand-ins in the form that vendors document."""
 
 import os
+import re
+from functools import partial
 
 import pytest
 
+from ci_toolkit.config import load_config
 from ci_toolkit.devices import discovery, find_pool, vendor_of
-from ci_toolkit.model.job import Pool
+from ci_toolkit.model.job import Pool, Step
+from ci_toolkit.services.containers.steps import ContainerRunner
 from tests.stand_ins.nvidia import NVIDIA_SMI
 
 
@@ -14,7 +18,7 @@ def no_real_vendor_tool(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{tmp_path / 'tools'}{os.pathsep}{os.environ['PATH']}")
     (tmp_path / "tools").mkdir()
     for tool in ("nvidia-smi", "xpu-smi"):
-        (tmp_path / "tools" / tool).write_text("#!/bin/sh\nexit 9\n")
+        (tmp_path / "tools" / tool).write_text("#!/bin/sh\nexit 0\n")
         (tmp_path / "tools" / tool).chmod(0o755)
 
 
@@ -57,11 +61,11 @@ def test_a_hung_vendor_tool_is_given_up_on(repo, monkeypatch):
 @pytest.mark.parametrize(
     ("backend", "inherited", "held", "expected"),
     [
-        ("amd", {}, ["1"], {"HIP_VISIBLE_DEVICES": "1"}),
+        ("amd", {}, ["1"], {"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}),
         ("rocm", {"ROCR_VISIBLE_DEVICES": "4,5"}, ["5"], {"ROCR_VISIBLE_DEVICES": "5"}),
-        ("amd", {"ROCR_VISIBLE_DEVICES": "4,5", "HIP_VISIBLE_DEVICES": "0,1"}, ["1"], {"HIP_VISIBLE_DEVICES": "1"}),
+        ("amd", {"ROCR_VISIBLE_DEVICES": "4,5", "HIP_VISIBLE_DEVICES": "0,1"}, ["1"], {"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}),
         ("amd", {"CUDA_VISIBLE_DEVICES": "0,1"}, ["1"], {"HIP_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}),
-        ("amd", {}, [], {"ROCR_VISIBLE_DEVICES": ""}),
+        ("amd", {}, [], {"ROCR_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}),
         ("npu", {}, ["10", "2"], {"ASCEND_RT_VISIBLE_DEVICES": "2,10"}),
         ("xpu", {"ONEAPI_DEVICE_SELECTOR": "x"}, ["2", "3"], {"ZE_AFFINITY_MASK": "2,3", "ONEAPI_DEVICE_SELECTOR": "level_zero:0,1"}),
         ("tpu", {}, ["0", "1", "2", "3"], {}),
@@ -114,6 +118,32 @@ def test_devices_are_discovered_from_their_nodes(repo):
         """#!/bin/sh\necho '{"device_list": [{"device_id": 0, "uuid": "u", "device_type": "GPU"}]}'""",
     )
     assert [(d.id, d.key) for d in discovery.intel()] == [("0", "u")]
+
+
+def pci_function(repo, group, address, vendor="0x1ae0", device="0x0063"):
+    repo.write(f"dev/vfio/{group}", "")
+    for name, value in (("vendor", vendor), ("device", device)):
+        repo.write(f"sys/kernel/iommu_groups/{group}/devices/{address}/{name}", f"{value}\n")
+
+
+@pytest.mark.parametrize(("device", "chips"), [("0x0076", 4), ("0x0063", 8)], ids=["7x", "v5e"])
+def test_tpu_chips_are_counted_once_and_other_vfio_devices_not_at_all(repo, device, chips):
+    for group in range(8):
+        pci_function(repo, group, f"0000:0{group // 2}:00.{group % 2}", device=device)
+    pci_function(repo, 8, "0000:09:00.0", vendor="0x15b3")
+    assert [d.id for d in discovery.tpu(repo.root)] == [str(n) for n in range(chips)]
+
+
+def test_the_tpu_preset_gives_a_v4_host_its_chips(repo, monkeypatch):
+    for n in range(4):
+        repo.write(f"dev/accel{n}", "")
+    monkeypatch.setattr(discovery, "tpu_nodes", partial(discovery.tpu_nodes, repo.root))
+    repo.write("ci.toml", "[containers.tpu]\nimage = 'i'")
+    container = load_config(repo.root).settings.containers["tpu"]
+    runner = ContainerRunner("tpu", container, repo.root, None, on_cpu=False)
+    step = Step(name="", argv=(), cwd=str(repo.root), timeout=1, pool="tpu")
+    shown = runner.around(step, (), 1).shown
+    assert re.findall(r"--device (\S+)", shown) == [f"/dev/accel{n}" for n in range(4)]
 
 
 def test_discovered_gpus_are_handed_out_in_bus_order_once_their_memory_is_free(repo):

@@ -175,7 +175,7 @@ def test_a_part_that_finds_no_device_leaves_no_old_verdict(repo):
         repo.cli("run", "s", "--part", f"{n}/2", "--devices", "0", "--out", f"parts/{n}")
     repo.cli("run", "s", "--part", "2/2", "--devices", "", "--out", "parts/2", status=3)
     assert "2/2" in merge(repo)
-    assert [path.name for path in (repo / "parts/2").iterdir()] == ["logs"]
+    assert not [path for path in (repo / "parts/2").iterdir() if path.is_file()]
 
 
 def test_a_dry_run_leaves_a_parts_results_alone(parts):

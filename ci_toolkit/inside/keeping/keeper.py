@@ -2,7 +2,8 @@
 
 A command brings the output pipe and then the step's leases, as descriptors. When the channel
 closes, whether by the toolkit's choice or by its death, the keeper ends its step and exits. An
-empty message says that the step's time is up.
+empty message says that the step's time is up, unless it brings more leases to hold. The step
+inherits its leases too, so they last as long as it does even if all above it are killed.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
     os.setsid()
     adopting = libc.adopt_orphans()
     wakeup = Wakeup()
+    _send_report(channel, {"keeper": os.getpid()})
     while (message := wire.receive(channel)) and message[0]:
         command, descriptors = message
         began = time.time() - _FILE_CLOCK_LAG
@@ -46,7 +48,7 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
                 warm.become_step(command, descriptors, inherited)
                 return command
             step = tree.Tree(pid, wakeup, adopting)
-            report = _watch(step, command, wakeup, channel)
+            report = _watch(step, command, wakeup, channel, descriptors)
             report["survivors"] = step.end(command["grace"])
             report["exit_code"] = step.exit_code
             if report["survivors"]:
@@ -72,6 +74,9 @@ def _spawn(command: dict[str, Any], descriptors: list[int], inherited: dict[str,
         actions.append((os.POSIX_SPAWN_DUP2, descriptors[-1], 0))
     if command["pass_descriptor"]:
         actions.append((os.POSIX_SPAWN_DUP2, descriptors[1], command["pass_descriptor"]))
+    else:
+        for lease in descriptors[1:]:
+            os.set_inheritable(lease, True)
     os.environ["PATH"] = env.get("PATH", os.defpath)  # posix_spawnp searches our own.
     pid = os.posix_spawnp(
         command["argv"][0],
@@ -87,7 +92,11 @@ def _spawn(command: dict[str, Any], descriptors: list[int], inherited: dict[str,
 
 
 def _watch(
-    step: tree.Tree, command: dict[str, Any], wakeup: Wakeup, channel: socket.socket
+    step: tree.Tree,
+    command: dict[str, Any],
+    wakeup: Wakeup,
+    channel: socket.socket,
+    leases: list[int],
 ) -> dict[str, Any]:
     deadline = time.monotonic() + command["timeout"]
     while True:
@@ -100,9 +109,10 @@ def _watch(
                 _dump_stacks(step)
             return {"end": "timeout"}
         if wakeup.wait(left, channel):
-            if not wire.receive(channel):
+            if not (message := wire.receive(channel)):
                 return {"end": "stopped"}
-            deadline = 0
+            leases += message[1]
+            deadline = deadline if message[1] else 0
 
 
 def _dump_stacks(step: tree.Tree) -> None:

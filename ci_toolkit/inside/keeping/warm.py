@@ -74,8 +74,7 @@ def become_step(command: dict[str, Any], descriptors: list[int], inherited: dict
     os.setpgid(0, 0)
     for target in (1, 2):
         os.dup2(descriptors[0], target)
-    for descriptor in descriptors:
-        os.close(descriptor)
+    os.close(descriptors[0])
     # What the parent began with is left alone, since a preloaded module may have added to it.
     os.environ.update({k: v for k, v in command["env"].items() if inherited.get(k) != v})
     loaded = sys.modules

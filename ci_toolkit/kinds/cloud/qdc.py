@@ -24,7 +24,8 @@ _REFUSED_FOR_NOW = (401, 403, 429)
 _SERVER_FAULTS = (500, 502, 503, 504)
 _LONGEST_NAME = 31
 _PAGE_SIZE = 50
-_MOST_PAGES = 200
+#: The list has every job that ever ended, newest first. Active ones are among the newest.
+_RECENT_PAGES = 4
 _LOG_STATES: dict[str, LogState] = {"completed": "ready", "failed": "failed", "nologs": "none"}
 
 
@@ -66,7 +67,7 @@ class Qdc:
         return str(_given(self._call(call, str(bundle), kind, slow=True), "artifact id"))
 
     def active_jobs(self) -> int:
-        return sum(_word(job.state) in _ACTIVE for job in self._listed())
+        return sum(_word(job.state) in _ACTIVE for job in self._recent_jobs())
 
     def submit(self, target: str, artifact: str, token: str) -> str:
         models, settings = self._models, self._settings
@@ -88,7 +89,8 @@ class Qdc:
         return str(_given(job, "job id"))
 
     def find_submitted(self, token: str) -> str | None:
-        ours = (job for job in self._listed() if getattr(job, "external_job_id", None) == token)
+        recent = self._recent_jobs()
+        ours = (job for job in recent if getattr(job, "external_job_id", None) == token)
         return next((str(job.job_id) for job in ours), None)
 
     def state(self, job: str) -> JobState:
@@ -131,8 +133,8 @@ class Qdc:
             if re.match(rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?<Error>", file.read(200)):
                 raise TransientError("QDC's storage gave an error page")
 
-    def _listed(self) -> Iterator[Any]:
-        for number in range(_MOST_PAGES):
+    def _recent_jobs(self) -> Iterator[Any]:
+        for number in range(_RECENT_PAGES):
             page = self._call("get_jobs_list", number, _PAGE_SIZE)
             jobs = getattr(page if number else _given(page, "job list"), "data", None) or ()
             yield from filter(None, jobs)

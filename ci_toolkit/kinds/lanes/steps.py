@@ -13,7 +13,7 @@ from ci_toolkit.inside.probing.record import with_settings
 from ci_toolkit.kinds.lanes import commands
 from ci_toolkit.model.config import Config, Container, HostRules, Lane, combined_rules
 from ci_toolkit.model.errors import named
-from ci_toolkit.model.job import Evidence, Pool, Step
+from ci_toolkit.model.job import Evidence, Pool, Step, exporting
 from ci_toolkit.model.result import Reason
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.paths import interpreter
@@ -65,7 +65,7 @@ class LaneSteps:
             self._secrets += container.secrets
             self._python = self.container.program(name)
         else:
-            self._python = interpreter(name, config.root, lane.env)
+            self._python = interpreter(name, config.root, lane.env, bool(lane.setup))
         self._setup = commands.setup_commands(lane, self._python, config.root)
 
     @property
@@ -107,6 +107,8 @@ class LaneSteps:
             shown=commands.as_typed(lane, shlex.join(typed)),
             fail_on_unrun=lane.fail_on_unrun,
             interactive=run.interactive,
+            artifacts=lane.artifacts,
+            imports=tuple(step.exports for step in self.preparations() if step.exports),
         )
 
     def placed(self, step: Step, host_setup: Sequence[str], mounts: Sequence[str] = ()) -> Step:
@@ -137,7 +139,7 @@ class LaneSteps:
         own = () if self.container else self._setup
         return [
             *(step(command, str(self._root), command) for command in lane.host_setup),
-            *(step(command, self.cwd, commands.as_typed(lane, command)) for command in own),
+            *exporting([step(line, self.cwd, commands.as_typed(lane, line)) for line in own]),
         ]
 
     def rerun(self, tests: Sequence[str] = ()) -> str:

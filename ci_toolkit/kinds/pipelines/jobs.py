@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -11,14 +12,18 @@ from ci_toolkit.devices.pools import DevicePools, cpu_count
 from ci_toolkit.kinds.pipelines.cell import RESTORE_VARIABLE, Cell
 from ci_toolkit.kinds.pipelines.feed_order import feed_first
 from ci_toolkit.kinds.pipelines.items import LaidOutCell
-from ci_toolkit.model.config import Pipeline, PipelineStep, combined_rules
+from ci_toolkit.model.config import Container, Pipeline, PipelineStep, combined_rules
+from ci_toolkit.model.errors import named
 from ci_toolkit.model.item import Item
-from ci_toolkit.model.job import Job, Pool, Step, Work
+from ci_toolkit.model.job import Job, Pool, Step, Work, exporting
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.quoting import fill_shell
 from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.paths import STATE_FOLDER, slug
 from ci_toolkit.runner.execute import new_run_id
+
+if TYPE_CHECKING:
+    from ci_toolkit.services.containers.steps import ContainerRunner
 
 #: Every other mode is the name of a backend.
 HOST_MODES = ("cpu", "sim")
@@ -39,6 +44,7 @@ class PipelineJobs:
         cells: Mapping[str, LaidOutCell],
         root: Path,
         pools: DevicePools,
+        containers: Mapping[str, Container] | None = None,
     ) -> None:
         self._name = name
         self._pipeline = pipeline
@@ -51,6 +57,12 @@ class PipelineJobs:
         self._builds = Pool.of_slots("build", pipeline.jobs or cpu_count())
         run_slots = pipeline.cpu_run_slots or len(self._builds.devices)
         self._host_runs = Pool.of_slots("cpu-run", run_slots)
+        self._container = (
+            named("container", pipeline.container, containers or {}) if pipeline.container else None
+        )
+        self._secrets = (*pipeline.secrets, *(self._container.secrets if self._container else ()))
+        self._runners: dict[str | None, ContainerRunner] = {}
+        self._setup: list[Step] = []
         self._limit = 1 if pipeline.jobs == 1 else None
 
     def order(self, items: Sequence[Item]) -> list[str]:
@@ -63,13 +75,15 @@ class PipelineJobs:
 
     def work(self, plan: RunPlan, rerun_flags: Sequence[str] = ()) -> Work:
         pools = self._pools(plan.items)
+        setup = self._setup_jobs() if any(not item.skip for item in plan.items) else ()
         return Work(
+            setup=setup,
             name=self._name,
             kind="pipeline",
             root=str(self._root),
             jobs=tuple(self._job(item, rerun_flags) for item in plan.items),
             pools=pools,
-            rules=combined_rules([self._pipeline]),
+            rules=combined_rules([replace(self._pipeline, secrets=self._secrets)]),
             limit=self._limit,
             part=plan.part,
             plan=plan.partition.fingerprint,
@@ -85,6 +99,47 @@ class PipelineJobs:
                     mode, 1, self._pipeline.allow_cpu, f"pipeline {self._name}"
                 )
         return (*filter(None, self._devices.values()), self._host_runs, self._builds)
+
+    def _setup_jobs(self) -> tuple[Job, ...]:
+        """In a container, set-up runs before every step instead, as each has a new container."""
+        if self._container:
+            return (self._runner(None).image_job(self._builds.name),)
+        pipeline = self._pipeline
+        env = {
+            name: value
+            for name, value in pipeline.env.items()
+            if not re.search(_PLACEHOLDER, value)
+        }
+        for mode in self._devices:
+            env |= self._device_pools.hidden(mode)
+        step = Step(
+            name="setup",
+            argv=(),
+            cwd=str(self._root),
+            env=env,
+            timeout=pipeline.setup_timeout,
+            pool=self._builds.name,
+        )
+        # The pipeline's own shell, since vendors' scripts often need bash.
+        self._setup = exporting(
+            [replace(step, argv=(*pipeline.shell, line), shown=line) for line in pipeline.setup]
+        )
+        return tuple(
+            Job(id=f"setup {n + 1}: {s.shown}", est_time=0, steps=(s,))
+            for n, s in enumerate(self._setup)
+        )
+
+    def _runner(self, pool: Pool | None) -> "ContainerRunner":
+        """For the steps that hold a device of that pool, or none."""
+        from ci_toolkit.services.containers.steps import ContainerRunner
+
+        assert self._container
+        if (key := pool.name if pool else None) not in self._runners:
+            name = str(self._pipeline.container)
+            self._runners[key] = ContainerRunner(
+                name, self._container, self._root, pool, not pool, in_place=True
+            )
+        return self._runners[key]
 
     def _outline(self, item: Item) -> Job:
         """With all that the scheduler looks at."""
@@ -149,15 +204,26 @@ class PipelineJobs:
             for name, value in (pipeline.env | cell.example.env | step.env).items()
         }
         devices = self._devices.get(cell.mode)
-        if cell.mode in self._devices and not (devices and outline.pool == devices.name):
-            env |= self._device_pools.hidden(cell.mode)
+        held = devices if devices and outline.pool == devices.name else None
         command = fill_command(step.command, values)
+        if self._container:
+            setup = "".join(f"eval {shlex.quote(line)} || exit; " for line in pipeline.setup)
+            root, cwd = shlex.quote(str(self._root)), shlex.quote(outline.cwd)
+            script = f"cd {root}; {setup}cd {cwd}; {command}"
+            inside = replace(outline, argv=(*pipeline.shell, script), env=env)
+            return replace(
+                self._runner(held).around(inside, self._secrets, pipeline.setup_timeout),
+                shown=command,
+            )
+        if cell.mode in self._devices and not held:
+            env |= self._device_pools.hidden(cell.mode)
         return replace(
             outline,
             argv=(*pipeline.shell, f'eval "${RESTORE_VARIABLE}"; {command}'),
             env=env,
             private_tmp=pipeline.private_tmp and "TMPDIR" not in env,
             shown=command,
+            imports=tuple(step.exports for step in self._setup),
         )
 
 

@@ -17,7 +17,18 @@ from ci_toolkit.kinds.suites.launch import Narrowing, Rerun, launch_mode
 from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.item import Item
-from ci_toolkit.model.job import Evidence, Group, Job, OnFailure, Pool, Retry, Step, WarmStart, Work
+from ci_toolkit.model.job import (
+    Evidence,
+    Group,
+    Job,
+    OnFailure,
+    Pool,
+    Retry,
+    Step,
+    WarmStart,
+    Work,
+    exporting,
+)
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.plan.order import longest_first
 from ci_toolkit.repo.git import head_commit
@@ -143,7 +154,12 @@ class _JobBuilder:
         self._cwd = os.path.normpath(host.root / suite.cwd)
         if not os.path.isdir(self._cwd):
             raise InputError(f"suite {name}: cwd {suite.cwd!r} is not a folder in {host.root}.")
-        self._python = interpreter(suite.python, host.root, suite.env)
+        self._python = interpreter(suite.python, host.root, suite.env, bool(suite.setup))
+        self._imports: tuple[str, ...] = ()
+        self._setup = exporting(
+            [self._shell("setup", line, self._deviceless) for line in suite.setup]
+        )
+        self._imports = tuple(step.exports for step in self._setup)
         self._container = self._container_runner(backend, host)
         self._pytest_configs = PytestConfigs(host.root)
         self._locks = {lock: file_matcher(globs) for lock, globs in suite.locks.items()}
@@ -189,17 +205,25 @@ class _JobBuilder:
         def job(step: Step) -> Job:
             return Job(id=f"{step.name}: {step.shown}", est_time=0, steps=(step,), locks=("setup",))
 
-        setup = [self._shell("setup", line, self._deviceless) for line in self.suite.setup]
         warmup = [self._shell("warmup", line, self._env) for line in self.suite.warmup]
         if pool := self.pool:
             warmup = [replace(step, pool=pool.name, width=len(pool.devices)) for step in warmup]
         images = [self._container.image_job()] if self._container else []
-        return [*map(job, setup), *images, *map(job, warmup)]
+        return [*map(job, self._setup), *images, *map(job, warmup)]
 
     def _shell(self, name: str, line: str, env: dict[str, str]) -> Step:
-        argv, limit = ("sh", "-c", line, name), self.suite.setup_timeout
+        # after_each gets arguments, which follow the name of the shell.
+        argv = ("sh", "-c", line, *([name] if name == "after_each" else []))
+        limit = self.suite.setup_timeout
         return Step(
-            name=name, argv=argv, cwd=self._cwd, env=env, timeout=limit, pool="cpu", shown=line
+            name=name,
+            argv=argv,
+            cwd=self._cwd,
+            env=env,
+            timeout=limit,
+            pool="cpu",
+            shown=line,
+            imports=self._imports,
         )
 
     def _container_runner(self, backend: str, host: Host) -> "ContainerRunner | None":
@@ -210,11 +234,6 @@ class _JobBuilder:
 
         container = named("container", suite.container, host.containers)
         self.suite = replace(suite, secrets=(*suite.secrets, *container.secrets))
-        if suite.artifacts:
-            host.pools.warnings.append(
-                f"suite {self.name} runs in containers, so `artifacts` finds nothing. "
-                "Write to CI_ARTIFACT_DIR."
-            )
         if suite.preload:
             host.pools.warnings.append(f"suite {self.name} runs in containers, so files run cold.")
         on_cpu = not self.pool and (suite.allow_cpu or backend == "cpu")
@@ -257,6 +276,7 @@ class _JobBuilder:
             step,
             argv=(self._python, START_SCRIPT, mode, path, *arguments),
             env=self._env | settings,
+            imports=self._imports,
             private_tmp=suite.private_tmp and "TMPDIR" not in suite.env,
             warm=self._warm if suite.preload and not self._cold(job.file) else None,
         )
@@ -270,8 +290,8 @@ def _each_once(by_suite: Sequence[Sequence[Job]]) -> tuple[Job, ...]:
     """Suites share a set-up command only if it has the same folder and variables too."""
     kept: list[Job] = []
     for jobs in by_suite:
-        done = [job.steps for job in kept]
-        kept += (job for job in jobs if job.steps not in done)
+        done = [replace(job.steps[0], imports=()) for job in kept]
+        kept += (job for job in jobs if replace(job.steps[0], imports=()) not in done)
     # Each needs an id of its own, which names its log.
     seen: Counter[str] = Counter()
     for position, job in enumerate(kept):

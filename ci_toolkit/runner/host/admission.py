@@ -1,7 +1,7 @@
 """Gets a step all that it must lease from the host, or none of it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from ci_toolkit.runner.host.leases import Holder, Leases, release
 from ci_toolkit.runner.host.memory import MemoryGuard
 from ci_toolkit.runner.host.ports import lease_ports
 from ci_toolkit.runner.host.waiting import WaitingLine
-from ci_toolkit.runner.scheduler import LeaseRequest, Start, host_request, lock_requests
+from ci_toolkit.runner.scheduler import ANY_NUMBER, LeaseRequest, Start, host_request, lock_requests
 
 
 class StepLeases(Struct, frozen=True):
@@ -52,6 +52,14 @@ class Admission:
         # A job that holds locks does not queue, because the run ahead may be waiting for those.
         own = self._leases.acquire(self._step_requests(start), in_turn=not (begun and locks))
         if isinstance(own, LeaseRequest):
+            own = next(
+                (
+                    LeaseRequest(d.key, start.ready.step.seats)
+                    for d in start.devices
+                    if d.alias == own.name
+                ),
+                own,
+            )
             # Another run holds this device, so its memory use is expected.
             self._memory.forget(own.name)
         elif busy := self._first_busy(start, now):
@@ -73,6 +81,10 @@ class Admission:
             requests = [*lock_requests(start.ready.job), *self._step_requests(start)]
             self._line.wait(requests, held, now)
 
+    def restore(self, descriptors: Iterable[int]) -> list[int]:
+        """Take again those of the leases whose files were deleted. Returns these."""
+        return self._leases.restore(descriptors)
+
     def stop_waiting(self) -> None:
         self._line.leave()
 
@@ -83,16 +95,28 @@ class Admission:
 
     def _step_requests(self, start: Start) -> list[LeaseRequest]:
         leased = self._pools[start.ready.step.pool].backend is not None
-        return [host_request(start.ready.job), *(start.device_requests if leased else ())]
+        # An alias is shared, since two containers may give one index to different devices.
+        aliases = [
+            LeaseRequest(device.alias, ANY_NUMBER) for device in start.devices if device.alias
+        ]
+        return [
+            host_request(start.ready.job),
+            *([*start.device_requests, *aliases] if leased else ()),
+        ]
 
     def _first_busy(self, start: Start, now: float) -> LeaseRequest | None:
-        backend = self._pools[start.ready.step.pool].backend
-        if not backend or start.ready.step.seats != 1:
+        pool, seats = self._pools[start.ready.step.pool], start.ready.step.seats
+        if not pool.backend or not pool.on_host:
             return None
-        # The job that this run is nested in may well be using the devices that it holds.
-        devices = (device for device in start.devices if device.key not in self._leases.inherited)
-        busy = self._memory.first_busy(backend, devices, now)
-        return LeaseRequest(busy.key, 1) if busy else None
+        # The job that this run is nested in, or one that shares a device, may well be using it.
+        devices = [
+            device
+            for device in start.devices
+            if device.key not in self._leases.inherited
+            and not self._leases.has_sharer(LeaseRequest(device.key, seats))
+        ]
+        busy = self._memory.first_busy(pool.backend, devices, now)
+        return LeaseRequest(busy.key, seats) if busy else None
 
     def _with_ports(self, start: Start, own: list[int], locks: list[int]) -> StepLeases:
         job = start.ready.job

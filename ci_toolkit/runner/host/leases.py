@@ -24,6 +24,10 @@ FOLDER_VARIABLE = "CI_TOOLKIT_LEASE_DIR"
 #: Tells a nested run which leases its job already holds.
 HELD_VARIABLE = "CI_TOOLKIT_LEASES"
 DEFAULT_FOLDER = "/tmp/ci-toolkit-leases"
+_LONGEST_HOLDER = 65536
+#: After a lease's file was deleted, its holder gets this long to take it again.
+_HOLD_OFF = 1.0
+_PATIENCE = 0.2
 
 
 class Holder(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,9 +57,11 @@ class Leases:
         #: What the job that this run is nested in holds.
         self.inherited = set(outer) if outer_folder == str(self.folder) else set()
         self._first_for: dict[str, int] = {}
-        with suppress(OSError):  # Opening a file in it explains a failure.
-            self.folder.mkdir(parents=True)
-            self.folder.chmod(0o1777)
+        #: The name and mode of each descriptor that was given out, and each name's last file.
+        self._locks: dict[int, tuple[str, int]] = {}
+        self._inodes: dict[str, int] = {}
+        self._hold_off_until = 0.0
+        self._make_folder()
 
     def acquire(
         self, requests: Sequence[LeaseRequest], in_turn: bool = True
@@ -67,11 +73,36 @@ class Leases:
                 continue
             ahead = in_turn and not self.inherited and self._someone_is_ahead(request)
             taken = None if ahead else self._take(request)
-            if taken is None:
-                release(held)
+            if taken is None or time.monotonic() < self._hold_off_until:
+                release([*held, *(taken or ())])
                 return request
             held += taken
         return held
+
+    def restore(self, descriptors: Iterable[int]) -> list[int]:
+        """Lock a new file for each lease whose file was deleted, under the same descriptor."""
+        restored = [descriptor for descriptor in descriptors if not os.fstat(descriptor).st_nlink]
+        for descriptor in restored:
+            name, mode = self._locks[descriptor]
+            # A run that only looks at the file locks it for a moment too.
+            deadline = time.monotonic() + _PATIENCE
+            while (new := self._lock(name, mode)) is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+            if new is None:
+                raise HostError(
+                    f"{self.folder} was emptied, and another run took {name} before it could be "
+                    f"restored. Keep cleaners out of that folder, or set {FOLDER_VARIABLE}."
+                )
+            with suppress(OSError):
+                os.pwrite(new, os.pread(descriptor, _LONGEST_HOLDER, 0), 0)
+            os.dup2(new, descriptor, inheritable=False)
+            os.close(new)
+        return restored
+
+    def has_sharer(self, request: LeaseRequest) -> bool:
+        """Whether a seat is taken beside the one that we have just been given."""
+        seats = range(request.seats if request.seats > 1 else 0)
+        return sum(self.is_locked(f"{slug(request.name)}.seat{seat}") for seat in seats) > 1
 
     def port_range(self, number: int, holder: Holder) -> int | None:
         """The descriptor for that range of ports, if it is free."""
@@ -111,7 +142,7 @@ class Leases:
         for path in sorted(self.folder.glob("slot-*.lease")):
             if self.is_locked(path.name):
                 with suppress(OSError, msgspec.DecodeError), path.open("rb") as stream:
-                    yield msgspec.json.decode(stream.readline(65536), type=Holder)
+                    yield msgspec.json.decode(stream.readline(_LONGEST_HOLDER), type=Holder)
 
     def _someone_is_ahead(self, request: LeaseRequest) -> bool:
         return request.name not in self._first_for and self.is_locked(f"{slug(request.name)}.next")
@@ -137,7 +168,7 @@ class Leases:
 
     def _lock(self, name: str, mode: int) -> int | None:
         try:
-            descriptor = self._open(f"{self.folder}/{name}")
+            descriptor = self._open(name)
             try:
                 fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
                 # Cleaners of /tmp remove old files, and a lease's new file would have no holder.
@@ -152,18 +183,25 @@ class Leases:
                 f"cannot take the lease {self.folder / name}: {error.strerror}. Make that folder "
                 f"writable for all users, or set {FOLDER_VARIABLE} for every runner on this host."
             ) from error
+        self._locks[descriptor] = (name, mode)
         return descriptor
 
-    @staticmethod
-    def _open(path: str) -> int:
+    def _make_folder(self) -> None:
+        with suppress(OSError):  # Opening a file in it explains a failure.
+            self.folder.mkdir(parents=True)
+            self.folder.chmod(0o1777)
+
+    def _open(self, name: str) -> int:
+        path = f"{self.folder}/{name}"
         # Every user writes here: follow no link. Linux refuses O_CREAT on another user's file.
         flags = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
         try:
             descriptor = os.open(path, flags)
         except FileNotFoundError:
+            self._make_folder()
             previous = os.umask(0)
             try:
-                return os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
+                descriptor = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666)
             except FileExistsError:
                 descriptor = os.open(path, flags)
             finally:
@@ -172,4 +210,7 @@ class Leases:
         if not stat.S_ISREG(facts.st_mode) or facts.st_nlink > 1:
             os.close(descriptor)
             raise OSError(0, "it is not a plain file")
+        if self._inodes.get(name, facts.st_ino) != facts.st_ino:
+            self._hold_off_until = time.monotonic() + _HOLD_OFF
+        self._inodes[name] = facts.st_ino
         return descriptor

@@ -3,6 +3,7 @@
 It decides nothing and prints nothing. The keepers' side is `ci_toolkit.inside`.
 """
 
+import itertools
 import os
 import resource
 import selectors
@@ -11,10 +12,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from typing import Literal
+from contextlib import ExitStack, suppress
+from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.keeping import wire
@@ -23,6 +26,8 @@ from ci_toolkit.runner.host.terminal import output_terminal
 
 #: Seconds from TERM to KILL.
 GRACE = 3.0
+#: Its value is different for each step, so that the step's processes can be found without a keeper.
+MARK_VARIABLE = "CI_TOOLKIT_STEP"
 PRELOAD_LIMIT = 600.0
 _BLOCK = 1 << 16
 _CONTROL_DESCRIPTOR = 63
@@ -71,12 +76,26 @@ class _Parent:
         self.control = control
         self.idle: list[socket.socket] = []
 
-    def keeper(self) -> socket.socket:
-        if self.idle:
-            return self.idle.pop()
+    def hand(self, message: dict[str, Any], descriptors: Sequence[int]) -> socket.socket:
+        """Give a command to a keeper. Raises OSError if this parent is dead."""
+        while True:
+            channel, was_idle = (
+                (self.idle.pop(), True) if self.idle else (self._new_keeper(), False)
+            )
+            try:
+                wire.send(channel, message, descriptors)
+                return channel
+            except OSError as error:
+                channel.close()
+                if not (was_idle and isinstance(error, ConnectionError)):
+                    raise
+
+    def _new_keeper(self) -> socket.socket:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             wire.send(self.control, {}, [theirs.fileno()])
+            on_failure.pop_all()
         return ours
 
     def close(self) -> None:
@@ -93,6 +112,8 @@ class RunningStep(msgspec.Struct):
     #: A warm parent, not a step.
     hosting: bool = False
     reusable: bool = True
+    mark: str = ""
+    grace: float = GRACE
 
 
 class Supervisor:
@@ -102,20 +123,11 @@ class Supervisor:
         self._warm: dict[WarmStart, _Parent] = {}
         self._stuck = False
         self.stopping = False
-        ours, theirs = socket.socketpair()
-        with theirs:
-            quiet = subprocess.DEVNULL
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", START_SCRIPT, "parent", str(theirs.fileno())],
-                stdin=quiet,
-                stdout=quiet,
-                stderr=quiet,
-                env=env,
-                pass_fds=[theirs.fileno()],
-                # Out of reach of signals to our group, so that it outlives us to clean up.
-                start_new_session=True,
-            )
-        self._cold = _Parent(ours)
+        self._env = env
+        self._marks = (f"{os.getpid()}-{os.urandom(4).hex()}-{n}" for n in itertools.count())
+        #: The pid of the keeper behind each channel, which it tells when it starts.
+        self._keepers: WeakKeyDictionary[socket.socket, int] = WeakKeyDictionary()
+        self._cold = self._new_parent()
         # Only now, so that steps get the limit that we were given.
         self._file_limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 < soft < _DESCRIPTORS:
@@ -131,27 +143,38 @@ class Supervisor:
         warm: WarmStart | None = None,
     ) -> RunningStep:
         """Raises OSError where the step cannot be handed to a keeper."""
-        parent = self._cold
-        if warm and warm in self._warm:
-            parent = self._warm[warm]
-            command = msgspec.structs.replace(command, fork=True, fast_exit=warm.fast_exit)
-        channel = parent.keeper()
+        mark = next(self._marks)
+        command = replace(command, env={**command.env, MARK_VARIABLE: mark})
         pipe, outlet = output_terminal() if command.interactive else os.pipe()
         try:
             passed = [outlet, *leases, *([0] if command.interactive else [])]
-            wire.send(channel, msgspec.structs.asdict(command), passed)
+            parent, channel = self._hand_out(command, passed, warm)
         except OSError:
             os.close(pipe)
-            channel.close()
             raise
         finally:
             os.close(outlet)
         os.set_blocking(pipe, False)
-        step = RunningStep(parent, channel, pipe, on_output, on_end, bool(command.pass_descriptor))
+        step = RunningStep(
+            parent,
+            channel,
+            pipe,
+            on_output,
+            on_end,
+            bool(command.pass_descriptor),
+            mark=mark,
+            grace=command.grace,
+        )
         self._running[channel] = step
         self._selector.register(pipe, selectors.EVENT_READ, lambda: self._relay(step))
         self._selector.register(channel, selectors.EVENT_READ, lambda: self._finish(step))
         return step
+
+    def hand_over(self, step: RunningStep, leases: Sequence[int]) -> None:
+        """Give a step's keeper these leases too, so that they outlast us if they must."""
+        step.reusable = False
+        with suppress(OSError):
+            wire.send(step.channel, {}, leases)
 
     def expire(self, step: RunningStep) -> None:
         """Have its keeper end a step now, as at its time limit."""
@@ -171,7 +194,7 @@ class Supervisor:
     def unwatch(self, descriptor: int) -> None:
         self._selector.unregister(descriptor)
 
-    def warm_up(self, warm: WarmStart) -> str | None:
+    def warm_up(self, warm: WarmStart, exported: Mapping[str, str]) -> str | None:
         """Start a warm parent and wait for its imports. Returns why it cannot be used, if so."""
         ours, theirs = socket.socketpair()
         argv = [warm.python, START_SCRIPT, "parent", str(_CONTROL_DESCRIPTOR), *warm.modules]
@@ -179,7 +202,7 @@ class Supervisor:
         command = Command(
             argv=argv,
             cwd=warm.cwd,
-            env=dict(warm.env),
+            env={**dict(warm.env), **exported},
             timeout=_FOREVER,
             grace=GRACE + 1.5,
             pass_descriptor=_CONTROL_DESCRIPTOR,
@@ -221,6 +244,45 @@ class Supervisor:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(min(patience, 1) if self._stuck else patience)
 
+    def _new_parent(self) -> _Parent:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            quiet = subprocess.DEVNULL
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", START_SCRIPT, "parent", str(theirs.fileno())],
+                stdin=quiet,
+                stdout=quiet,
+                stderr=quiet,
+                env=self._env,
+                pass_fds=[theirs.fileno()],
+                # Out of reach of signals to our group, so that it outlives us to clean up.
+                start_new_session=True,
+            )
+        return _Parent(ours)
+
+    def _hand_out(
+        self, command: Command, descriptors: Sequence[int], warm: WarmStart | None
+    ) -> tuple[_Parent, socket.socket]:
+        """If a parent was killed, the files go on cold, or under a new parent."""
+        if warm and (parent := self._warm.get(warm)):
+            with suppress(ConnectionError):
+                forked = replace(command, fork=True, fast_exit=warm.fast_exit)
+                return parent, parent.hand(asdict(forked), descriptors)
+        with suppress(ConnectionError):
+            return self._cold, self._cold.hand(asdict(command), descriptors)
+        self._cold.close()
+        self._process.poll()
+        self._cold = self._new_parent()
+        return self._cold, self._cold.hand(asdict(command), descriptors)
+
+    def _lost(self, step: RunningStep) -> Ending:
+        from ci_toolkit.runner.host.orphans import end_orphans
+
+        session = self._keepers.get(step.channel, 0)
+        return Ending(
+            "lost", survivors=tuple(end_orphans(session, (MARK_VARIABLE, step.mark), step.grace))
+        )
+
     def _await_preload(self, control: socket.socket) -> str | None:
         replies = []
         self._selector.register(
@@ -257,7 +319,10 @@ class Supervisor:
 
     def _finish(self, step: RunningStep) -> None:
         message = wire.receive(step.channel)
-        ending = msgspec.convert(message[0], Ending) if message else Ending("lost")
+        if message and "keeper" in message[0]:
+            self._keepers[step.channel] = message[0]["keeper"]
+            return
+        ending = msgspec.convert(message[0], Ending) if message else self._lost(step)
         self.flush(step)
         if step.pipe >= 0:
             self._close_pipe(step)

@@ -1,13 +1,15 @@
-"""The Docker engine, through its SDK: connecting, images, and creating a container."""
+"""The Docker engine, through its SDK: connecting, and creating a container."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+import tarfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import requests
-from docker.errors import DockerException, ImageNotFound
+from docker.credentials.errors import StoreError
+from docker.errors import DockerException
 from docker.types import DeviceRequest, Ulimit
 
 import docker
@@ -36,34 +38,22 @@ def connect(timeout: int = 60) -> Api:
 def explained(doing: str) -> Iterator[None]:
     try:
         yield
-    except FAULTS as error:
+    except (*FAULTS, StoreError) as error:
         why = getattr(error, "explanation", None) or error
+        if isinstance(error, StoreError) or "docker-credential-" in str(why):
+            why = f"{why}. Install that helper, or remove it from docker's config.json"
         raise HostError(f"Docker could not {doing}: {why}") from error
 
 
-def provide_image(api: Api, container: Container, show: Callable[[str], None]) -> None:
-    image = str(container.image)
-    if "$" in image:
-        raise HostError(f"the image {image} names a variable that is not set. Set it")
-    if container.dockerfile:
-        with explained(f"build {container.dockerfile}"):
-            progress = api.build(
-                path=str(Path(container.dockerfile).parent),
-                dockerfile=Path(container.dockerfile).name,
-                tag=image,
-                buildargs=container.build_args,
-                network_mode=container.network,
-                pull=container.pull == "always",
-                forcerm=True,
-                rm=True,
-                decode=True,
-            )
-            _follow(progress, show)
-    elif container.pull == "always" or not _present(api, image):
-        if container.pull == "never":
-            raise HostError(f'the image {image} is not here, and pull is "never". Load it first')
-        with explained(f"pull the image {image}"):
-            _follow(api.pull(image, stream=True, decode=True), show)
+def check_gpu_requests(api: Api) -> None:
+    """Podman accepts a request for GPUs and ignores it, and then every test would skip."""
+    with explained("tell its version"):
+        components = api.version().get("Components") or ()
+    if any("podman" in str(component.get("Name")).lower() for component in components):
+        raise HostError(
+            "this engine is Podman, which ignores requests for GPUs. Point DOCKER_HOST at a Docker "
+            "engine, or run on the host with --container="
+        )
 
 
 def create(api: Api, spec: Spec, name: str, env: Mapping[str, str], labels: dict[str, str]) -> str:
@@ -98,32 +88,20 @@ def create(api: Api, spec: Spec, name: str, env: Mapping[str, str], labels: dict
         stop_timeout=container.stop_timeout,
         host_config=host_config,
     )
+    _open_workspace(api, created["Id"], container)
     return str(created["Id"])
 
 
-def _present(api: Api, image: str) -> bool:
-    with explained(f"look for the image {image}"):
-        try:
-            api.inspect_image(image)
-        except ImageNotFound:
-            return False
-    return True
-
-
-def _follow(progress: Iterator[dict[str, Any]], show: Callable[[str], None]) -> None:
-    """One line for each change, and for each tenth of a layer."""
-    seen = set()
-    for event in progress:
-        if "error" in event:
-            raise DockerException(event["error"])
-        done = event.get("progressDetail") or {}
-        share = (
-            f" {done.get('current', 0) * 10 // done['total'] * 10}%" if done.get("total") else ""
-        )
-        line = (
-            event.get("stream", "").rstrip()
-            or f"{event.get('id', '')} {event.get('status', '')}{share}"
-        )
-        if line.strip() and line not in seen:
-            seen.add(line)
-            show(line)
+def _open_workspace(api: Api, id: str, container: Container) -> None:
+    """The engine makes the working folder as root, so another user could not write to it."""
+    user = container.user or api.inspect_container(id)["Config"].get("User") or "root"
+    targets = (mount.split(":")[1] for mount in (*container.mounts, *container.caches))
+    if user.partition(":")[0] in ("root", "0") or any(
+        map(Path(container.workspace).is_relative_to, targets)
+    ):
+        return
+    folder = tarfile.TarInfo(container.workspace.strip("/"))
+    folder.type, folder.mode = tarfile.DIRTYPE, 0o777
+    if (number := user.partition(":")[0]).isdigit():
+        folder.uid = int(number)
+    api.put_archive(id, "/", folder.tobuf() + bytes(2 * tarfile.BLOCKSIZE))

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,9 +24,11 @@ from ci_toolkit.inside import STACK_SIGNAL
 from ci_toolkit.inside.probing import record
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import ARTIFACTS_VARIABLE, HELD_DEVICES_VARIABLE, Device
+from ci_toolkit.repo.globs import matcher
 from ci_toolkit.repo.paths import state_folder
 from ci_toolkit.repo.writing import writing
-from ci_toolkit.services.containers import engine, owners, preflight
+from ci_toolkit.services.containers import engine, images, owners, preflight
+from ci_toolkit.services.containers.copying import copy_script
 from ci_toolkit.services.containers.spec import EXCHANGE, Spec
 from ci_toolkit.stop import on_stop_signal
 
@@ -42,7 +44,7 @@ def main(action: str, encoded: str) -> NoReturn:
     try:
         api = engine.connect()
         if action == "image":
-            engine.provide_image(api, spec.container, _show)
+            images.provide_image(api, spec.container, _show)
             status = 0
         else:
             status = _run(api, _ready(api, spec), probe_file)
@@ -71,6 +73,8 @@ def _ready(api: engine.Api, spec: Spec) -> Spec:
         owners.remove(api, id)
     vendor = vendor_of(spec.container.backend or "")
     spec = spec.holding(devices)
+    if spec.gpu_ids:
+        engine.check_gpu_requests(api)
     preflight.prepare(spec, [node for d in devices if (node := vendor.node_of(d))], _show)
     return replace(spec, by_name=(*spec.by_name, *_LEASED_VARIABLES))
 
@@ -89,6 +93,12 @@ def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
             exchange.chmod(0o777)
             (exchange / "artifacts").mkdir()
             (exchange / "artifacts").chmod(0o777)
+            if "--copy" in spec.command:
+                with writing(exchange):
+                    (exchange / "copy").write_bytes(
+                        os.fsencode(copy_script(Path.cwd(), spec.container))
+                    )
+                    (exchange / "copy").chmod(0o644)
             mounts = (*spec.container.mounts, f"{exchange}:{EXCHANGE}")
             spec = replace(spec, container=replace(spec.container, mounts=mounts))
             watch = _Watch(api, engine.create(api, spec, name, os.environ, labels))
@@ -96,7 +106,12 @@ def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
             _bring_back(exchange / "probe", probe_file)
             _bring_back(exchange / "probe.xml", Path(f"{probe_file}.xml"))
             if ARTIFACTS_VARIABLE in spec.container.env:
-                _bring_back_all(exchange / "artifacts", Path(os.environ[ARTIFACTS_VARIABLE]))
+                target = Path(os.environ[ARTIFACTS_VARIABLE])
+                _bring_back_all(exchange / "artifacts", target, lambda path: True)
+                globs = [os.path.normpath(glob) for glob in spec.artifacts]
+                _bring_back_all(
+                    exchange / "found", target, matcher([*globs, *(f"{g}/**" for g in globs)])
+                )
             _explain(status, watch.out_of_memory, exchange, spec)
     return status
 
@@ -158,13 +173,13 @@ def _bring_back(source: Path, target: Path) -> None:
             shutil.copyfileobj(original, copy)
 
 
-def _bring_back_all(source: Path, target: Path) -> None:
+def _bring_back_all(source: Path, target: Path, wanted: Callable[[str], bool]) -> None:
     for folder, _, names in () if source.is_symlink() else os.walk(source):
-        below = target / os.path.relpath(folder, source)
-        with suppress(OSError, HostError):  # The container's user may have kept a file to itself.
-            below.mkdir(exist_ok=True)
-            for name in names:
-                _bring_back(Path(folder, name), below / name)
+        for path in filter(wanted, (os.path.relpath(f"{folder}/{name}", source) for name in names)):
+            with suppress(OSError, HostError):  # A killed container may have kept it to itself.
+                (target / path).parent.mkdir(parents=True, exist_ok=True)
+                (target / path).unlink(missing_ok=True)
+                _bring_back(source / path, target / path)
 
 
 def _explain(status: int, out_of_memory: bool, exchange: Path, spec: Spec) -> None:

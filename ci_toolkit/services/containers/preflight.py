@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.holders import holders_of
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.repo.writing import writing
@@ -33,7 +34,8 @@ def prepare(spec: Spec, leased_nodes: Sequence[str], show: Callable[[str], None]
     for cache in container.caches:
         _open_to_all(Path(cache.partition(":")[0]))
     nodes = leased_nodes or [node for path in sources for node in _nodes_at(Path(path))]
-    _wait_for(nodes, container.device_wait, show)
+    if not vendor_of(container.backend or "").opens_all_nodes:
+        _wait_for(nodes, container.device_wait, show)
     if container.lock_file and _clear_if_stale(container.lock_file):
         show(f"removed the stale {container.lock_file}")
 

@@ -37,6 +37,8 @@ class Spec(Struct, frozen=True, kw_only=True):
     name: str | None = None
     gpu_ids: tuple[str, ...] = ()
     limit: float = 0
+    #: Globs for the files to bring back, from the folder in which the tests start.
+    artifacts: tuple[str, ...] = ()
 
     def holding(self, devices: Sequence[Device]) -> "Spec":
         vendor, container = vendor_of(self.container.backend or ""), self.container
@@ -79,5 +81,5 @@ class Spec(Struct, frozen=True, kw_only=True):
         if not container.dockerfile:
             return f"docker pull {shlex.quote(str(container.image))}  # pull = {container.pull}"
         arguments = (f"--build-arg={name}={value}" for name, value in container.build_args.items())
-        where = ("-f", container.dockerfile, str(Path(container.dockerfile).parent))
+        where = ("-f", container.dockerfile, str(container.context))
         return shlex.join(["docker", "build", "-t", str(container.image), *arguments, *where])

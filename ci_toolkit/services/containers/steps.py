@@ -1,9 +1,11 @@
 """Turns a step that would run on the host into one that runs in a container."""
 
+import grp
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from string import Template
 
@@ -11,7 +13,7 @@ from msgspec.structs import replace
 
 import ci_toolkit
 from ci_toolkit.config.presets import PRESETS, SHIPPED
-from ci_toolkit.devices import vendor_of
+from ci_toolkit.devices import discovery, vendor_of
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import InputError
@@ -24,6 +26,8 @@ from ci_toolkit.model.job import (
     Step,
     helper_command,
 )
+from ci_toolkit.repo.globs import literally
+from ci_toolkit.services.containers.copying import GIT_FOLDER, git_folders
 from ci_toolkit.services.containers.spec import ENTRY, EXCHANGE, PACKAGE, Spec, shipped
 
 _HELPER = "ci_toolkit.services.containers.helper"
@@ -37,10 +41,22 @@ class ContainerRunner:
     start_script = f"{PACKAGE}/inside/start.py"
 
     def __init__(
-        self, name: str, container: Container, root: Path, pool: Pool | None, on_cpu: bool
+        self,
+        name: str,
+        container: Container,
+        root: Path,
+        pool: Pool | None,
+        on_cpu: bool,
+        in_place: bool = False,
     ) -> None:
+        """`in_place` mounts the checkout where it is, writable, for steps that share files."""
+        if in_place:
+            user = container.user or f"{os.getuid()}:{os.getgid()}"
+            container = replace(container, workspace=str(root), user=user)
+        self._in_place = in_place
         self._root = root
         self._pool = pool
+        self._git_folders = git_folders(root)
         self._container = _resolved(
             name, _without_accelerator(container) if on_cpu else container, root
         )
@@ -52,16 +68,23 @@ class ContainerRunner:
         )
 
     def program(self, name: str) -> str:
+        """A program in the checkout is copied, even if it lies in a virtual environment."""
+        if "/" in name and not os.path.isabs(name):
+            folder = (
+                f"./{literally(os.path.dirname(os.path.dirname(os.path.normpath(name))) or name)}"
+            )
+            included = tuple(dict.fromkeys((*self._container.include, folder)))
+            self._container = replace(self._container, include=included)
         return os.path.join(self._container.workspace, name) if "/" in name else name
 
-    def image_job(self) -> Job:
+    def image_job(self, pool: str = "cpu") -> Job:
         spec = Spec(container=self._container)
         step = Step(
             name="image",
             argv=helper_command(_HELPER, "image", spec),
             cwd=str(self._root),
             timeout=IMAGE_LIMIT,
-            pool="cpu",
+            pool=pool,
             helper=True,
             shown=spec.image_line(),
         )
@@ -81,7 +104,15 @@ class ContainerRunner:
         container = self._container
         env = {"PYTHONUNBUFFERED": "1", **container.env, **step.env}
         hidden = {name: env.pop(name) for name in secrets if name in env}
-        mounts = [f"{self._root}:{container.source}:ro", f"{shipped('entry.sh')}:{ENTRY}:ro"]
+        checkout = (
+            f"{self._root}:{self._root}"
+            if self._in_place
+            else f"{self._root}:{container.source}:ro"
+        )
+        mounts = [checkout, f"{shipped('entry.sh')}:{ENTRY}:ro"]
+        if self._git_folders:
+            shared = self._git_folders[0]
+            mounts.append(f"{shared}:{shared if self._in_place else GIT_FOLDER}:ro")
         if step.evidence is Evidence.PROBE:
             mounts.append(f"{Path(ci_toolkit.__file__).parent}:{PACKAGE}:ro")
             env[PROBE_VARIABLE] = f"{EXCHANGE}/probe"
@@ -98,6 +129,7 @@ class ContainerRunner:
             host_setup=tuple(host_setup),
             name=shell_name,
             limit=step.timeout,
+            artifacts=step.artifacts or (),
         )
         example = (
             self._pool.devices if self._pool else [Device(str(n), "") for n in range(step.width)]
@@ -121,7 +153,14 @@ class ContainerRunner:
         return (
             ENTRY,
             *(word for line in container.setup for word in ("--do", line)),
-            *("--copy", container.source, container.workspace, "--cd", self.path(step.cwd)),
+            *(() if self._in_place else ("--copy", container.source, container.workspace)),
+            *("--cd", self.path(step.cwd)),
+            # In `find`, * crosses folders, so this takes more than the glob. The helper sifts it.
+            *(
+                w
+                for glob in step.artifacts or ()
+                for w in ("--keep", "./" + os.path.normpath(glob).replace("**/", "*"))
+            ),
             *(word for line in setup for word in ("--do", line)),
             *(["--shell"] if shell else ["--run", *limits, *step.argv]),
         )
@@ -142,6 +181,19 @@ def _expanded(text: str) -> str:
     )
 
 
+def _nodes_on_this_host(container: Container) -> tuple[str, ...]:
+    """The preset names the nodes of newer TPU hosts. Up to v4 they are /dev/accel*."""
+    is_preset = list(container.devices) == PRESETS["tpu"]["devices"]
+    return tuple(discovery.tpu_nodes() if is_preset else ()) or container.devices
+
+
+def _groups_on_this_host(names: Sequence[str]) -> Iterator[str]:
+    """The number of `render` differs from host to host, and most images lack the name."""
+    for name in names:
+        with suppress(KeyError):  # Then no node of this host belongs to it.
+            yield str(grp.getgrnam(name).gr_gid) if name == "render" else name
+
+
 def _resolved(name: str, container: Container, root: Path) -> Container:
     def mount(text: str) -> str:
         host, *rest = os.path.expanduser(_expanded(text)).split(":")
@@ -160,11 +212,22 @@ def _resolved(name: str, container: Container, root: Path) -> Container:
             raise InputError(f"container {name}: there is no {dockerfile}. Correct `dockerfile`.")
     if not image and not dockerfile:
         raise InputError(f"container {name} has no image. Set `image` in [containers.{name}].")
-    recipe = hashlib.sha256(repr((dockerfile, container.build_args)).encode()).hexdigest()[:12]
+    context = (
+        os.path.normpath(root / container.context)
+        if container.context
+        else os.path.dirname(dockerfile or "")
+    )
+    if container.context and not os.path.isdir(context):
+        raise InputError(f"container {name}: there is no folder {context}. Correct `context`.")
+    made_of = (dockerfile, container.build_args, *([context] if container.context else []))
+    recipe = hashlib.sha256(repr(made_of).encode()).hexdigest()[:12]
     return replace(
         container,
         image=image or f"ci-toolkit:{recipe}",
         dockerfile=dockerfile,
+        context=context,
+        devices=_nodes_on_this_host(container),
+        group_add=tuple(_groups_on_this_host(container.group_add)),
         mounts=tuple(map(mount, container.mounts)),
         caches=tuple(map(mount, container.caches)),
     )

@@ -12,7 +12,7 @@ _ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED"),
     *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY", "REVOKED"),
 }
-#: Reasons for waiting that no passing of time will cure.
+#: Reasons for waiting that time alone seldom cures. Some do pass, as nodes or accounts change.
 _HOPELESS = re.compile(
     r"Partition(Time|Node)Limit|PartitionConfig|BadConstraints|Invalid\w+|DependencyNeverSatisfied"
     r"|\w+PerJob\w*|QOSMin\w+|(Account|QOS)NotAllowed|JobHeldAdmin|launch failed.*"

@@ -21,6 +21,8 @@ from ci_toolkit.stop import on_stop_signal, signal_name
 #: A controller may be restarting. After this long without an answer, the jobs are left running.
 _CONTROLLER_PATIENCE = 600.0
 _CANCEL_PATIENCE = 5.0
+#: A reason that rules a task out must last for this many of the longest pauses.
+_HOPELESS_POLLS = 8
 
 
 class Driver:
@@ -30,6 +32,7 @@ class Driver:
         self._say = say
         self._reported: set[str] = set()
         self._progress = ""
+        self._hopeless_since: dict[str, float] = {}
         self.signal: int | None = None
         #: Why the jobs were cancelled, if they were.
         self.stopped: Reason | None = None
@@ -114,7 +117,12 @@ class Driver:
         queue: Counter[str] = Counter()
         for part, submission in self._open().items():
             task = tasks.get((submission.job_id, submission.index))
-            if task and task.hopeless:
+            if not (task and task.hopeless):
+                self._hopeless_since.pop(part, None)
+            elif (
+                time.monotonic() - self._hopeless_since.setdefault(part, time.monotonic())
+                >= _HOPELESS_POLLS * state.settings.poll
+            ):
                 why = f"Slurm job {submission.job_id} can never start: {task.reason}"
                 self.stopped = Reason(Cause.ENVIRONMENT, why)
             self._report_jobs(submission)

@@ -247,3 +247,9 @@ def test_the_key_is_checked_first_and_then_the_sdk(phone):
     assert "QDC_API_KEY is not set" in phone.cli("cloud", "phone", status=3)
     assert "Software Center" in phone.cli("cloud", "phone", status=3, env={"QDC_API_KEY": KEY})
     assert "pytest.ini" in phone.cli("cloud", "phone", "--test", "backend-ops", "--dry-run")
+
+
+def test_the_capacity_check_does_not_read_the_whole_history(phone, qdc):
+    qdc(list=[["Running", *["Completed"] * 5000]])
+    run(phone)
+    assert [call["page"] for call in calls(phone, "list")] == [0, 1, 2, 3]

@@ -7,11 +7,12 @@ from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
-from ci_toolkit.runner.host.memory import MemoryGuard
+from ci_toolkit.runner.host.memory import MemoryGuard, Reading
 from ci_toolkit.runner.scheduler import Ready, Start
+from tests.harness import wait_until
 
 CPU = Pool.of_slots("cpu", 2)
-POOLS = {"cpu": CPU, "gpu": Pool("gpu", Pool.of_slots("gpu", 2).devices, "cuda")}
+POOLS = {"cpu": CPU, "gpu": Pool("gpu", Pool.of_slots("gpu", 2).devices, "cuda", on_host=2)}
 
 
 def start(pool="gpu", devices=(0,), seats=1, **more):
@@ -25,13 +26,19 @@ class HostRun:
         self.notices, self._held = [], []
         rules = HostRules(**rules)
         env = {"CI_TOOLKIT_LEASE_DIR": str(folder), **(env or {})}
-        self.guard = MemoryGuard(rules, self.notices.append, lambda backend: memory or {})
+        used = {"gpu-0": 0, "gpu-1": 0} | (memory or {})
+        self.guard = MemoryGuard(rules, self.notices.append, lambda *_: Reading(used))
         self.admission = Admission(POOLS, rules, env, self.guard, self.notices.append)
 
     def ask(self, wanted, now=0):
         """The name of the lease that was refused, or None."""
-        self.guard.begin_round(now)
-        self.answer = self.admission.admit(wanted, now)
+
+        def is_answered():
+            self.guard.begin_round(now)
+            self.answer = self.admission.admit(wanted, now)
+            return not self.guard.is_asking
+
+        wait_until(is_answered)
         if isinstance(self.answer, StepLeases):
             self._held += self.answer.descriptors
             return None
@@ -91,7 +98,7 @@ def test_a_refused_step_keeps_nothing(new_run):
         (2049, {}, start(), "gpu-0"),
         (2049, {}, start(devices=(1,)), None),
         (2049, {"busy_memory_mb": 0}, start(), None),
-        (2049, {}, start(seats=2), None),
+        (2049, {}, start(seats=2), "gpu-0"),
     ],
 )
 def test_a_device_whose_memory_is_in_use_is_refused(new_run, used, rules, wanted, refused):

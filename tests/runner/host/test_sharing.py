@@ -72,7 +72,7 @@ def test_no_device_or_too_few_is_exit_3_before_anything_starts(repo):
     )
     assert not (repo / "ran").exists()
     assert "no accelerator was used" in repo.cli("run", "s", "--allow-cpu", env=hidden)
-    assert repo.wait_for("ran") == "''"
+    assert repo.wait_for("ran") == "'NoDevFiles'"
 
 
 def test_suites_of_different_widths_are_packed_together(repo):

@@ -2,6 +2,7 @@
 grant (SYS_RESOURCE, a large memlock, GPUs) is checked by creating and inspecting."""
 
 import fcntl
+import grp
 import io
 import os
 import re
@@ -11,6 +12,7 @@ import stat
 import subprocess
 import sys
 import tarfile
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -21,6 +23,7 @@ from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.kinds.lanes.items import lane_items
 from ci_toolkit.kinds.lanes.jobs import lane_work
 from ci_toolkit.kinds.lanes.steps import LaneRun
+from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Device
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.services.containers import engine as sdk
@@ -346,7 +349,7 @@ def test_marins_tpu_container_field_by_field(engine, monkeypatch):
     assert {
         line
         for line in config["Env"]
-        if not line.startswith(("PATH=", "PYTHONUNBUFFERED=", "CI_TOOLKIT_PROBE"))
+        if not line.startswith(("PATH=", "PYTHONUNBUFFERED=", "CI_TOOLKIT_PROBE", "CI_ARTIFACT"))
     } == {
         *("HF_TOKEN=a", "WANDB_API_KEY=b", "TPU_CI=true", "JAX_COORDINATOR_ADDRESS=127.0.0.1"),
         *(
@@ -380,7 +383,8 @@ def test_marins_tpu_container_field_by_field(engine, monkeypatch):
     ]
 
 
-def test_the_other_presets_get_just_the_leased_devices(repo, engine):
+def test_the_other_presets_get_just_the_leased_devices(repo, engine, monkeypatch):
+    monkeypatch.setattr(grp, "getgrnam", lambda name: SimpleNamespace(gr_gid=110))
     lanes = "".join(
         f"[containers.{n}]\nimage = '{IMAGE}'\n[lanes.{n}]\ncontainer = '{n}'\ndevices = 1\n"
         for n in ("gpu", "rocm", "npu")
@@ -399,7 +403,7 @@ def test_the_other_presets_get_just_the_leased_devices(repo, engine):
     _, host = inspected(engine, repo.root, "rocm", [Device("1", "renderD129")])
     assert ([d["PathOnHost"] for d in host["Devices"]], host["GroupAdd"]) == (
         ["/dev/kfd", "/dev/dri/renderD129"],
-        ["video"],
+        ["video", "110"],
     )
     _, host = inspected(engine, repo.root, "npu", [Device("0", "davinci3")])
     assert [d["PathOnHost"] for d in host["Devices"]] == [
@@ -408,6 +412,13 @@ def test_the_other_presets_get_just_the_leased_devices(repo, engine):
         "/dev/hisi_hdc",
         "/dev/davinci3",
     ]
+
+
+def test_podman_is_refused_a_request_for_gpus(engine):
+    sdk.check_gpu_requests(engine)
+    podman = SimpleNamespace(version=lambda: {"Components": [{"Name": "Podman Engine"}]})
+    with pytest.raises(HostError, match="Podman, which ignores requests for GPUs"):
+        sdk.check_gpu_requests(podman)
 
 
 def test_the_gpu_dockerfile_builds(repo, engine):

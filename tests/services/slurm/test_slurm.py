@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.harness import NOXFILE, wait_until
+from tests.runner.test_output import read_until
 from tests.servers import slurm_cluster
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -152,6 +153,18 @@ def test_a_job_that_can_never_start_is_reported_with_slurms_reason(repo, slurm):
     assert "can never start: Partition" in repo.cli("run", "s", "--slurm", status=3)
     slurm.configure("gres = 'gpu:9'")
     assert "sbatch refused" in repo.cli("run", "s", "--slurm", status=3)
+
+
+def test_a_reason_that_passes_does_not_cancel_the_run(repo, slurm):
+    repo.register("a.py", backend="cuda")
+    repo.write("ci.toml", "[slurm]\npoll = 3\npartition = 'short'")
+    run = repo.start("run", "s", "--slurm")
+    read_until(run, "Partition")
+    slurm("scontrol", "update", "PartitionName=short", "MaxTime=UNLIMITED")
+    try:
+        assert run.wait(90) == 0
+    finally:
+        slurm("scontrol", "update", "PartitionName=short", "MaxTime=1")
 
 
 def test_a_pipeline_goes_out_with_dependent_cells_together(repo, slurm):

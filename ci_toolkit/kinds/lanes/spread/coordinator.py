@@ -75,6 +75,10 @@ class SpreadCoordinator:
             self._emit(events.Notice(_LOST_COVERAGE, warning=True))
         stopped = halted or self._crew.stopped or Reason(Cause.OTHER, "no worker was left")
         results = self._files.results(stopped)
+        for number, result in enumerate(results):
+            # Those of a worker that ran no test go with the first file.
+            kept = (*endings.artifacts.get(result.id, ()), *endings.artifacts.pop("", ()))
+            results[number] = replace(result, artifacts=kept)
         if endings.troubles:
             own = endings.own_result(*endings.troubles[0])
         elif self._crew.stopped and results and all(result.status.green for result in results):

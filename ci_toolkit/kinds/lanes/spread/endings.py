@@ -25,6 +25,8 @@ class Endings:
         self.if_no_test = Verdict(Status.EMPTY, Cause.NO_TESTS, "it ran no test")
         self.last_log: str | None = None
         self.deaths = 0
+        #: What the workers have left in their artifact folders, by the last file of each.
+        self.artifacts: dict[str, tuple[str, ...]] = {}
 
     def check_limits(self) -> None:
         now = self._control.now()
@@ -41,6 +43,9 @@ class Endings:
         if reason := worker.expired or (result.cause is Cause.TIME_LIMIT and self._time_is_up()):
             verdict = Verdict(Status.TIMEOUT, *reason)
         self.last_log = result.log or self.last_log
+        self.artifacts[file_of(worker.test)] = (
+            self.artifacts.get(file_of(worker.test), ()) + result.artifacts
+        )
         if result.status is Status.CANCELLED:
             if worker.visit:
                 worker.visit.ending = Verdict(result.status, result.cause, result.reason)
