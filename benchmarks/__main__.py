@@ -9,6 +9,7 @@ NAMES = [
     "overhead",
     "warm",
     "spreading",
+    "packing",
     "scanning",
     "partitioning",
     "scaling",

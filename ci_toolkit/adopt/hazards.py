@@ -1,4 +1,6 @@
-"""Finds what makes test files unsafe to run side by side: killing by name, and fixed ports."""
+"""Finds what makes test files unsafe to run side by side: killing by name, fixed ports,
+and a look at how full the GPU is.
+"""
 
 import ast
 import re
@@ -13,6 +15,9 @@ _PORT = re.compile(
     r"""|(?<![a-z])port["'\]]*(?:: \w+)?(?:\s*[=:,]\s*|\s+)["']?)(\d{4,5})(?![\d.])""",
     re.I,
 )
+_WATCHES_MEMORY = re.compile(
+    rb"nvmlDeviceGet(MemoryInfo|\w*RunningProcesses)|memory\.used|query-compute-apps|showmemuse"
+)
 #: Most statements have none of these words, and need no closer look.
 _CUE = re.compile(rb"kill|ray|fuser|(?<![a-z])port|localhost|\.0\.0\.", re.I)
 
@@ -22,18 +27,25 @@ class Hazards(NamedTuple):
     kills: dict[tuple[str, str], list[str]]
     #: The files that reach each port, if there are several.
     ports: dict[int, list[str]]
+    #: The files that ask how much of a GPU's memory others use, and so may refuse to share it.
+    watchers: set[str]
 
 
 def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
     kills: dict[tuple[str, str], list[str]] = {}
     ports: dict[int, list[str]] = {}
     seen: dict[Code, tuple[list[str], list[str]]] = {}
+    watching: set[Code] = set()
+    watchers: set[str] = set()
     for file in files:
         own_kills: dict[tuple[str, str], None] = {}
         own_ports: set[int] = set()
         for code in repository.reached_by(file):
             if code not in seen:
-                text = _without_prose(code.node) if _CUE.search(repository.text_of(code)) else ""
+                source = repository.text_of(code)
+                text = _without_prose(code.node) if _CUE.search(source) else ""
+                if _WATCHES_MEMORY.search(source) and not repository.is_product(code.file):
+                    watching.add(code)
                 # A port in one of the product's classes is the default of a setting.
                 is_default = isinstance(code.node, ast.ClassDef) and repository.is_product(
                     code.file
@@ -43,6 +55,7 @@ def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
                 own_kills[
                     re.sub(r"""['", ]+""", " ", command), f"{code.file}:{code.node.lineno}"
                 ] = None
+            watchers.update([file] if code in watching else ())
             own_ports.update(map(int, seen[code][1]))
         for key in own_kills:
             kills.setdefault(key, []).append(file)
@@ -51,7 +64,7 @@ def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
     shared = {
         port: users for port, users in sorted(ports.items()) if len(users) > 1 and port < 65536
     }
-    return Hazards(kills, shared)
+    return Hazards(kills, shared, watchers)
 
 
 class _Prose(ast.NodeTransformer):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ci_toolkit.adopt.hazards import Hazards, find_hazards
 from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.shortening import areas_of, covering_paths
+from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.pools import cpu_count
 from ci_toolkit.kinds.suites.sizing import files_at_once, wall_time
 from ci_toolkit.model.config import Settings
@@ -28,6 +29,8 @@ _HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch", "transformers")
 #: With more suites than this, they share their preloads, and globs stand for their names.
 _FEW_SUITES = 6
 _MOST_LOCKS = 4
+#: With a larger share of files that may refuse a GPU in use, packing would only cost reruns.
+_FEW_WATCHERS = 0.1
 _MOST_REASONS = 3
 
 
@@ -51,8 +54,13 @@ def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
     repository = Repository(root, python_files(root))
     packages = {file: repository.packages_loaded_by(file) for file in files}
     suites = _grouped(live)
-    defaults, reasons = _apart(find_hazards(repository, files), files)
-    wanted = {name: _suite(name, members) for name, members in sorted(suites.items())}
+    hazards = find_hazards(repository, files)
+    defaults, reasons = _apart(hazards, files)
+    packs = len(hazards.watchers) <= _FEW_WATCHERS * len(files)
+    wanted = {name: _suite(name, members, packs) for name, members in sorted(suites.items())}
+    reasons["pack_by_memory"] = [
+        "each file is measured alone first, and then small ones share a GPU"
+    ]
     if len(suites) > _FEW_SUITES:
         defaults |= _preload(files, packages)
         wanted = _by_glob(wanted, {r.suite for r in registrations if r.suite})
@@ -100,12 +108,14 @@ def _grouped(registrations: Sequence[Registration]) -> dict[str, list[Registrati
     return suites
 
 
-def _suite(name: str, members: Sequence[Registration]) -> dict[str, Any]:
+def _suite(name: str, members: Sequence[Registration], packs: bool) -> dict[str, Any]:
     table: dict[str, Any] = {}
     if all(r.backend == "cpu" for r in members):
         table["jobs"] = min(cpu_count(), 8)
     elif counted := _DEVICES_IN_NAME.search(name):
         table["devices"] = int(counted[1])
+        if packs and table["devices"] == 1 and all(vendor_of(r.backend).sampler for r in members):
+            table["pack_by_memory"] = True
     return table
 
 

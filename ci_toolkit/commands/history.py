@@ -4,8 +4,9 @@ from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.history import history_of
 from ci_toolkit.commands.wiring.output import print_json, stdout_screen
 from ci_toolkit.config import load_config
-from ci_toolkit.history.trends import costs, flaky_tests, recovered_tests, trends
+from ci_toolkit.history.trends import costs, flaky_tests, largest_files, recovered_tests, trends
 from ci_toolkit.inside.probing.id_patterns import matcher
+from ci_toolkit.kinds.suites.packing_savings import packing_savings
 from ci_toolkit.reports.text import columns, duration
 
 
@@ -34,10 +35,15 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
     slowest = sorted(timed, key=lambda j: -(j.recent_s or 0))[:top]
     flakiest = sorted((j for j in jobs if j.flakes), key=lambda j: -j.flakes / j.runs)[:top]
     slowing = sorted((j for j in jobs if j.slowing), key=lambda j: -j.slowing)[:top]
+    figures = {key: own for key, own in history.figures().items() if suite in (None, key.suite)}
+    largest = largest_files(figures)[:top]
+    savings = packing_savings(figures, records, history.shared_runs(), config.settings)
     if as_json:
         lists = {"slowest": slowest, "flakiest": flakiest, "slowing": slowing}
         by_job = {name: [job._asdict() for job in listed] for name, listed in lists.items()}
         tests = {"flaky_tests": flaky, "passing_in_quarantine": recovered}
+        by_job["largest"] = [file._asdict() for file in largest]
+        by_job["packing"] = [saving._asdict() for saving in savings]
         by_job |= {name: [test._asdict() for test in listed] for name, listed in tests.items()}
         print_json(by_job | {"suites": [cost._asdict() for cost in spent]})
         return 0
@@ -52,6 +58,18 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
         ],
         "device-hours": [(f"{c.device_hours:.2f}", c.suite, f"in {c.runs} run(s)") for c in spent],
     }
+    if largest:
+        tables["largest"] = [
+            (f"{f.peak_mb:.0f} MB", f.suite, f"{f.job} on {f.model}") for f in largest
+        ]
+        tables["packing on one device, if sharers do not slow each other"] = [
+            (
+                f"{duration(s.alone_s)} to {duration(s.packed_s)}",
+                s.suite,
+                f"{s.files} file(s) on {s.model}",
+            )
+            for s in savings
+        ]
     screen = stdout_screen(is_result=True)
     if not (records or outcomes):
         screen.line(f"No run{f' of {suite}' if suite else ''} is recorded in this checkout yet.")

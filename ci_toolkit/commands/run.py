@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options, slurm
-from ci_toolkit.commands.wiring.history import earlier_run, recent_records
+from ci_toolkit.commands.wiring.history import earlier_run, history_of, recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import stdout_screen, warn
@@ -181,6 +181,8 @@ def command(
     host = Host(
         config.root, pools, config.settings.containers, again, arguments, interactive, quarantine
     )
+    if any(suite.pack_by_memory for suite in settings.values()):
+        host = replace(host, figures=history_of(config.root).figures())
     jobs = SuiteJobs(found, settings, host)
     if failed_from:
         records = records_in(earlier_run(failed_from, found.name))

@@ -17,7 +17,7 @@ from ci_toolkit.est_time.report import console_lines, pull_request_body
 from ci_toolkit.model.config import Config, EstTimes
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.parsers import Timing, read_records
-from ci_toolkit.parsers.records import epoch
+from ci_toolkit.parsers.records import MeasuredTiming, epoch
 from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.paths import slug, state_folder
 from ci_toolkit.repo.reading import decode, read_bytes
@@ -83,7 +83,7 @@ def command(
     if flags["repo"] or not (paths or more_paths or local):
         _from_github(samples, rules, config.root)
     estimates = estimate(samples, rules, fine=lambda r: durations_files.place_of(r, config))
-    edits = [*_edits(estimates, config), *durations_files.edits(estimates, config)]
+    edits = [*_edits(estimates, config), *durations_files.edits(estimates, config, samples)]
     screen = stdout_screen()
     for file, old, new in edits:
         if dry_run:
@@ -105,11 +105,16 @@ def command(
 
 
 def _remembered(root: Path) -> Iterator[Timing]:
-    for key, records in history_of(root).records().items():
+    history = history_of(root)
+    shared = history.shared_runs()
+    for key, records in history.records().items():
         for record in records:
             facts = (key.suite, key.backend, record.status.value, record.run_id)
-            if key.job.endswith(".py"):
+            if key.job.endswith(".py") and (key, record.run_id) not in shared:
                 yield Timing(key.job, record.duration_s, None, *facts, at=epoch(record.started))
+    for key, figures in history.figures().items():
+        for figure in figures:
+            yield MeasuredTiming(key.job, 0, None, key.suite, key.backend, "untimed", memory=figure)
 
 
 def _from_github(samples: Samples, rules: EstTimes, root: Path) -> None:

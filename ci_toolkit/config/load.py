@@ -76,6 +76,10 @@ def _document_in(folder: Path) -> Document | None:
 def _settings(document: Document) -> Settings:
     # Checked as written first, so that a fault is reported where it stands.
     document.convert(document.table, Settings)
+    # Its default is 1 too, so only here can packing tell whether jobs_per_device was set.
+    for own in (document.table.get("defaults", {}), *document.table.get("suites", {}).values()):
+        if "jobs_per_device" in own:
+            own.setdefault("max_sharers", own["jobs_per_device"])
     table = with_defaults(document.table)
     table["lanes"] = {name: _extended(document, [name]) for name in table.get("lanes", {})}
     containers = {name: {} for name in PRESETS} | table.get("containers", {})

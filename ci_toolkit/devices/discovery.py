@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,6 +20,12 @@ from ci_toolkit.model.job import Device
 #: Vendor tools hang when their driver does.
 DISCOVERY_LIMIT = 20.0
 MEMORY_LIMIT = 10.0
+SAMPLE_MS = 200
+NVIDIA_SAMPLER = (
+    *("nvidia-smi", "--query-gpu=uuid,memory.used"),
+    *("--format=csv,noheader,nounits", f"--loop-ms={SAMPLE_MS}"),
+)
+AMD_SAMPLER = (sys.executable, "-P", "-m", "ci_toolkit.devices.amd_sampler")
 
 _NVIDIA_LINE = re.compile(r"^(?:GPU (\d+):|\s+MIG ).*\(UUID: (\S+)\)", re.M)
 _NVIDIA_ROW = re.compile(r"(?m)^(GPU-\S+), *(.*?)\s*$")
@@ -36,6 +43,13 @@ class ToolFailure(Exception):
         self.output, self.hung = output, hung
         #: The devices that it listed all the same.
         self.healthy: list[Device] = []
+
+
+class Size(NamedTuple):
+    model: str
+    #: 0 if it does not tell.
+    memory_mb: float
+    measurable: bool
 
 
 def nvidia() -> list[Device]:
@@ -63,6 +77,16 @@ def nvidia_memory() -> dict[str, float]:
     """NaN for a device that does not tell."""
     rows = _nvidia_rows("--query-gpu=uuid,memory.used")
     return {uuid: float(used) if used.isdigit() else math.nan for uuid, used in rows}
+
+
+def nvidia_sizes() -> dict[str, Size]:
+    sizes = {}
+    for uuid, rest in _nvidia_rows("--query-gpu=uuid,memory.total,memory.used,name"):
+        if facts := re.fullmatch(r"([^,]*), *([^,]*), *(.*)", rest):
+            total, used, name = facts.groups()
+            tells = total.isdigit() and used.isdigit()
+            sizes[uuid] = Size(name, float(total) if total.isdigit() else 0, tells)
+    return sizes
 
 
 def nvidia_in_use() -> set[str]:
@@ -98,6 +122,15 @@ def amd_memory(root: Path = Path("/")) -> dict[str, float]:
         with suppress(OSError, ValueError):
             used[file.parts[-3]] = int(file.read_text()) / 2**20
     return used
+
+
+def amd_sizes(root: Path = Path("/")) -> dict[str, Size]:
+    sizes = {}
+    for folder in root.glob("sys/class/drm/renderD*/device"):
+        if (total := _fact(folder, "mem_info_vram_total")).isdigit():
+            model = _fact(folder, "product_name") or f"AMD {_fact(folder, 'device')}"
+            sizes[folder.parent.name] = Size(model, int(total) // 2**20, True)
+    return sizes
 
 
 def ascend(root: Path = Path("/")) -> list[Device]:

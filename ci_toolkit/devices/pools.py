@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from ci_toolkit.devices.discovery import ToolFailure
 from ci_toolkit.devices.vendors import NO_DEVICES, find_pool, vendor_of
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Pool
@@ -55,6 +56,29 @@ class DevicePools:
                 )
                 return None
         return pool
+
+    def with_sizes(self, backend: str, assumed_mb: float) -> Pool:
+        """The backend's pool, with what packing must know. Some devices do not tell their size."""
+        pool, why = self._pool(backend), ""
+        if any(device.model for device in pool.devices):
+            return pool
+        try:
+            sizes = vendor_of(backend).sizes()
+        except ToolFailure as failure:
+            sizes, why = {}, f" ({failure})"
+        devices = []
+        for device in pool.devices:
+            model, total, measurable = sizes.get(device.key, (backend, 0, False))
+            size = total or assumed_mb
+            devices.append(replace(device, model=model, memory_mb=size, measurable=measurable))
+        if silent := [device for device in devices if not device.measurable]:
+            self._warn(
+                f"the memory of {backend} device(s) {','.join(d.id for d in silent)} cannot be "
+                f"read{why}, so only files with a declared memory_mb share there, within "
+                f"{silent[0].memory_mb:g} MB."
+            )
+        self._found[backend] = replace(pool, devices=tuple(devices))
+        return self._found[backend]
 
     def accelerator(self, own_env: Mapping[str, str]) -> str:
         """The backend whose devices this host offers, or "cpu". `own_env` may hide them."""

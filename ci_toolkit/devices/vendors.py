@@ -108,6 +108,10 @@ class Vendor(Struct, frozen=True):
     ids_per_device: int = 1
     #: Every process opens the nodes of all devices, so an open node says nothing.
     opens_all_nodes: bool = False
+    #: Each device's model and size, by lease key.
+    sizes: Callable[[], dict[str, discovery.Size]] = dict
+    #: A command that prints "KEY, MEGABYTES IN USE" for each device, until it is ended.
+    sampler: tuple[str, ...] = ()
 
     def variable(self, env: Env) -> str:
         return next((v for v in self.variables if v in env), "".join(self.variables[:1]))
@@ -142,6 +146,8 @@ _AMD = Vendor(
     node=(r"renderD\d+", r"/dev/dri/\g<0>"),
     gres="gpu",
     opens_all_nodes=True,
+    sizes=discovery.amd_sizes,
+    sampler=discovery.AMD_SAMPLER,
 )
 VENDORS = {
     "cuda": Vendor(
@@ -153,6 +159,8 @@ VENDORS = {
         id_form=r"[0-9]+|(?:GPU|MIG)-[\w/-]+",
         gres="gpu",
         in_use=discovery.nvidia_in_use,
+        sizes=discovery.nvidia_sizes,
+        sampler=discovery.NVIDIA_SAMPLER,
         by_tool=True,
     ),
     "amd": _AMD,

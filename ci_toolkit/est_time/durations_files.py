@@ -6,12 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.est_time.estimate import Estimate
-from ci_toolkit.est_time.samples import ANY_BACKEND
+from ci_toolkit.est_time.samples import ANY_BACKEND, Samples
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.memory import Figure
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.repo.durations import by_file, encode_durations, located, read_durations
+from ci_toolkit.repo.durations import (
+    by_file,
+    encode_durations,
+    located,
+    read_durations,
+    read_figures,
+)
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes
 
@@ -42,18 +49,31 @@ def place_of(registration: Registration, config: Config) -> tuple[Path, Path] | 
     return (config.root / path, config.root) if path else None
 
 
-def edits(estimates: Sequence[Estimate], config: Config) -> Iterator[tuple[str, bytes, bytes]]:
+def edits(
+    estimates: Sequence[Estimate], config: Config, samples: Samples
+) -> Iterator[tuple[str, bytes, bytes]]:
     """Each file's name, and its old and new content. Entries for other files are kept."""
     changes: dict[Path, dict[str, float]] = {}
     for one in estimates:
         if one.changed and (place := place_of(one.registration, config)):
             name = os.path.relpath(config.root / one.registration.file, place[1])
             changes.setdefault(place[0], {})[name] = one.new
-    for path, new in changes.items():
+    measured: dict[Path, dict[str, list[Figure]]] = {}
+    for key, own in samples.figures.items():
+        if place := place_of(samples.registrations[key], config):
+            measured.setdefault(place[0], {}).setdefault(key.job, []).extend(own)
+    for path in dict.fromkeys([*changes, *measured]):
+        new, before = changes.get(path, {}), read_figures(path)
+        figures = dict(before)
+        for file, own in measured.get(path, {}).items():
+            by_age = sorted([*before.get(file, ()), *own], key=lambda figure: figure.at)
+            figures[file] = list({figure.model: figure for figure in by_age}.values())
+        if not new and figures == before:
+            continue
         kept: dict[str, float] = {}
         for test, seconds in read_durations(path).items():
             if not any(located([(test, seconds)], new)):
                 file = test.partition("::")[0]
                 kept[file] = kept.get(file, 0) + seconds
         old = read_bytes(path) if path.exists() else b""
-        yield shown(path, config.root), old, encode_durations(kept | new)
+        yield shown(path, config.root), old, encode_durations(kept | new, figures)

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 
 from ci_toolkit.history import Key
+from ci_toolkit.model.memory import Figure
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.parsers.records import Timing
+from ci_toolkit.parsers.records import MeasuredTiming, Timing
 
 #: An old line has no status. The caller passes those only from jobs that succeeded.
 _SAMPLED = (None, "passed", "flaky")
@@ -30,6 +31,7 @@ class Samples:
         self.suites = {key.suite for key in self.registrations}
         #: How many timings could not be used, by (path, why).
         self.unused: Counter[tuple[str, str]] = Counter()
+        self.figures: dict[Key, list[Figure]] = {}
         self._keys: dict[str, list[Key]] = {}
         self._by_name: dict[str, set[str]] = {}
         for key in self.registrations:
@@ -38,6 +40,8 @@ class Samples:
         self._found: dict[Key, dict[Hashable, Timing]] = {}
 
     def add(self, timing: Timing) -> None:
+        if isinstance(timing, MeasuredTiming) and isinstance(key := self._key_of(timing), Key):
+            self.figures.setdefault(key, []).append(timing.memory)
         if timing.status not in _SAMPLED:
             return
         key = self._key_of(timing)

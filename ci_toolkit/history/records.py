@@ -33,11 +33,7 @@ def key_of(job: Item | Result) -> Key:
 
 
 def record_of(run: Run, result: Result) -> Record:
-    device_s = sum(
-        step.duration_s * len(step.slots) / step.seats
-        for step in result.steps
-        if step.pool == result.backend != "cpu"
-    )
+    device_s = sum(step.device_s for step in result.steps if step.pool == result.backend != "cpu")
     steps = [step.duration_s for step in result.steps if step.attempt == result.attempts]
     run_id = result.run_id or run.run_id
     return Record(run_id, run.started, result.status, result.duration_s, device_s, steps)

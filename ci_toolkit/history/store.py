@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from ci_toolkit.history import single_tests
+from ci_toolkit.history import memory, single_tests
 from ci_toolkit.history.records import Key, Record, key_of, record_of
 from ci_toolkit.model.result import Result, Run, Status
 
@@ -87,6 +87,15 @@ class History:
         with closing(self):
             return (self._use(single_tests.outcomes) if self._path.exists() else None) or {}
 
+    def figures(self) -> memory.Figures:
+        with closing(self):
+            return (self._use(memory.figures) if self._path.exists() else None) or {}
+
+    def shared_runs(self) -> set[tuple[Key, str]]:
+        """Each job with the id of a run in which it was packed beside others."""
+        with closing(self):
+            return (self._use(memory.shared_runs) if self._path.exists() else None) or set()
+
     def add(self, run: Run) -> None:
         """Record all of a run's results, in place of what `note` has recorded for them."""
 
@@ -96,6 +105,7 @@ class History:
                 results = _recorded(run, run.results)
                 database.executemany(_ADD, (_row(run, result) for result in results))
                 single_tests.note(database, run, run.results)
+                memory.note(database, run, run.results)
                 alike = (key_of(r)._asdict() | {"status": r.status.value} for r in results)
                 database.executemany(_TRIM, alike)
 
@@ -109,6 +119,7 @@ class History:
             with database:
                 database.executemany(_ADD, (_row(run, r) for r in _recorded(run, results)))
                 single_tests.note(database, run, results)
+                memory.note(database, run, results)
             return True
 
         return bool(self._use(write, again=True))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ci_toolkit.history.records import Key, Record
 from ci_toolkit.history.single_tests import TestKey
+from ci_toolkit.model.memory import Figure
 from ci_toolkit.model.result import Status
 
 _RECENT = 3
@@ -88,3 +89,20 @@ def recovered_tests(outcomes: Mapping[TestKey, list[str]]) -> list[TestTrend]:
     streaks = {key: len(list(takewhile("passed".__eq__, own))) for key, own in outcomes.items()}
     found = (TestTrend(key.test, key.suite, n) for key, n in streaks.items() if n >= _RECENT)
     return sorted(found, key=lambda trend: (-trend.times, trend.test))
+
+
+class LargeFile(NamedTuple):
+    job: str
+    suite: str
+    model: str
+    peak_mb: float
+
+
+def largest_files(figures: Mapping[Key, list[Figure]]) -> list[LargeFile]:
+    found = (
+        LargeFile(key.job, key.suite, figure.model, figure.peak_mb)
+        for key, own in figures.items()
+        for figure in own
+        if figure.peak_mb is not None
+    )
+    return sorted(found, key=lambda file: (-file.peak_mb, file.job))

@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 A_YEAR = 365 * 24 * 3600
 
 Count = Annotated[int, Meta(ge=1, le=4096)]
+Megabytes = Annotated[float, Meta(gt=0, le=1e9)]
 Seconds = Annotated[float, Meta(ge=0, le=A_YEAR)]
 Limit = Annotated[float, Meta(gt=0, le=A_YEAR)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -128,6 +129,10 @@ class Suite(Staged, frozen=True):
     warmup: Texts = ()
     after_each: Texts = ()
     artifacts: Texts = ()
+    pack_by_memory: bool = False
+    memory_mb: dict[str, Megabytes] = {}
+    device_memory_mb: Megabytes = 16_000
+    max_sharers: Count | None = None
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never))

@@ -10,6 +10,7 @@ from msgspec import Struct, json
 from msgspec.structs import replace
 
 from ci_toolkit.model.config import HostRules, Lane, Suite
+from ci_toolkit.model.memory import Packing
 from ci_toolkit.model.result import Cause, Result, StepResult
 
 if TYPE_CHECKING:
@@ -25,6 +26,11 @@ class Device(Struct, frozen=True):
     key: str
     #: What a run calls its lease if it has no vendor tool to tell it the key.
     alias: str = ""
+    #: These three are looked up only for packing.
+    model: str = ""
+    memory_mb: float = 0
+    #: It tells how much of its memory is in use.
+    measurable: bool = False
 
 
 class Pool(Struct, frozen=True):
@@ -118,6 +124,8 @@ class Step(Struct, frozen=True, kw_only=True):
     exports: str = ""
     #: The names of the exports that it gets, in order.
     imports: tuple[str, ...] = ()
+    #: It shares its devices by memory, and only within its run. `seats` is then 1.
+    packing: Packing | None = None
 
 
 def exporting(commands: Sequence[Step]) -> list[Step]:

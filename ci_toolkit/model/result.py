@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from ci_toolkit.model.memory import Figure
+
 RESULTS_FORMAT = 1
 #: The `part` of a run that was merged from parts.
 MERGED = "merged"
@@ -164,6 +166,13 @@ class StepResult(Struct, frozen=True, kw_only=True):
     cause: Cause | None = None
     #: Set where another attempt followed. The last attempt's tests are in the Result.
     cases: tuple[Case, ...] = ()
+    #: Under packing: whether another step was on its devices, and how much of each it booked.
+    shared: bool = False
+    portion: float = 1
+
+    @property
+    def device_s(self) -> float:
+        return self.duration_s * len(self.slots) * self.portion / self.seats
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -196,6 +205,8 @@ class Result(Struct, frozen=True, kw_only=True):
     narrowed: bool = False
     #: The files that its attempts have left in their artifact folders.
     artifacts: tuple[str, ...] = ()
+    #: What this run has learnt about its memory.
+    memory: Figure | None = None
     failing_step: str | None = None
     example: str | None = None
     arch: str | None = None
@@ -210,6 +221,11 @@ class Result(Struct, frozen=True, kw_only=True):
     part: str | None = None
     host: str | None = None
     run_id: str | None = None
+
+    @property
+    def shared(self) -> bool:
+        """Its last attempt was packed beside others, so its duration is no fair sample."""
+        return bool(self.steps) and self.steps[-1].shared
 
     def seconds_by_file(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
@@ -226,11 +242,14 @@ class Result(Struct, frozen=True, kw_only=True):
         return cases
 
 
-class DeviceUse(Struct, frozen=True):
+class DeviceUse(Struct, frozen=True, omit_defaults=True):
     pool: str
     device: str
     busy_s: float
     idle_s: float
+    #: Under packing: its size, and what was in use as (seconds, megabytes).
+    memory_mb: float = 0
+    memory: tuple[tuple[float, float], ...] = ()
 
 
 class Run(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.memory import Figure
 from ci_toolkit.model.result import Case, Counts, Outcome
 
 _BEST_TO_WORST: tuple[Outcome, ...] = ("passed", "skipped", "failed", "error")
@@ -26,6 +27,12 @@ class Timing(Struct, frozen=True):
     at: float | None = None
     #: When the file that held it was last changed, which orders lines that have no time.
     modified: float = 0.0
+
+
+class MeasuredTiming(Timing, frozen=True, kw_only=True):
+    """From a run that has learnt something about the file's memory."""
+
+    memory: Figure
 
 
 #: Counts stand for the tests that a report counts and does not name.

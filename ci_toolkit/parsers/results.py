@@ -9,7 +9,7 @@ import msgspec
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import RESULTS_FORMAT, Run
 from ci_toolkit.parsers.inputs import inputs
-from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch
+from ci_toolkit.parsers.records import ForeignFile, MeasuredTiming, Record, Timing, epoch
 from ci_toolkit.parsers.released import run_with_causes
 from ci_toolkit.repo.reading import as_utf8
 
@@ -43,10 +43,15 @@ def read_results(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
         yield from result.reported_cases()
         if result.narrowed or not result.attempts:
             continue
-        facts = (result.suite, result.backend, result.status.value, result.run_id or run.run_id)
+        status = "shared" if result.shared else result.status.value
+        facts = (result.suite, result.backend, status, result.run_id or run.run_id)
         at = epoch(run.started)
         if result.file:
-            yield Timing(result.file, result.duration_s, result.est_time, *facts, at=at)
+            times = (result.duration_s, result.est_time)
+            if result.memory:
+                yield MeasuredTiming(result.file, *times, *facts, at=at, memory=result.memory)
+            else:
+                yield Timing(result.file, *times, *facts, at=at)
         elif run.kind == "lane":
             files = result.seconds_by_file().items()
             yield from (

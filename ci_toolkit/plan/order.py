@@ -5,13 +5,13 @@ Orders are tried out on outlines, which are jobs that say what they need and hav
 
 import heapq
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from ci_toolkit.history import Records, key_of
 from ci_toolkit.model.item import Item
-from ci_toolkit.model.job import Job, Pool, Step
+from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
 
 #: With more jobs than this the order hardly matters, and trying several would be felt.
@@ -47,15 +47,24 @@ def longest_first(
     for job in sorted(jobs, key=lambda job: (length[job.id], job.id)):
         rows.update({name: rows.get(name, 0) + length[job.id] for name in job.locks})
         length[job.id] = max((rows[name] for name in job.locks), default=length[job.id])
-    width = {job.id: max((step.width for step in job.steps), default=0) for job in jobs}
+    firsts = {pool.name: pool.devices[0] for pool in pools if pool.devices}
+    width = {job.id: max((_width(step, firsts) for step in job.steps), default=0) for job in jobs}
+    most = MOST_TO_SIMULATE // (3 if any(s.packing for job in jobs for s in job.steps) else 1)
 
     def ordered(power: float) -> list[Job]:
         weight = {id: length[id] * width[id] ** power for id in length}
         return sorted(jobs, key=lambda job: (not job.exclusive, -weight[job.id], job.id))
 
-    if len(set(width.values()) - {0}) < 2 or len(jobs) > MOST_TO_SIMULATE:
+    if len(set(width.values()) - {0}) < 2 or len(jobs) > most:
         return ordered(0)
     return min(map(ordered, (0, 0.5, 1, 2, 8)), key=lambda order: simulate(order, pools, limit))
+
+
+def _width(step: Step, first_devices: Mapping[str, Device]) -> float:
+    if not step.packing:
+        return step.width
+    device = first_devices[step.pool]
+    return step.width * step.packing.portion(device.model, device.memory_mb)
 
 
 def simulate(

@@ -6,14 +6,16 @@ from pathlib import Path
 import msgspec
 
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.memory import Figure
 from ci_toolkit.repo.reading import read_text
 
 FORMAT = 1
 
 
-class _Ours(msgspec.Struct):
+class _Ours(msgspec.Struct, omit_defaults=True):
     format: int
     files: dict[str, float]
+    memory: dict[str, list[Figure]] = {}
 
 
 def read_durations(path: Path, suite: str | None = None) -> dict[str, float]:
@@ -43,6 +45,14 @@ def read_durations(path: Path, suite: str | None = None) -> dict[str, float]:
         ) from error
 
 
+def read_figures(path: Path) -> dict[str, list[Figure]]:
+    """By file. What is wrong with a file is said where its seconds are read."""
+    try:
+        return msgspec.json.decode(read_text(path), type=_Ours).memory if path.exists() else {}
+    except (msgspec.DecodeError, InputError):
+        return {}
+
+
 def located(
     durations: Iterable[tuple[str, float]], files: Container[str]
 ) -> Iterator[tuple[str, str, float]]:
@@ -62,6 +72,9 @@ def by_file(durations: Iterable[tuple[str, float]], files: Iterable[str]) -> dic
     return totals
 
 
-def encode_durations(seconds: Mapping[str, float]) -> bytes:
-    content = _Ours(FORMAT, {file: round(seconds[file], 3) for file in sorted(seconds)})
+def encode_durations(
+    seconds: Mapping[str, float], figures: Mapping[str, list[Figure]] | None = None
+) -> bytes:
+    files = {file: round(seconds[file], 3) for file in sorted(seconds)}
+    content = _Ours(FORMAT, files, dict(sorted((figures or {}).items())))
     return msgspec.json.format(msgspec.json.encode(content), indent=1) + b"\n"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ci_toolkit.model.result import Result, Run, Status, StepResult
+from ci_toolkit.model.result import DeviceUse, Result, Run, Status, StepResult
 
 _MOST_BARS = 12_000
 _TICK_STEPS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400)
@@ -24,11 +24,19 @@ class Bar(NamedTuple):
     more: int = 0
 
 
+class MemoryChart(NamedTuple):
+    #: The corners of the area under the readings, in a square of 100.
+    outline: str
+    peak_mb: float
+    total_mb: float
+
+
 class Row(NamedTuple):
     label: str
     bars: list[Bar]
     lanes: int
     busy: float
+    memory: MemoryChart | None = None
 
 
 class Timeline(NamedTuple):
@@ -63,12 +71,14 @@ def timeline(run: Run) -> Timeline:
             bars.setdefault(label, []).append(
                 Bar(number, result, step, next(span), next(span), lane)
             )
+    memory = {f"{u.pool} {u.device}": _memory_chart(u, wall) for u in run.device_use if u.memory}
     rows = [
         Row(
             label,
             listed,
             len(free_at.get(label, [0])),
-            sum(bar.width / bar.step.seats for bar in listed),
+            sum(bar.width * bar.step.portion / bar.step.seats for bar in listed),
+            memory.get(label),
         )
         for label, listed in bars.items()
     ]
@@ -81,6 +91,17 @@ def timeline(run: Run) -> Timeline:
     return Timeline(
         rows, [(100 * n * gap / wall, n * gap) for n in range(math.ceil(0.95 * wall / gap))], last
     )
+
+
+def _memory_chart(use: DeviceUse, wall: float) -> MemoryChart:
+    peak = max(used for _, used in use.memory)
+    top = max(use.memory_mb, peak, 1)
+    corners, left = ["0,100"], 0.0
+    for seconds, used in use.memory:
+        right, height = round(100 * seconds / wall, 2), round(100 - 100 * used / top, 1)
+        corners += [f"{left},{height}", f"{right},{height}"]
+        left = right
+    return MemoryChart(" ".join([*corners, f"{left},100"]), peak, use.memory_mb)
 
 
 def _joined(bars: list[Bar], last: Bar | None) -> list[Bar]:

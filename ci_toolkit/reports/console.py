@@ -125,7 +125,7 @@ class Console:
         reason = f": {result.reason}" if result.reason else ""
         text = f"{result.status:<9} {place}{result.id} ({duration(result.duration_s)}){reason}"
         self._screen.line(text, style_of(result.status))
-        timed = result.file and result.attempts and not result.narrowed
+        timed = result.file and result.attempts and not (result.narrowed or result.shared)
         if timed and result.status is not Status.CANCELLED:
             self._screen.line(timing_line(result, self._root, self._run_id))
 

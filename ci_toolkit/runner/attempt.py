@@ -102,6 +102,7 @@ class Attempt:
         self._remove_reports()
         self._exports = Exports(self._probe_file) if self.step.exports else None
         self.artifacts: list[str] = []
+        self.host_mb = 0.0
         self._folder = None if self.step.artifacts is None else ArtifactFolder(run.out, self.log)
         self._follow_ups = list(self.step.after_each)
         #: The follow-up that is running, and how the attempt stands so far.
@@ -159,7 +160,7 @@ class Attempt:
     def take_in(self, ending: Ending, stopped: Reason | None) -> None:
         """A process has ended. `stopped` is why the run ended it, if it did."""
         if self._outcome is None:
-            self._outcome = self._judged(ending, stopped)
+            self._outcome, self.host_mb = self._judged(ending, stopped), ending.host_mb
         elif self._follow_up:
             own = (
                 Verdict(Status.CANCELLED, *stopped)

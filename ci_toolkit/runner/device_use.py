@@ -28,7 +28,7 @@ def lower_bound(results: Sequence[Result], pools: Sequence[Pool]) -> float:
     """No schedule is shorter than the longest job, or than a pool's work spread evenly."""
     work = dict.fromkeys((pool.name for pool in pools), 0.0)
     for step in (step for result in results for step in result.steps):
-        work[step.pool] += step.duration_s * len(step.slots) / step.seats
+        work[step.pool] += step.device_s
     spread = [work[pool.name] / len(pool.devices) for pool in pools if pool.devices]
     return max([0.0, *spread, *map(_serial_time, results)])
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ci_toolkit.model.coordination import Coordinator
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
@@ -22,6 +24,7 @@ from ci_toolkit.runner.host.memory import MemoryGuard
 from ci_toolkit.runner.host.supervisor import Command, Ending, RunningStep, Supervisor
 from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.packing.packer import Packer, alone
 from ci_toolkit.runner.progress import JobProgress
 from ci_toolkit.runner.retry import TAIL_LINES, NoRetry, next_attempt
 from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
@@ -30,6 +33,7 @@ from ci_toolkit.stop import signal_name
 _TICK = 0.2
 #: How often leases that other runs hold are tried again.
 _POLL = 0.05
+_TO_THE_FRONT = 10**9
 #: How often a memory reading that a step waits for is looked for.
 _READING_POLL = 0.003
 #: A cancelled workflow gives 7 s in all. A step that has not ended by now is left to its keeper.
@@ -50,6 +54,7 @@ class Engine:
         self._memory = MemoryGuard(work.rules, emit)
         self._admission = Admission(self._pools, work.rules, env, self._memory, emit)
         self._supervisor = Supervisor(env)
+        self.packer = Packer(self._scheduler, self._supervisor, self.now, emit, self._dispatch_soon)
         root, mask = Path(work.root).absolute(), Mask.of(work, env)
         self._context = RunContext(
             root, out, env, mask, emit, self.fail, work.quarantine, work.rules.secrets
@@ -89,6 +94,7 @@ class Engine:
         """Run jobs, given in rank order. Each gets exactly one result."""
         self._results = []
         self._warm_up(jobs)
+        self.packer.begin(jobs, self._pools)
         self._open = {
             job.id: JobProgress(job, n, ready_at=self.now()) for n, job in enumerate(jobs)
         }
@@ -154,6 +160,7 @@ class Engine:
             if self.now() >= tick_at:
                 tick_at = self.now() + _TICK
                 self._emit(Tick())
+                self.packer.check()
             if goes_on() and (self._running or not self.halted):
                 wake_at = tick_at if self.halted else min(tick_at, self._dispatch_at)
                 self._supervisor.wait(min(wake_at, check_at) - self.now())
@@ -182,6 +189,9 @@ class Engine:
         else:
             self._end_unfit(ready)
 
+    def _dispatch_soon(self) -> None:
+        self._dispatch_at = 0.0
+
     def _dispatch(self) -> None:
         while self._delayed and self._delayed[0][0] <= self.now():
             *_, id, number = heapq.heappop(self._delayed)
@@ -199,15 +209,16 @@ class Engine:
 
     def _restore_leases(self) -> None:
         """Cleaners of /tmp delete files, and a lock on a deleted file keeps nobody out."""
+        held = {id: {*a.descriptors, *a.job_descriptors} for id, (_, a) in self._running.items()}
         try:
-            for id, (_, leases) in self._running.items():
-                held = [*leases.descriptors, *leases.job_descriptors]
-                if restored := self._admission.restore(held):
-                    self._supervisor.hand_over(self._processes[id], restored)
-                    text = f"the lease files of {id} were deleted, and are restored"
-                    self._emit(Notice(text, warning=True))
+            restored = set(self._admission.restore(one for own in held.values() for one in own))
         except HostError as fault:
             self.fail(fault)
+            return
+        for id in (id for id, own in held.items() if own & restored):
+            self._supervisor.hand_over(self._processes[id], list(held[id] & restored))
+            text = f"the lease files of {id} were deleted, and are restored"
+            self._emit(Notice(text, warning=True))
 
     def _start_what_can_start(self) -> set[LeaseRequest]:
         refused = {LeaseRequest(key, 1) for key in self._memory.begin_round(self.now())}
@@ -249,6 +260,7 @@ class Engine:
             release(leases.descriptors)
             raise
         self._scheduler.started(start, self.now())
+        self.packer.started(start, self._memory.levels)
         self._running[job.id] = (attempt, leases)
         self._emit(StepStarted(job, step, attempt.slots, attempt.number, attempt.log))
         self._launch(attempt, leases, attempt.command, step.warm)
@@ -286,9 +298,13 @@ class Engine:
         if not (ending.end == "lost" and ending.survivors):  # No keeper is left to hold them.
             release(leases.descriptors)
         self._scheduler.ended(attempt.start)
-        self._dispatch_at = 0.0
-        result = attempt.finish(self.now())
+        self._admission.ended(attempt.start)
+        self._dispatch_soon()
+        result, figure, trouble = self.packer.ended(
+            job, attempt.finish(self.now()), attempt.report, attempt.host_mb, self._context.out
+        )
         progress = self._open[job.id]
+        progress.memory = figure or progress.memory
         progress.steps.append(result)
         progress.artifacts += attempt.artifacts
         if attempt.step.evidence is not Evidence.NONE:
@@ -296,17 +312,30 @@ class Engine:
         self._announce_stop()
         self._emit(StepEnded(job, result))
         following = attempt.start.ready.position + 1
-        if result.status is Status.PASSED and following < len(job.steps):
+        if trouble:
+            self._run_again_alone(progress, trouble)
+        elif result.status is Status.PASSED and following < len(job.steps):
             self._submit(progress, following)
         elif not self._retry_later(progress, attempt, result):
             self._end(progress, Verdict(result.status, result.cause, result.reason))
+
+    def _run_again_alone(self, progress: JobProgress, trouble: str) -> None:
+        job, text = progress.job, f"while it shared its device: {trouble}"
+        progress.notes.append(f"attempt {progress.attempt} does not count, since {text}")
+        self._emit(Notice(f"{job.id} runs again alone, since {text}"))
+        self._release(job, passed=False)
+        progress.job = alone(job)
+        progress.discount_attempt()
+        progress.rank -= _TO_THE_FRONT
+        self._submit(progress, 0)
 
     def _retry_later(self, progress: JobProgress, attempt: Attempt, result: StepResult) -> bool:
         job = progress.job
         if not job.retry or not result.status.at_fault:
             return False
         log_tail = tail(self._context.out / result.log, TAIL_LINES)
-        again = next_attempt(job.retry, result, attempt.report.failures, log_tail)
+        retry = replace(job.retry, max_attempts=job.retry.max_attempts + len(progress.discounted))
+        again = next_attempt(retry, result, attempt.report.failures, log_tail)
         again = NoRetry(self.halted.text) if self.halted else again
         if isinstance(again, NoRetry):
             progress.notes.append(f"not retried: {again.why}")
@@ -315,7 +344,7 @@ class Engine:
         heapq.heappush(
             self._delayed, (self.now() + again.wait, progress.rank, job.id, again.number)
         )
-        when = f"attempt {again.number} of {job.retry.max_attempts} in {again.wait:g} s"
+        when = f"attempt {again.number} of {retry.max_attempts} in {again.wait:g} s"
         self._emit(Notice(f"{job.id} failed ({result.reason}); {when}"))
         return True
 
@@ -376,7 +405,7 @@ class Engine:
             self._scheduler.withdraw(ready)
         for progress in [p for id, p in self._open.items() if id not in self._running]:
             last = progress.steps[-1] if progress.steps else None
-            if last and last.status.at_fault:
+            if last and last.status.at_fault and last.attempt not in progress.discounted:
                 self._end(progress, Verdict(last.status, last.cause, f"{last.reason}; not retried"))
             else:
                 self._end(progress, Verdict(Status.CANCELLED, why.cause, f"not run: {why.text}"))

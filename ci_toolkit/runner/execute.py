@@ -86,6 +86,7 @@ def execute(
             why = Reason(Cause.DESELECTED, work.why_empty)
         if engine.fault and not engine.signal:
             why = Reason(Cause.ENVIRONMENT, str(engine.fault))
+        uses = device_use(results, work.pools, wall)
         run = replace(
             run,
             finished=True,
@@ -95,7 +96,7 @@ def execute(
             cause=why.cause if why else None,
             warnings=tuple(warnings),
             lower_bound_s=round(setting_up + lower_bound(results, work.pools), 3),
-            device_use=device_use(results, work.pools, wall),
+            device_use=tuple(map(engine.packer.with_readings, uses)),
             results=results,
         )
         run = flag_if_all_skipped(run, work.if_all_skipped)
@@ -173,4 +174,6 @@ def _is_serial(work: Work) -> bool:
     steps = [step for job in runnable for step in job.steps]
     sizes = {pool.name: len(pool.devices) for pool in work.pools}
     crowded = all(step.seats == 1 and 2 * step.width > sizes[step.pool] for step in steps)
+    packings = (step.packing for step in steps if step.packing)
+    crowded &= not any(packing.figures or packing.declared_mb for packing in packings)
     return work.limit == 1 or len(runnable) < 2 or (crowded and len({s.pool for s in steps}) < 2)

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ci_toolkit.model.job import Job
+from ci_toolkit.model.memory import Figure
 from ci_toolkit.model.result import Case, Counts, Result, Status, StepResult, Verdict
 from ci_toolkit.runner.log import stage_log
 from ci_toolkit.runner.probe_report import ProbeReport
@@ -22,6 +23,14 @@ class JobProgress(Struct):
     artifacts: list[str] = []
     #: Of the last step that ran tests.
     report: ProbeReport = field(default_factory=ProbeReport)
+    memory: Figure | None = None
+    #: The attempts that went wrong while they shared a device, and so say nothing.
+    discounted: list[int] = []
+
+    def discount_attempt(self) -> None:
+        self.discounted.append(self.attempt)
+        self.begin_attempt(self.attempt + 1)
+        self.report = ProbeReport()
 
     def begin_attempt(self, number: int) -> None:
         """The tests of the attempt before stay with its last step."""
@@ -33,7 +42,7 @@ class JobProgress(Struct):
         job, (status, cause, reason) = self.job, verdict
         last = [step for step in self.steps if step.attempt == self.steps[-1].attempt]
         held = (slot for step in last if step.pool in device_pools for slot in step.slots)
-        if status is Status.PASSED and self.attempt > 1:
+        if status is Status.PASSED and self.attempt > 1 + len(self.discounted):
             earlier = self.steps[-len(last) - 1].reason
             status, reason = Status.FLAKY, f"passed on attempt {self.attempt}, after: {earlier}"
         if status.at_fault and last and len(job.steps) > 1 and last[-1].status is status:
@@ -62,6 +71,7 @@ class JobProgress(Struct):
             notes=tuple(self.notes),
             narrowed=job.narrowed,
             artifacts=tuple(self.artifacts),
+            memory=self.memory,
             failing_step=last[-1].name if last and last[-1].status.at_fault else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
             **self.report.fields,
@@ -69,7 +79,8 @@ class JobProgress(Struct):
         return job.hooks.complete(result) if job.hooks else result
 
     def _cases(self) -> tuple[Case, ...]:
-        failed_before = {case.test for step in self.steps for case in step.cases if case.failing}
+        counted = (step for step in self.steps if step.attempt not in self.discounted)
+        failed_before = {case.test for step in counted for case in step.cases if case.failing}
         return tuple(
             replace(case, flaky=True)
             if case.status == "passed" and case.test in failed_before

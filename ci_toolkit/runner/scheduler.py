@@ -2,7 +2,7 @@
 
 Steps start in rank order. The first that waits for more devices than are free has those
 reserved that will be free soonest. Another step may use a reserved device only if it is
-expected to be done by then.
+expected to be done by then, or if both will have room on it.
 """
 
 import heapq
@@ -12,6 +12,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ci_toolkit.model.job import Device, Job, Pool, Step
+from ci_toolkit.model.memory import Packing
+from ci_toolkit.runner.packing.room import Level, has_room, host_need
 
 HOST = "host"
 ANY_NUMBER = 0
@@ -49,11 +51,15 @@ class _Lease(NamedTuple):
     job_id: str
     seats: int
     until: float
+    packing: Packing | None = None
+    host_mb: float = 0
 
 
 class _Reservation(NamedTuple):
     keys: Collection[str]
     at: float
+    #: That of the step that waits.
+    packing: Packing | None = None
 
 
 def host_request(job: Job) -> LeaseRequest:
@@ -77,6 +83,9 @@ class Scheduler:
         self._delivered: set[str] = set()
         #: The jobs that have a place in each group.
         self._groups: dict[str, set[str]] = {}
+        #: For packed steps: what is known of each device's memory, and the host's room for them.
+        self.levels: dict[str, Level] = {}
+        self.host_mb = math.inf
 
     def submit(self, ready: Ready) -> None:
         if ready.job.awaited_steps is not None and ready.position >= ready.job.awaited_steps:
@@ -122,8 +131,10 @@ class Scheduler:
     def started(self, start: Start, now: float) -> None:
         job = start.ready.job
         self.withdraw(start.ready)
+        packing, until = start.ready.step.packing, now + start.ready.step.est_time
+        host_mb = host_need(packing, start.devices[0]) if packing else 0
         for request in (host_request(job), *start.device_requests):
-            lease = _Lease(job.id, request.seats, now + start.ready.step.est_time)
+            lease = _Lease(job.id, request.seats, until, packing, host_mb)
             self._leases.setdefault(request.name, []).append(lease)
         self._locked.update(dict.fromkeys(job.locks, job.id))
         if group := job.group:
@@ -165,9 +176,13 @@ class Scheduler:
             end = now + step.est_time
             if end > horizon or not self._may_start(ready, refused):
                 continue
-            free = free_for[step.seats]
+            free = (
+                self._with_room(pool, step.packing, refused)
+                if step.packing
+                else free_for[step.seats]
+            )
             if reservation and end > reservation.at:
-                free = [device for device in free if device.key not in reservation.keys]
+                free = [device for device in free if self._leaves_room(step, device, reservation)]
             if (devices := _pick(pool, free, step.width)) is not None:
                 return Start(ready, devices)
             reservation = reservation or self._reserve(pool, step, now, refused)
@@ -205,7 +220,62 @@ class Scheduler:
 
     def _any_seat_free(self, pool: Pool, refused: Collection[LeaseRequest]) -> bool:
         keys = (device.key for device in self._usable[pool.name])
-        return any(self._available(LeaseRequest(key, ANY_NUMBER), refused) for key in keys)
+        return any(
+            self._available(LeaseRequest(key, ANY_NUMBER), refused) or self._takes_sharers(key)
+            for key in keys
+        )
+
+    def _takes_sharers(self, key: str) -> bool:
+        leases = self._leases.get(key, ())
+        return all(lease.packing and len(leases) < lease.packing.sharers for lease in leases)
+
+    def _with_room(
+        self, pool: Pool, packing: Packing, refused: Collection[LeaseRequest]
+    ) -> list[Device]:
+        """The emptiest come first, since sharers slow each other down."""
+        free = [
+            device
+            for device in self._usable[pool.name]
+            if LeaseRequest(device.key, 1) not in refused
+            and self._has_room(packing, device, self._leases.get(device.key, ()))
+        ]
+        return sorted(free, key=lambda device: len(self._leases.get(device.key, ())))
+
+    def _has_room(self, packing: Packing, device: Device, leases: Sequence[_Lease]) -> bool:
+        """Beside `leases`, which are those on the device now or some of them."""
+        others = [lease.packing for lease in leases if lease.packing]
+        if len(others) < len(leases):
+            return False
+        level, present = self.levels.get(device.key, Level()), self._leases.get(device.key, ())
+        on_host = sum(lease.host_mb for lease in self._leases[HOST])
+        if leases is not present:
+            level = level._replace(used=0)
+            on_host += sum(a.host_mb for a in leases) - sum(a.host_mb for a in present)
+        if others and on_host + host_need(packing, device) > self.host_mb:
+            return False
+        return has_room(packing, device, others, level)
+
+    def _leaves_room(self, step: Step, device: Device, reservation: _Reservation) -> bool:
+        """Whether the step that waits can start in its time, though this one is still there."""
+        if device.key not in reservation.keys:
+            return True
+        if not (step.packing and reservation.packing):
+            return False
+        staying = [a for a in self._leases.get(device.key, ()) if a.until > reservation.at]
+        own = _Lease("", 1, math.inf, step.packing, host_need(step.packing, device))
+        return self._has_room(reservation.packing, device, [*staying, own])
+
+    def _room_at(self, packing: Packing, device: Device, now: float) -> float:
+        """When enough of the steps on a device are expected to have ended."""
+        leases = self._leases.get(device.key, ())
+        if self._has_room(packing, device, leases):
+            return -math.inf
+        moments = sorted(max(lease.until, now) for lease in leases)
+        return next(
+            moment
+            for moment in moments
+            if self._has_room(packing, device, [a for a in leases if a.until > moment])
+        )
 
     def _reserve(
         self, pool: Pool, step: Step, now: float, refused: Collection[LeaseRequest]
@@ -214,7 +284,9 @@ class Scheduler:
         free_at = {}
         for device in self._usable[pool.name]:
             request = LeaseRequest(device.key, step.seats)
-            if self._available(request, refused):
+            if step.packing and request not in refused:
+                free_at[device] = self._room_at(step.packing, device, now)
+            elif self._available(request, refused):
                 free_at[device] = -math.inf
             elif request not in refused:
                 free_at[device] = max(now, *(lease.until for lease in self._leases[device.key]))
@@ -223,7 +295,7 @@ class Scheduler:
         for moment in sorted(set(free_at.values())):
             in_time = [device for device in latest_first if free_at[device] <= moment]
             if devices := _pick(pool, in_time, step.width):
-                return _Reservation({device.key for device in devices}, moment)
+                return _Reservation({device.key for device in devices}, moment, step.packing)
         return None
 
 

@@ -10,6 +10,7 @@ from ci_toolkit.model.result import Status
 from ci_toolkit.reports import charts
 from tests.harness import need
 from tests.reports.runs import HOSTILE, failing_cases, result, run_of
+from tests.stand_ins import gpus
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -139,3 +140,21 @@ def test_in_a_very_large_run_rows_of_passes_are_joined_but_gaps_and_failures_sta
         ("after a gap", 1),
         ("last", 0),
     ]
+
+
+def test_sharers_are_stacked_above_their_devices_memory(repo, opened):
+    gpus.install(repo, count=1)
+    for name, other in ("ab", "ba"):
+        body = f"import gpus; held = gpus.allocate(20_389); mark('{name}'); until('{other}'); time.sleep(1)"
+        repo.register(f"{name}.py", body, backend="cuda")
+    repo.write(
+        "ci.toml",
+        "[defaults]\npack_by_memory = true\njobs_per_device = 2\nmemory_mb = {'*' = 21000}",
+    )
+    repo.run("s")
+    page = opened(repo / "out/report.html")
+    upper, lower = (bar.bounding_box() for bar in page.locator(".track .bar").all())
+    chart, area = (page.locator(name).bounding_box() for name in (".memory", ".memory polygon"))
+    assert upper["y"] + upper["height"] <= lower["y"] < chart["y"]
+    assert area["height"] == pytest.approx(chart["height"] / 2, abs=1)
+    assert "peak 39.8 of 80 GB" in page.inner_text("#timeline")

@@ -45,26 +45,38 @@ def set_faults(repo, **faults):
         (folder / "faults.json").write_text(json.dumps(faults))
 
 
-def allocate(megabytes, index=0):
+def allocate(megabytes):
     """Returns a file, whose closing frees the memory."""
-    id = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[index]
-    gpu = _read("gpus.json")[int(id)]
+    gpu = _my_gpu()
     with _locked(_path("")):
-        free = gpu["total"] - _used(gpu)
-        if megabytes > free:
-            raise RuntimeError(
-                f"CUDA out of memory. Tried to allocate {megabytes}.00 MiB. GPU 0 has a total "
-                f"capacity of {gpu['total']}.00 MiB of which {free}.00 MiB is free."
-            )
+        _check_room(gpu, megabytes)
         name = f"{gpu['uuid']} {megabytes} {os.getpid()} {time.time_ns()}"
         entry = open(_path(f"ledger/{name}"), "w")  # noqa: SIM115
         fcntl.flock(entry, fcntl.LOCK_EX)
     return entry
 
 
+def spike(megabytes):
+    """An allocation that is over before any sample can see it."""
+    with _locked(_path("")):
+        _check_room(_my_gpu(), megabytes)
+
+
 def used_on_my_device():
     with _locked(_path("")):
-        return _used(_read("gpus.json")[int(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[0])])
+        return _used(_my_gpu())
+
+
+def _my_gpu():
+    return _read("gpus.json")[int(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])]
+
+
+def _check_room(gpu, megabytes):
+    if megabytes > (free := gpu["total"] - _used(gpu)):
+        raise RuntimeError(
+            f"CUDA out of memory. Tried to allocate {megabytes}.00 MiB. GPU 0 has a total "
+            f"capacity of {gpu['total']}.00 MiB of which {free}.00 MiB is free."
+        )
 
 
 def _path(name):

@@ -50,7 +50,7 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
             step = tree.Tree(pid, wakeup, adopting)
             report = _watch(step, command, wakeup, channel, descriptors)
             report["survivors"] = step.end(command["grace"])
-            report["exit_code"] = step.exit_code
+            report["exit_code"], report["host_mb"] = step.exit_code, step.peak_mb
             if report["survivors"]:
                 _send_report(channel, report)
                 _wait_for_survivors(step, wakeup)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from ci_toolkit.inside.keeping.wakeup import Wakeup
 
 #: A process that outlasts SIGKILL for this long is stuck in a driver, or is not ours to signal.
 KILL_PATIENCE = 30.0
+_RSS_PER_MB = 2**20 if sys.platform == "darwin" else 2**10
 
 
 class Tree:
@@ -21,6 +23,8 @@ class Tree:
         self.leader = leader
         #: The leader's exit code, negative for a signal.
         self.exit_code: int | None = None
+        #: The most memory that any one of its ended processes has had.
+        self.peak_mb = 0.0
         self._wakeup = wakeup
         self._adopting = adopting
         self._traced: set[int] = set()
@@ -29,11 +33,12 @@ class Tree:
         """Collect the children that have ended. True while any is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if not pid:
                 return True
+            self.peak_mb = max(self.peak_mb, usage.ru_maxrss / _RSS_PER_MB)
             if pid == self.leader:
                 self.exit_code = os.waitstatus_to_exitcode(status)
 

@@ -13,7 +13,15 @@ def for_a_person(suite: Suite, in_slurm: bool) -> Suite:
             "a test in a container or under Slurm cannot have this terminal. Run it on this host, "
             "with --container= and without --slurm."
         )
-    return replace(suite, jobs=1, timeout=A_YEAR, exit_wait=0, preload=(), enable_retry=False)
+    return replace(
+        suite,
+        jobs=1,
+        timeout=A_YEAR,
+        pack_by_memory=False,
+        exit_wait=0,
+        preload=(),
+        enable_retry=False,
+    )
 
 
 def for_repeats(name: str, suite: Suite) -> Suite:

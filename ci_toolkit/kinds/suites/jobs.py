@@ -10,10 +10,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools, cpu_count
+from ci_toolkit.history import Key
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.record import with_settings
 from ci_toolkit.kinds.suites.items import SuiteFiles
 from ci_toolkit.kinds.suites.launch import Narrowing, Rerun, launch_mode
+from ci_toolkit.kinds.suites.packing import Packings
 from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.item import Item
@@ -29,6 +31,7 @@ from ci_toolkit.model.job import (
     Work,
     exporting,
 )
+from ci_toolkit.model.memory import Figure
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.plan.order import longest_first
 from ci_toolkit.repo.git import head_commit
@@ -54,6 +57,8 @@ class Host(Struct, frozen=True):
     arguments: Sequence[str] = ()
     interactive: bool = False
     quarantine: tuple[str, ...] = ()
+    #: What the history knows about the files' memory.
+    figures: Mapping[Key, Sequence[Figure]] = {}
 
 
 class SuiteJobs:
@@ -97,6 +102,8 @@ class SuiteJobs:
     def _pools(self, items: Sequence[Item]) -> tuple[Pool, ...]:
         """The CPU's comes last. A suite whose files are all skipped asks for no device."""
         builders = [self._builder(item) for item in items if not item.skip]
+        # The pool of a suite that packs knows more about the same devices, so it wins.
+        builders.sort(key=lambda builder: builder.suite.pack_by_memory)
         devices = {builder.pool.name: builder.pool for builder in builders if builder.pool}
         slots = max((builder.cpu_slots for builder in builders), default=1)
         return (*devices.values(), Pool.of_slots("cpu", slots))
@@ -148,6 +155,10 @@ class _JobBuilder:
         self.pool = host.pools.devices(
             backend, suite.devices, suite.allow_cpu, f"suite {name}" if name else "this file"
         )
+        self._packings = None
+        if self.pool and suite.pack_by_memory:
+            self.pool = host.pools.with_sizes(backend, suite.device_memory_mb)
+            self._packings = Packings(suite, host.root, host.figures)
         self.cpu_slots = 1 if self.pool else suite.jobs or (cpu_count() if suite.devices else 1)
         self._deviceless = {**suite.env, **host.pools.hidden(backend)}
         self._env = suite.env if self.pool else self._deviceless
@@ -172,7 +183,7 @@ class _JobBuilder:
 
     def with_needs(self, job: Job, seconds: float, cpu: Pool) -> Job:
         """With all that the scheduler looks at."""
-        suite = self.suite
+        suite, key = self.suite, Key(job.file, job.suite, job.backend)
         if self.pool:
             width = suite.devices or len(self.pool.devices)
         else:
@@ -185,7 +196,8 @@ class _JobBuilder:
             timeout=time_limit(suite, job.est_time) + extra_time,
             pool=(self.pool or cpu).name,
             width=width,
-            seats=suite.jobs_per_device if self.pool else 1,
+            seats=suite.jobs_per_device if self.pool and not self._packings else 1,
+            packing=self._packings.of(key) if self._packings else None,
             est_time=seconds,
         )
         locks = tuple(lock for lock, matches in self._locks.items() if matches(job.file))

@@ -41,6 +41,8 @@ class Admission:
         self._leases = Leases(env)
         self._line = WaitingLine(self._leases, pools.values(), rules.lease_timeout, emit)
         self._job_locks: dict[str, list[int]] = {}
+        #: For each device, the packed steps on it with the descriptors of each.
+        self._packed: dict[str, dict[str, list[int]]] = {}
 
     def admit(self, start: Start, now: float) -> StepLeases | LeaseRequest:
         """The step's leases, or the request that was refused."""
@@ -50,16 +52,10 @@ class Admission:
         if isinstance(locks, LeaseRequest):
             return locks
         # A job that holds locks does not queue, because the run ahead may be waiting for those.
-        own = self._leases.acquire(self._step_requests(start), in_turn=not (begun and locks))
+        own = self._acquire(start, in_turn=not (begun and locks))
         if isinstance(own, LeaseRequest):
-            own = next(
-                (
-                    LeaseRequest(d.key, start.ready.step.seats)
-                    for d in start.devices
-                    if d.alias == own.name
-                ),
-                own,
-            )
+            if key := {device.alias: device.key for device in start.devices}.get(own.name):
+                own = LeaseRequest(key, start.ready.step.seats)
             # Another run holds this device, so its memory use is expected.
             self._memory.forget(own.name)
         elif busy := self._first_busy(start, now):
@@ -70,7 +66,14 @@ class Admission:
             return own
         self._job_locks[job.id] = locks
         self.stop_waiting()
-        return self._with_ports(start, own, locks)
+        leases = self._with_ports(start, own, locks)
+        for device in start.devices if start.ready.step.packing else ():
+            self._packed.setdefault(device.key, {})[job.id] = leases.descriptors
+        return leases
+
+    def ended(self, start: Start) -> None:
+        for device in start.devices:
+            self._packed.get(device.key, {}).pop(start.ready.job.id, None)
 
     def unlock(self, job: Job) -> None:
         release(self._job_locks.pop(job.id, ()))
@@ -93,6 +96,18 @@ class Admission:
         while self._job_locks:
             release(self._job_locks.popitem()[1])
 
+    def _acquire(self, start: Start, in_turn: bool) -> list[int] | LeaseRequest:
+        """Packed steps share one lease, so that other runs see one holder, and get their turn."""
+        joined = [device.key for device in start.devices if self._packed.get(device.key)]
+        joined = [key for key in joined if key not in self._leases.inherited]
+        if wanted := [key for key in joined if self._leases.is_wanted(key)]:
+            return LeaseRequest(wanted[0], 1)
+        requests = [request for request in self._step_requests(start) if request.name not in joined]
+        if isinstance(own := self._leases.acquire(requests, in_turn), LeaseRequest):
+            return own
+        held = (self._leases.descriptor_of(k, next(iter(self._packed[k].values()))) for k in joined)
+        return [*own, *map(self._leases.copy, held)]
+
     def _step_requests(self, start: Start) -> list[LeaseRequest]:
         leased = self._pools[start.ready.step.pool].backend is not None
         # An alias is shared, since two containers may give one index to different devices.
@@ -113,6 +128,7 @@ class Admission:
             device
             for device in start.devices
             if device.key not in self._leases.inherited
+            and not self._packed.get(device.key)
             and not self._leases.has_sharer(LeaseRequest(device.key, seats))
         ]
         busy = self._memory.first_busy(pool.backend, devices, now)

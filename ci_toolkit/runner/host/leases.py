@@ -82,8 +82,13 @@ class Leases:
     def restore(self, descriptors: Iterable[int]) -> list[int]:
         """Lock a new file for each lease whose file was deleted, under the same descriptor."""
         restored = [descriptor for descriptor in descriptors if not os.fstat(descriptor).st_nlink]
+        anew: dict[str, int] = {}
         for descriptor in restored:
             name, mode = self._locks[descriptor]
+            if name in anew:  # Packed steps hold copies of one lock.
+                os.dup2(anew[name], descriptor, inheritable=False)
+                continue
+            anew[name] = descriptor
             # A run that only looks at the file locks it for a moment too.
             deadline = time.monotonic() + _PATIENCE
             while (new := self._lock(name, mode)) is None and time.monotonic() < deadline:
@@ -98,6 +103,18 @@ class Leases:
             os.dup2(new, descriptor, inheritable=False)
             os.close(new)
         return restored
+
+    def copy(self, descriptor: int) -> int:
+        """The same lease, which lasts until its last copy is closed."""
+        self._locks[copy := os.dup(descriptor)] = self._locks[descriptor]
+        return copy
+
+    def descriptor_of(self, name: str, among: Iterable[int]) -> int:
+        return next(one for one in among if self._locks[one][0] == f"{slug(name)}.lease")
+
+    def is_wanted(self, name: str) -> bool:
+        """Whether another run stands in line for it."""
+        return self._someone_is_ahead(LeaseRequest(name, 1))
 
     def has_sharer(self, request: LeaseRequest) -> bool:
         """Whether a seat is taken beside the one that we have just been given."""

@@ -75,6 +75,8 @@ class MemoryGuard:
         self.is_asking = False
         #: Keys of devices whose memory was never freed. The engine takes them from here.
         self.set_aside: list[str] = []
+        #: What was in use on each device when it was last checked.
+        self.levels: dict[str, float] = {}
 
     def begin_round(self, now: float) -> list[str]:
         """Returns the devices that were busy only a moment ago."""
@@ -124,7 +126,9 @@ class MemoryGuard:
 
     def _is_full(self, backend: str, device: Device, reading: Reading, now: float) -> bool:
         name, used = f"{backend} device {device.id}", reading.used.get(device.key, math.nan)
+        self.levels[device.key] = used
         if math.isnan(used):
+            del self.levels[device.key]
             if device.key in reading.used or device.key.startswith("MIG-"):
                 self._silent.add(device.key)
             why = reading.failure or "no figure was given for it"

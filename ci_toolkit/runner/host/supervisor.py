@@ -54,6 +54,8 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
     pass_descriptor: int = 0
     #: The step reads our standard input, which comes as the last descriptor.
     interactive: bool = False
+    #: Its output is a terminal of its own.
+    terminal: bool = False
     #: A folder that gets the crash dumps in `scratch`, and the new files that match the globs.
     artifacts: str | None = None
     artifact_globs: Sequence[str] = ()
@@ -67,6 +69,8 @@ class Ending(msgspec.Struct, frozen=True):
     error: str = ""
     #: Processes that SIGKILL did not end.
     survivors: tuple[int, ...] = ()
+    #: The peak memory of its largest process.
+    host_mb: float = 0
 
 
 class _Parent:
@@ -145,7 +149,8 @@ class Supervisor:
         """Raises OSError where the step cannot be handed to a keeper."""
         mark = next(self._marks)
         command = replace(command, env={**command.env, MARK_VARIABLE: mark})
-        pipe, outlet = output_terminal() if command.interactive else os.pipe()
+        plain = os.openpty if command.terminal else os.pipe
+        pipe, outlet = output_terminal() if command.interactive else plain()
         try:
             passed = [outlet, *leases, *([0] if command.interactive else [])]
             parent, channel = self._hand_out(command, passed, warm)

@@ -1,0 +1,61 @@
+"""The history's tables for packing: each file's newest figures, and the runs that shared."""
+
+import sqlite3
+from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
+
+from ci_toolkit.history.records import Key, key_of
+from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.result import Result, Run
+
+_TABLES = (
+    """CREATE TABLE IF NOT EXISTS memory_1 (
+        job TEXT NOT NULL, suite TEXT NOT NULL, backend TEXT NOT NULL, model TEXT NOT NULL,
+        figure TEXT NOT NULL, PRIMARY KEY (suite, backend, job, model)) WITHOUT ROWID""",
+    """CREATE TABLE IF NOT EXISTS shared_runs_1 (
+        job TEXT NOT NULL, suite TEXT NOT NULL, backend TEXT NOT NULL, run_id TEXT NOT NULL,
+        PRIMARY KEY (suite, backend, job, run_id)) WITHOUT ROWID""",
+)
+_TRIM = """
+DELETE FROM shared_runs_1 WHERE (job, suite, backend) = (?1, ?2, ?3) AND run_id NOT IN (
+    SELECT run_id FROM runs WHERE (job, suite, backend) = (?1, ?2, ?3))
+"""
+
+#: A file has one figure for each model of device.
+Figures = dict[Key, list[Figure]]
+
+
+def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> None:
+    packed = [result for result in results if result.memory or result.shared]
+    for table in _TABLES if packed else ():
+        database.execute(table)
+    for result in packed:
+        key = key_of(result)
+        if figure := result.memory:
+            row = (*key, figure.model, msgspec.json.encode(figure).decode())
+            database.execute("INSERT OR REPLACE INTO memory_1 VALUES (?,?,?,?,?)", row)
+        if result.shared:
+            run_id = result.run_id or run.run_id
+            database.execute("INSERT OR IGNORE INTO shared_runs_1 VALUES (?,?,?,?)", (*key, run_id))
+            database.execute(_TRIM, key)
+
+
+def figures(database: sqlite3.Connection) -> Figures:
+    found: Figures = {}
+    for *key, _, text in _rows(database, "memory_1"):
+        with suppress(msgspec.DecodeError, TypeError):  # Its file is measured again.
+            figure = msgspec.json.decode(text, type=Figure)
+            found.setdefault(Key(*key), []).append(figure)
+    return found
+
+
+def shared_runs(database: sqlite3.Connection) -> set[tuple[Key, str]]:
+    return {(Key(*key), run_id) for *key, run_id in _rows(database, "shared_runs_1")}
+
+
+def _rows(database: sqlite3.Connection, table: str) -> list[tuple[str, ...]]:
+    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchone():
+        return []
+    return database.execute(f"SELECT * FROM {table}").fetchall()

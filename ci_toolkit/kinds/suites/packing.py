@@ -1,0 +1,65 @@
+"""Finds the figures that still hold for a suite's files."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ci_toolkit.devices.pools import cpu_count
+from ci_toolkit.history import Key
+from ci_toolkit.model.config import Suite
+from ci_toolkit.model.memory import Figure, Packing
+from ci_toolkit.parsers.records import epoch
+from ci_toolkit.registry.markers import read_markers
+from ci_toolkit.repo.durations import read_figures
+from ci_toolkit.repo.globs import file_matcher
+from ci_toolkit.repo.reading import read_bytes
+
+_LIFETIME = timedelta(days=30)
+
+
+class Packings:
+    def __init__(
+        self, suite: Suite, root: Path, remembered: Mapping[Key, Sequence[Figure]]
+    ) -> None:
+        self._suite, self._root, self._remembered = suite, root, remembered
+        self._committed = read_figures(root / suite.durations) if suite.durations else {}
+        self._declared = [(file_matcher([glob]), mb) for glob, mb in suite.memory_mb.items()]
+        self._made: dict[Key, Packing] = {}
+
+    def of(self, key: Key) -> Packing:
+        if key not in self._made:
+            digest = digest_of(key.job, self._root)
+            known = (*self._committed.get(key.job, ()), *self._remembered.get(key, ()))
+            declared = [mb for matches, mb in self._declared if matches(key.job)]
+            self._made[key] = Packing(
+                sharers=most_sharers(self._suite),
+                declared_mb=declared[-1] if declared else None,
+                figures=_in_force(known, digest),
+                digest=digest,
+            )
+        return self._made[key]
+
+
+def most_sharers(suite: Suite) -> int:
+    given = suite.jobs_per_device if suite.jobs_per_device > 1 else None
+    return suite.max_sharers or given or cpu_count()
+
+
+def digest_of(file: str, root: Path) -> str:
+    """Estimates are left out, since update-est-times rewrites them without changing the tests."""
+    data = read_bytes(root / file)
+    spans = [r.spans["est_time"] for r in read_markers(file, data)[0] if "est_time" in r.spans]
+    for start, end in sorted(spans, reverse=True):
+        data = data[:start] + data[end:]
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def _in_force(figures: Iterable[Figure], digest: str) -> dict[str, Figure]:
+    oldest = (datetime.now(UTC) - _LIFETIME).timestamp()
+    by_age = sorted((f for f in figures if f.digest == digest), key=lambda f: epoch(f.at) or 0)
+    return {
+        f.model: f if (epoch(f.at) or 0) >= oldest else replace(f, peak_mb=None) for f in by_age
+    }

@@ -1,0 +1,1 @@
+"""Shares a device among steps by their memory."""

@@ -1,0 +1,181 @@
+"""Measures the steps that are alone, watches those that share, and tells the scheduler the room."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ci_toolkit.devices.host_memory import available_mb
+from ci_toolkit.model.events import Emit, Notice
+from ci_toolkit.model.job import Job, Pool
+from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.result import Cause, Counts, DeviceUse, Status, StepResult
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.runner.host.supervisor import Supervisor
+from ci_toolkit.runner.packing.readings import Readings
+from ci_toolkit.runner.packing.room import Level
+from ci_toolkit.runner.packing.sampler import Sampler
+from ci_toolkit.runner.packing.stay import Stay
+from ci_toolkit.runner.probe_report import ProbeReport
+from ci_toolkit.runner.retry import TAIL_LINES
+from ci_toolkit.runner.scheduler import Scheduler, Start
+
+#: How torch, JAX, CUDA's libraries and the model servers say that memory is short.
+_RAN_OUT = re.compile(
+    r"(?i)out.?of.?memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|ErrorMemoryAllocation"
+    r"|not enough (?:gpu )?memory|free memory on device"
+)
+_FIRST_READING = 5.0
+#: With less of the host's memory free than this, no step joins another.
+_HOST_RESERVE_MB = 1024
+
+
+class Outcome(NamedTuple):
+    result: StepResult
+    figure: Figure | None = None
+    #: Why the job must run again alone, if it must.
+    trouble: str = ""
+
+
+class Packer:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        supervisor: Supervisor,
+        now: Callable[[], float],
+        emit: Emit,
+        on_more_room: Callable[[], None],
+    ) -> None:
+        self._scheduler, self._supervisor = scheduler, supervisor
+        self._now, self._emit, self._on_more_room = now, emit, on_more_room
+        self._samplers: dict[str, Sampler] = {}
+        self._readings: dict[str, Readings] = {}
+        self._pools: list[Pool] = []
+        self._stays: dict[str, Stay] = {}
+        #: For each job that runs again alone, whether it had run out of memory.
+        self._second_tries: dict[str, bool] = {}
+        self._host_budget = math.inf
+        self._warned: set[str] = set()
+
+    def begin(self, jobs: Sequence[Job], pools: Mapping[str, Pool]) -> None:
+        names = {s.pool for job in jobs for s in job.steps if s.packing}
+        self._pools = [pools[name] for name in sorted(names)]
+        for pool in self._pools:
+            for device in pool.devices:
+                self._scheduler.levels[device.key] = Level(unknown=True)
+                if device.measurable:
+                    self._readings[device.key] = Readings()
+            if any(device.measurable for device in pool.devices):
+                sampler = Sampler(pool, self._supervisor, self._now, self._sampled)
+                self._samplers[pool.name] = sampler
+                sampler.keep_running()
+        deadline = self._now() + _FIRST_READING
+        while self._now() < deadline and self._awaits_readings():
+            self._supervisor.wait(0.05)
+        if self._pools:
+            self._host_budget = self._scheduler.host_mb = available_mb() - _HOST_RESERVE_MB
+
+    def check(self) -> None:
+        """Called a few times a second."""
+        for pool in self._pools:
+            if sampler := self._samplers.get(pool.name):
+                sampler.keep_running()
+                for key in (device.key for device in pool.devices if device.measurable):
+                    if not self._readings[key].is_fresh(self._now()):
+                        self._lose_sight_of(key, pool, sampler.complaint or "no reading came")
+        if self._pools:
+            is_short = available_mb() < _HOST_RESERVE_MB
+            self._scheduler.host_mb = -math.inf if is_short else self._host_budget
+
+    def started(self, start: Start, levels_before: Mapping[str, float]) -> None:
+        """`levels_before` has what the memory guard has just read."""
+        if not (packing := start.ready.step.packing):
+            return
+        ran_out = self._second_tries.get(start.ready.job.id, False)
+        stay = Stay(packing=packing, devices=start.devices, lows={}, suspect=ran_out)
+        for key in (device.key for device in start.devices):
+            for other in self._on(key):
+                stay.shared = other.shared = True
+            level, readings = self._scheduler.levels[key], self._readings.get(key)
+            if not self._on(key):
+                lowest = readings.lowest if readings and readings.points else 0
+                level = level._replace(idle=levels_before.get(key, lowest))
+                self._scheduler.levels[key] = level
+            stay.lows[key] = level.idle
+            stay.has_gap |= level.unknown
+        self._stays[start.ready.job.id] = stay
+
+    def ended(
+        self, job: Job, result: StepResult, report: ProbeReport, host_mb: float, out: Path
+    ) -> Outcome:
+        if not (stay := self._stays.pop(job.id, None)):
+            return Outcome(result)
+        skipped = max(Counts.of(report.cases).skipped, int(result.status is Status.SKIPPED))
+        if trouble := stay.trouble(result, skipped):
+            log = tail(out / result.log, TAIL_LINES)
+            ran_out = result.cause is Cause.OUT_OF_MEMORY or _RAN_OUT.search(f"{trouble} {log}")
+            self._second_tries[job.id] = bool(ran_out)
+            for device in stay.devices if ran_out else ():
+                for other in (stay, *self._on(device.key)):
+                    other.suspect = True
+        at = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        figure = None if job.narrowed else stay.figure(result, skipped, host_mb, at)
+        if figure and not stay.shared and self._second_tries.get(job.id) is False:
+            # Tests that also skip when it is alone were not skipped because it shared.
+            usual = stay.known.skipped if stay.known else 0
+            figure = replace(figure, alone=skipped <= usual)
+        portion = stay.packing.portion(stay.model, stay.devices[0].memory_mb)
+        return Outcome(replace(result, shared=stay.shared, portion=portion), figure, trouble)
+
+    def with_readings(self, use: DeviceUse) -> DeviceUse:
+        pools = (pool for pool in self._pools if pool.name == use.pool)
+        for device in (d for pool in pools for d in pool.devices if d.id == use.device):
+            if readings := self._readings.get(device.key):
+                return replace(use, memory_mb=device.memory_mb, memory=tuple(readings.points))
+        return use
+
+    def _awaits_readings(self) -> bool:
+        is_alive = any(sampler.is_running for sampler in self._samplers.values())
+        missing = not all(readings.points for readings in self._readings.values())
+        return is_alive and missing and not self._supervisor.stopping
+
+    def _on(self, key: str) -> list[Stay]:
+        return [stay for stay in self._stays.values() if key in stay.lows]
+
+    def _sampled(self, key: str, used: float) -> None:
+        if key not in self._readings:
+            return
+        self._readings[key].add(self._now(), used)
+        before, stays = self._scheduler.levels[key], self._on(key)
+        level = self._scheduler.levels[key] = Level(min(before.idle, used), used)
+        for stay in stays:
+            stay.see(key, used)
+        # Memory that a file has given back shows for a while, so only a new high counts.
+        if len(stays) > 1 and used > before.used:
+            booked = sum(stay.packing.booking(stay.model) or 0 for stay in stays)
+            for stay in stays if before.used <= level.idle + booked < used else ():
+                stay.suspect = True
+        if before.unknown or used < before.used:
+            self._on_more_room()
+
+    def _lose_sight_of(self, key: str, pool: Pool, why: str) -> None:
+        self._scheduler.levels[key] = Level(self._scheduler.levels[key].idle, unknown=True)
+        for stay in self._on(key):
+            stay.has_gap = True
+        if pool.name not in self._warned:
+            self._warned.add(pool.name)
+            text = (
+                f"the memory of the {pool.name} devices could not be sampled ({why}). Until it "
+                "can, nothing is measured, and only files with a declared memory_mb share."
+            )
+            self._emit(Notice(text, warning=True))
+
+
+def alone(job: Job) -> Job:
+    """The same job, with no step that shares."""
+    steps = (replace(s, packing=s.packing and replace(s.packing, sharers=1)) for s in job.steps)
+    return replace(job, steps=tuple(steps))
