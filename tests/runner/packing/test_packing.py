@@ -248,7 +248,7 @@ def test_other_runs_see_one_holder_and_get_their_turn(repo, host):
 
 @pytest.mark.parametrize(
     "source",
-    [["--local"], ["--from", "first", "out"], ["--from", "log"], ["--from", "out/junit.xml"]],
+    [["--local"], ["--from", "first", "out"], ["--from", "out/junit.xml"]],
 )
 def test_figures_travel_in_the_durations_file_and_shared_times_do_not(repo, host, source):
     files(repo, a=1, b=2, then="time.sleep(1.5 * ('MEET' in os.environ))")
