@@ -10,6 +10,8 @@ NAMES = [
     "warm",
     "spreading",
     "packing",
+    "reusing",
+    "replaying",
     "scanning",
     "partitioning",
     "scaling",

@@ -99,6 +99,7 @@ def test_every_config_key_is_in_the_reference_under_its_own_table():
         "`[suites.NAME]`": [config.Suite],
         "`[lanes.NAME]`": [config.Lane, config.Uv, config.Sync, config.Locked],
         "`[[quarantine]]`": [config.Quarantine],
+        "`[reuse]`": [config.Reuse],
         "`[containers.NAME]`": [config.Container],
         "`[pipelines.NAME]`": [config.Pipeline, config.PipelineStep, config.Example],
         "`[bundles.NAME]`": [config.Bundle, config.BundleFile],

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands.wiring import options, slurm
+from ci_toolkit.commands.wiring import options, reuse, slurm
 from ci_toolkit.commands.wiring.history import recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
@@ -40,6 +40,8 @@ from ci_toolkit.repo.paths import state_folder
 @setting("--cpu-run-timeout", type=float, help="[default: 300]")
 @setting("--build-timeout", type=float, help="For builds and checks.  [default: 1800]")
 @setting("--keep-artifacts/--no-keep-artifacts", help="Keep the build folders of passing cells.")
+@options.max_fail
+@reuse.flags
 @options.lease_timeout
 @slurm.flags
 @options.out
@@ -58,6 +60,7 @@ def command(
     out: Path | None,
     dry_run: bool,
     cluster: slurm.SlurmOptions,
+    reuse_audit: bool,
     **flags: Any,
 ) -> int:
     """Build, run and verify examples, with the three stages overlapping.
@@ -72,6 +75,12 @@ def command(
     items = cell_items(
         name, cells, Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
     )
+    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
+    for mode in set(modes or pipeline.modes) - set(HOST_MODES):
+        if npu_slots:
+            pools.limit(mode, npu_slots)
+    applies = not (cluster.submitting or pipeline.keep_artifacts)
+    passes = reuse.session(config, "pipeline", {name: pipeline}, pools, out, reuse_audit, applies)
     request = PlanRequest(
         keyword=keyword,
         paths={os.path.normpath(folder) for folder in folders},
@@ -79,11 +88,8 @@ def command(
         part=own_part,
         failed=failed,
         share=cluster.share,
+        decide=passes.decide if passes else None,
     )
-    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
-    for mode in set(modes or pipeline.modes) - set(HOST_MODES):
-        if npu_slots:
-            pools.limit(mode, npu_slots)
     again = options.repeated(
         {"--devices": device_ids, "--npu-slots": npu_slots, "--container": flags["container"]},
         flags["allow_cpu"],
@@ -92,4 +98,4 @@ def command(
     work = jobs.work(plan(items, request, recent_records(config.root, items), jobs.order), again)
     if not dry_run:
         state_folder(config.root)
-    return cluster.run_work(work, config, out, dry_run, npu_slots or 1)
+    return cluster.run_work(reuse.listening(work, passes), config, out, dry_run, npu_slots or 1)

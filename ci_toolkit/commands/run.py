@@ -5,7 +5,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands.wiring import options, slurm
+from ci_toolkit.commands.wiring import options, reuse, slurm
 from ci_toolkit.commands.wiring.history import earlier_run, history_of, recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
@@ -91,6 +91,8 @@ class _Command(RunCommand):
 @options.unrun_and_exit_wait
 @setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
 @setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
+@options.max_fail
+@reuse.flags
 @options.retry
 @setting("--retry-timeouts/--no-retry-timeouts", help="With retry, also after the time limit.")
 @setting(
@@ -128,6 +130,7 @@ def command(
     changed_since: str | None,
     auto_partition_id: int | None,
     auto_partition_size: int | None,
+    reuse_audit: bool,
     **flags: Any,
 ) -> int:
     """Run test files, each in its own process. ARGS go to the tests.
@@ -169,12 +172,17 @@ def command(
     changes = Changes(config.root, changed_since, warn)
     unchanged = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
     items = found.items(runner_label, unchanged.get)
+    # Under Slurm, each task decides on its own node.
+    is_whole = not (found.tests or arguments or interactive or repeat or cluster.submitting)
+    passes = reuse.session(config, "suite", settings, pools, out, reuse_audit, is_whole)
     request = PlanRequest(
         keyword=keyword,
         if_none=f"-k {keyword!r} matches no file of {found.name}. See `ci-toolkit list`.",
         part=own_part,
         failed=failed or bool(failed_from),
         share=cluster.share,
+        decide=passes.decide if passes else None,
+        edited=changes.recent() if len(items) > 1 else (),
     )
     again = options.rerun_flags(*_CHOOSING)
     quarantine = in_force(config.settings.quarantine)
@@ -183,6 +191,8 @@ def command(
     )
     if any(suite.pack_by_memory for suite in settings.values()):
         host = replace(host, figures=history_of(config.root).figures())
+    if passes:
+        host = replace(host, trace_of=passes.trace_of)
     jobs = SuiteJobs(found, settings, host)
     if failed_from:
         records = records_in(earlier_run(failed_from, found.name))
@@ -194,6 +204,7 @@ def command(
     if suites and not files and flags["summary_block"] is None:  # As the old command lines do.
         work = replace(work, summary_block=True)
     width = max((settings[item.suite].devices or 1 for item in planned.items), default=1)
+    work = reuse.listening(work, passes)
     return cluster.run_work(work, config, out, dry_run, width, _show_rates if repeat else None)
 
 

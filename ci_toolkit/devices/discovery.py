@@ -89,6 +89,10 @@ def nvidia_sizes() -> dict[str, Size]:
     return sizes
 
 
+def nvidia_versions() -> dict[str, str]:
+    return dict(_nvidia_rows("--query-gpu=uuid,name,driver_version"))
+
+
 def nvidia_in_use() -> set[str]:
     """The devices that have a process on them."""
     return {uuid for uuid, _ in _nvidia_rows("--query-compute-apps=gpu_uuid,pid")}
@@ -131,6 +135,12 @@ def amd_sizes(root: Path = Path("/")) -> dict[str, Size]:
             model = _fact(folder, "product_name") or f"AMD {_fact(folder, 'device')}"
             sizes[folder.parent.name] = Size(model, int(total) // 2**20, True)
     return sizes
+
+
+def amd_versions(root: Path = Path("/")) -> dict[str, str]:
+    """A driver that came with the kernel has no version of its own."""
+    driver = _fact(root / "sys/module/amdgpu", "version") or platform.release()
+    return {key: f"{size.model}, {driver}" for key, size in amd_sizes(root).items()}
 
 
 def ascend(root: Path = Path("/")) -> list[Device]:

@@ -57,6 +57,11 @@ class DevicePools:
                 return None
         return pool
 
+    def found(self, backend: str) -> Pool | None:
+        """The backend's pool if it has any device, unchecked."""
+        pool = None if backend in ("cpu", "sim") else self._pool(backend)
+        return pool if pool and pool.devices else None
+
     def with_sizes(self, backend: str, assumed_mb: float) -> Pool:
         """The backend's pool, with what packing must know. Some devices do not tell their size."""
         pool, why = self._pool(backend), ""

@@ -112,6 +112,8 @@ class Vendor(Struct, frozen=True):
     sizes: Callable[[], dict[str, discovery.Size]] = dict
     #: A command that prints "KEY, MEGABYTES IN USE" for each device, until it is ended.
     sampler: tuple[str, ...] = ()
+    #: Each device's model and its driver's version, by lease key.
+    versions: Callable[[], dict[str, str]] = dict
 
     def variable(self, env: Env) -> str:
         return next((v for v in self.variables if v in env), "".join(self.variables[:1]))
@@ -148,6 +150,7 @@ _AMD = Vendor(
     opens_all_nodes=True,
     sizes=discovery.amd_sizes,
     sampler=discovery.AMD_SAMPLER,
+    versions=discovery.amd_versions,
 )
 VENDORS = {
     "cuda": Vendor(
@@ -161,6 +164,7 @@ VENDORS = {
         in_use=discovery.nvidia_in_use,
         sizes=discovery.nvidia_sizes,
         sampler=discovery.NVIDIA_SAMPLER,
+        versions=discovery.nvidia_versions,
         by_tool=True,
     ),
     "amd": _AMD,

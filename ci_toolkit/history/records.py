@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Result, Run, Status
 
@@ -36,11 +38,20 @@ def record_of(run: Run, result: Result) -> Record:
     device_s = sum(step.device_s for step in result.steps if step.pool == result.backend != "cpu")
     steps = [step.duration_s for step in result.steps if step.attempt == result.attempts]
     run_id = result.run_id or run.run_id
-    return Record(run_id, run.started, result.status, result.duration_s, device_s, steps)
+    # A reused job did not run, so its earlier records say all that is known.
+    status = Status.SKIPPED if result.status is Status.REUSED else result.status
+    return Record(run_id, run.started, status, result.duration_s, device_s, steps)
 
 
 def records_in(run: Run) -> Records:
     """As if the history held only this run."""
     return {
-        key_of(r): [record_of(run, r)] for r in run.results if r.status.at_fault or not r.narrowed
+        key_of(r): [record_of(run, _as_passed(r))]
+        for r in run.results
+        if r.status.at_fault or not r.narrowed
     }
+
+
+def _as_passed(result: Result) -> Result:
+    """One run has no earlier record of a job that it reused. With no step, it gives no time."""
+    return replace(result, status=Status.PASSED) if result.status is Status.REUSED else result

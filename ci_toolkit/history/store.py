@@ -106,7 +106,10 @@ class History:
                 database.executemany(_ADD, (_row(run, result) for result in results))
                 single_tests.note(database, run, run.results)
                 memory.note(database, run, run.results)
-                alike = (key_of(r)._asdict() | {"status": r.status.value} for r in results)
+                alike = (
+                    key_of(r)._asdict() | {"status": record_of(run, r).status.value}
+                    for r in results
+                )
                 database.executemany(_TRIM, alike)
 
         with closing(self):

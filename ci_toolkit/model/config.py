@@ -21,6 +21,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
 Texts = tuple[Text, ...]
 Event = Literal["push", "pull_request", "merge_group", "schedule", "workflow_dispatch"]
+ReuseMode = Literal["off", "exact", "traced"]
 Steps = tuple[dict[str, Any], ...]
 Environment = dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], Text]
 
@@ -133,6 +134,8 @@ class Suite(Staged, frozen=True):
     memory_mb: dict[str, Megabytes] = {}
     device_memory_mb: Megabytes = 16_000
     max_sharers: Count | None = None
+    reuse: ReuseMode = "off"
+    max_fail: Count | None = None
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never))
@@ -233,6 +236,7 @@ class Lane(Staged, frozen=True):
     exclusive: Texts = ()
     locks: dict[str, Texts] = {}
     artifacts: Texts = ()
+    reuse: ReuseMode = "off"
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))
@@ -327,6 +331,8 @@ class Pipeline(Staged, frozen=True):
     container: str | None = None
     setup: Texts = ()
     setup_timeout: Limit = 3600
+    reuse: ReuseMode = "off"
+    max_fail: Count | None = None
 
     def __post_init__(self) -> None:
         _check_patterns(self.device_commands)
@@ -437,6 +443,13 @@ class EstTimes(Table, frozen=True):
     parts: Count = 2
 
 
+class Reuse(Table, frozen=True):
+    ignore: Texts = ()
+    inputs: dict[str, Texts] = {}
+    ignore_env: Texts = ()
+    max_age: Seconds = 604_800
+
+
 class Settings(Table, frozen=True):
     """The whole file."""
 
@@ -452,6 +465,7 @@ class Settings(Table, frozen=True):
     est_times: EstTimes = EstTimes()
     workflow: Workflow = Workflow()
     quarantine: tuple[Quarantine, ...] = ()
+    reuse: Reuse = Reuse()
 
     def suite(self, name: str) -> Suite:
         if name in self.suites:

@@ -1,6 +1,7 @@
 """What the engine tells its listeners. They only listen."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -84,3 +85,11 @@ Event = (
     | RunEnded
 )
 Emit = Callable[[Event], None]
+
+
+class Observer(Protocol):
+    """Follows a run, and may add to what it says at the end."""
+
+    def hear(self, event: Event) -> None: ...
+
+    def finish(self, run: Run, interrupted: bool) -> Sequence[Notice]: ...

@@ -1,8 +1,29 @@
 """What a plan is made of. A registration, a lane's test file and a pipeline's cell are items."""
 
+from enum import IntEnum
+
 from msgspec import Struct
 
 from ci_toolkit.model.result import Reason
+
+
+class Urgency(IntEnum):
+    """What is likely to fail starts first. The lowest value is the most urgent."""
+
+    FAILED = 0
+    EDITED = 1
+    MEETS_CHANGE = 2
+    USUAL = 3
+
+
+class Decision(Struct, frozen=True):
+    """Whether a stored pass still holds for an item."""
+
+    #: Which pass that is, or why the item must run.
+    why: str
+    reusable: bool = False
+    #: It is known to use something that has changed.
+    meets_change: bool = False
 
 
 class Item(Struct, frozen=True, kw_only=True):
@@ -22,3 +43,6 @@ class Item(Struct, frozen=True, kw_only=True):
     skip: Reason | None = None
     #: It is skipped on every host, so it counts for nothing in its part.
     weightless: bool = False
+    urgency: Urgency = Urgency.USUAL
+    #: Why it must run, where passes are reused.
+    notes: tuple[str, ...] = ()

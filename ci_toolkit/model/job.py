@@ -15,8 +15,9 @@ from ci_toolkit.model.result import Cause, Result, StepResult
 
 if TYPE_CHECKING:
     from ci_toolkit.model.coordination import Coordinator
+    from ci_toolkit.model.events import Observer
 else:
-    Coordinator = Any  # That module imports this one.
+    Coordinator = Observer = Any  # Those modules import this one.
 
 
 class Device(Struct, frozen=True):
@@ -65,6 +66,7 @@ class WarmStart(Struct, frozen=True):
     cwd: str
     env: tuple[tuple[str, str], ...]
     fast_exit: bool = False
+    trace: str = ""
 
 
 class Evidence(Enum):
@@ -126,6 +128,8 @@ class Step(Struct, frozen=True, kw_only=True):
     imports: tuple[str, ...] = ()
     #: It shares its devices by memory, and only within its run. `seats` is then 1.
     packing: Packing | None = None
+    #: Where its Python processes record what they use, as the tracer's variable gives it.
+    trace: str = ""
 
 
 def exporting(commands: Sequence[Step]) -> list[Step]:
@@ -236,6 +240,8 @@ class Job(Struct, frozen=True, kw_only=True):
     hooks: Hooks | None = None
     #: A pipeline's `Cell`, which `execute` turns into the four fields above.
     cell: JobExtension | None = None
+    #: Shown by --dry-run, and kept in its result.
+    notes: tuple[str, ...] = ()
 
     @property
     def build_steps(self) -> int:
@@ -279,6 +285,9 @@ class Work(Struct, frozen=True, kw_only=True):
     why_empty: str = ""
     #: Runs in place of `jobs`, which then only say what is planned.
     coordinator: Coordinator | None = None
+    #: A failure stops the other jobs only once there have been this many.
+    max_fail: int = 1
+    observer: Observer | None = None
 
 
 def __getattr__(name: str) -> Any:

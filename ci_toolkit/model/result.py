@@ -28,10 +28,11 @@ class Status(StrEnum):
     ERROR = "error"
     CANCELLED = "cancelled"
     PENDING = "pending"
+    REUSED = "reused"
 
     @property
     def green(self) -> bool:
-        return self.succeeded or self in (Status.SKIPPED, Status.QUARANTINED)
+        return self.succeeded or self in (Status.SKIPPED, Status.QUARANTINED, Status.REUSED)
 
     @property
     def succeeded(self) -> bool:
@@ -59,6 +60,7 @@ class Cause(StrEnum):
     UNCHANGED = auto()
     UNSUPPORTED = auto()
     DESELECTED = auto()
+    PASSED_BEFORE = auto()
     SKIPPED_ITSELF = auto()
     TESTS_FAILED = auto()
     EXCEPTION = auto()
@@ -100,6 +102,10 @@ class Verdict(NamedTuple):
     #: None for a pass.
     cause: Cause | None
     reason: str
+
+
+def verdict_of_skip(skip: Reason) -> Verdict:
+    return Verdict(Status.REUSED if skip.cause is Cause.PASSED_BEFORE else Status.SKIPPED, *skip)
 
 
 class Case(Struct, frozen=True, omit_defaults=True):

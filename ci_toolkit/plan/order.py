@@ -5,13 +5,14 @@ Orders are tried out on outlines, which are jobs that say what they need and hav
 
 import heapq
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from ci_toolkit.history import Records, key_of
-from ci_toolkit.model.item import Item
+from ci_toolkit.model.item import Item, Urgency
 from ci_toolkit.model.job import Device, Job, Pool, Step
+from ci_toolkit.model.result import Status
 from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
 
 #: With more jobs than this the order hardly matters, and trying several would be felt.
@@ -32,6 +33,27 @@ def with_measured_times(items: Sequence[Item], records: Records) -> list[Item]:
         return replace(item, step_times=tuple(medians)) if passes else item
 
     return [measured(item) for item in items]
+
+
+def with_urgency(items: Sequence[Item], records: Records, edited: Collection[str]) -> list[Item]:
+    """Only test files are moved, since a pipeline's order keeps its devices fed."""
+
+    def urgency(item: Item) -> Urgency:
+        if item.id.partition("@")[0].partition("#")[0] != item.path:
+            return Urgency.USUAL
+        ran = (
+            r.status
+            for r in records.get(key_of(item), ())
+            if r.status.succeeded or r.status.at_fault
+        )
+        if next(ran, Status.PASSED).at_fault:
+            return Urgency.FAILED
+        return Urgency.EDITED if item.path in edited else item.urgency
+
+    return [
+        item if (own := urgency(item)) is item.urgency else replace(item, urgency=own)
+        for item in items
+    ]
 
 
 def longest_first(

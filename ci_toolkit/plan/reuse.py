@@ -1,11 +1,34 @@
 """The third stage of a plan: which items of a part need not run again? Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
 
 from ci_toolkit.history import Record, Records, key_of
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.item import Item
-from ci_toolkit.model.result import Run, Status
+from ci_toolkit.model.item import Decision, Item, Urgency
+from ci_toolkit.model.result import Cause, Reason, Run, Status
+from ci_toolkit.plan.select import with_awaited
+
+
+def with_passes_reused(
+    items: Sequence[Item], decide: Callable[[Item], Decision | None]
+) -> list[Item]:
+    """An item that runs needs what it waits for, so that runs too."""
+    decisions = {item.id: found for item in items if not item.skip and (found := decide(item))}
+    due = [
+        i.id for i in items if not i.skip and not (i.id in decisions and decisions[i.id].reusable)
+    ]
+    needed = {item.id for item in with_awaited(items, due)}
+
+    def decided(item: Item, decision: Decision) -> Item:
+        if item.id not in needed:
+            return replace(item, skip=Reason(Cause.PASSED_BEFORE, decision.why))
+        why = "another job needs it" if decision.reusable else decision.why
+        urgency = Urgency.MEETS_CHANGE if decision.meets_change else item.urgency
+        return replace(item, notes=(f"not reused: {why}",), urgency=urgency)
+
+    return [decided(item, decisions[item.id]) if item.id in decisions else item for item in items]
 
 
 def not_known_to_pass(items: Sequence[Item], records: Records) -> set[str]:

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from ci_toolkit.history import Records
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.item import Item
+from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.partition import Part, Plan, partition_linked
-from ci_toolkit.plan.order import with_measured_times
-from ci_toolkit.plan.reuse import not_known_to_pass
+from ci_toolkit.plan.order import with_measured_times, with_urgency
+from ci_toolkit.plan.reuse import not_known_to_pass, with_passes_reused
 from ci_toolkit.plan.select import select, with_awaited
 
 #: Gives the ids of a part's items in the order in which they should start.
@@ -37,6 +37,10 @@ class PlanRequest(Struct, frozen=True, kw_only=True):
     part: Part = Part()
     failed: bool = False
     share: Share | None = None
+    #: Says whether a stored pass holds for an item. None from it means that reuse is off.
+    decide: Callable[[Item], Decision | None] | None = None
+    #: The files that are new or changed.
+    edited: Collection[str] = ()
 
 
 class RunPlan(Struct, frozen=True):
@@ -64,8 +68,10 @@ def plan(
         part, planned, own = share.part, {share.part: share.ids}, _share_of(own, share)
     elif request.failed:
         own = with_awaited(own, not_known_to_pass(selected, records or {}) & set(planned[part]))
-    own = with_measured_times(own, records or {})
-    return RunPlan(tuple(_with_ids(own, order(own)) if order else own), part, planned, partition)
+    own = with_passes_reused(own, request.decide) if request.decide else own
+    own = with_urgency(with_measured_times(own, records or {}), records or {}, request.edited)
+    ordered = _with_ids(own, order(own)) if order else own
+    return RunPlan(tuple(sorted(ordered, key=lambda item: item.urgency)), part, planned, partition)
 
 
 def split(items: Sequence[Item], count: int) -> Plan:

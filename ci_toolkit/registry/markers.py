@@ -187,3 +187,11 @@ def _parse(text: bytes) -> list[ast.stmt]:
             return ast.parse(source).body
     except (SyntaxError, ValueError, MemoryError):
         return []
+
+
+def without_estimates(data: bytes) -> bytes:
+    """update-est-times rewrites them, which changes nothing about the tests."""
+    spans = [r.spans["est_time"] for r in read_markers("", data)[0] if "est_time" in r.spans]
+    for start, end in sorted(spans, reverse=True):
+        data = data[:start] + b"0" + data[end:]
+    return data

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable
 
 from ci_toolkit.model.job import Step, Work
+from ci_toolkit.model.result import Cause
 from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.text import columns, duration
 
@@ -12,7 +13,10 @@ _MOST_ROWS = 20
 
 def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], str]) -> None:
     running = [job for job in work.jobs if job.skip is None]
-    skipped = [job for job in work.jobs if job.skip is not None]
+    reused = [job for job in work.jobs if job.skip_cause is Cause.PASSED_BEFORE]
+    skipped = [
+        j for j in work.jobs if j.skip is not None and j.skip_cause is not Cause.PASSED_BEFORE
+    ]
     total = duration(sum(job.est_time for job in running))
     heading = f"{work.name}, part {work.part}"
     if not work.jobs:
@@ -21,9 +25,8 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
         screen.line(heading, "bold")
         running = running if commands else []
     else:
-        screen.line(
-            f"{heading}: {len(running)} to run ({total} estimated), {len(skipped)} skipped", "bold"
-        )
+        counts = f"{len(running)} to run ({total} estimated), {len(skipped)} skipped"
+        screen.line(f"{heading}: {counts}{f', {len(reused)} reused' if reused else ''}", "bold")
     for job in work.setup:
         screen.line(f"  first {hide(job.id)}")
         if commands and job.steps[0].shown not in job.id:
@@ -31,11 +34,12 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
     rows = [("  run ", f"{job.est_time:g}s", job.id) for job in running]
     lines = columns(rows, "<><")
     for job, row in zip(running, lines, strict=True) if commands else ():
-        screen.line(row)
+        screen.line("  ".join([row, *job.notes]))
         for step in job.steps:
             _show_command(step, screen, hide)
     _show_folded([] if commands else lines, "to run", screen, commands)
     _show_folded([f"  skip  {job.id}: {job.skip}" for job in skipped], "skipped", screen, commands)
+    _show_folded([f"  reuse {job.id}: {job.skip}" for job in reused], "reused", screen, commands)
     used = {step.pool for job in work.jobs for step in job.steps}
     for pool in (pool for pool in work.pools if pool.name in used):
         ids = ",".join(device.id for device in pool.devices)

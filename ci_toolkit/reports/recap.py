@@ -43,6 +43,7 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path, old_block: bool 
     for status in (
         Status.FLAKY,
         Status.QUARANTINED,
+        Status.REUSED,
         Status.SKIPPED,
         Status.CANCELLED,
         Status.PENDING,
@@ -72,6 +73,8 @@ def _count(run: Run) -> str:
         r.unrun if r.parent and r.file else not r.status.green and r.cause is not Cause.TESTS_FAILED
         for r in run.results
     )
+    if reused := sum(result.status is Status.REUSED for result in run.results):
+        tests += f", {reused} file(s) reused"
     return f"{tests}, but the lane did not run to a clean end," if cut_short else tests
 
 

@@ -105,6 +105,7 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     yield _Section("Failing tests", 2, len(red), details, share=0.7)
     yield reasons("Flaky", 3, having(Status.FLAKY))
     yield reasons("Quarantined", 3, having(Status.QUARANTINED))
+    yield reasons("Reused", 5, collapsed(having(Status.REUSED)))
     yield reasons(
         "Skipped or not run", 5, collapsed(having(Status.SKIPPED, Status.CANCELLED, Status.PENDING))
     )

@@ -10,7 +10,7 @@ _RULE = "=" * 60
 
 def summary_block(run: Run, root: Path) -> list[str]:
     """As there, a file that skipped itself has passed, and a disabled one is not counted."""
-    due = [result for result in run.results if result.attempts or not result.status.green]
+    due = [r for r in run.results if r.attempts or not r.status.green or r.status is Status.REUSED]
     passed = [result for result in due if result.status.green]
     failed = [result for result in due if result.status.at_fault]
     lines = ["", _RULE, f"Test Summary: {len(passed)}/{len(due)} passed", _RULE]

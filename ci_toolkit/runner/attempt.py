@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
+from ci_toolkit.inside import tracing
 from ci_toolkit.inside.probing.record import SHARES_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.errors import HostError
@@ -66,6 +67,11 @@ class RunContext(Struct, dict=True):
 
     def exported_to(self, step: Step) -> dict[str, str]:
         return {k: v for name in step.imports for k, v in self.exports.get(name, {}).items()}
+
+    def tracing(self, trace: str, own: Mapping[str, str]) -> dict[str, str]:
+        """The variables for a step's `trace`, on top of its own."""
+        python_path = own.get("PYTHONPATH", self.env.get("PYTHONPATH", ""))
+        return tracing.variables(trace, python_path) if trace else {}
 
     @cached_property
     def scratch_parent(self) -> str:
@@ -130,6 +136,7 @@ class Attempt:
             if "TORCHINDUCTOR_CACHE_DIR" not in inherited:
                 env["TORCHINDUCTOR_CACHE_DIR"] = self._run.inductor_cache
         own = step.env | self._run.exported_to(step) | self._device_environment()
+        own |= self._run.tracing(step.trace, own)
         env |= self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
@@ -196,6 +203,7 @@ class Attempt:
             k: v for k, v in self._device_environment().items() if k != HELD_DEVICES_VARIABLE
         }
         env = leases.env | step.env | self._run.exported_to(step) | devices | facts
+        env |= self._run.tracing(self.step.trace, env)
         return Command(
             argv=(*step.argv, *facts.values()), cwd=step.cwd, env=env, timeout=step.timeout
         )

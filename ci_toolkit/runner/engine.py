@@ -15,7 +15,15 @@ from ci_toolkit.model.coordination import Coordinator
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
 from ci_toolkit.model.job import Evidence, Hooks, Job, OnFailure, WarmStart, Work
-from ci_toolkit.model.result import Cause, Reason, Result, Status, StepResult, Verdict
+from ci_toolkit.model.result import (
+    Cause,
+    Reason,
+    Result,
+    Status,
+    StepResult,
+    Verdict,
+    verdict_of_skip,
+)
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.host.admission import Admission, StepLeases
@@ -70,6 +78,7 @@ class Engine:
         self._results: list[Result] = []
         self._dispatch_at = 0.0
         self._stopped_at: float | None = None
+        self._failures_left = work.max_fail
         #: Why no further job may start.
         self.halted: Reason | None = None
         self.signal: int | None = None
@@ -104,7 +113,7 @@ class Engine:
                 self._scheduler.submit(Ready(rank, job, 0))
         for job in jobs:
             if job.skip is not None:
-                self._end(self._open[job.id], Verdict(Status.SKIPPED, job.skip_cause, job.skip))
+                self._end(self._open[job.id], verdict_of_skip(Reason(job.skip_cause, job.skip)))
         self._end_what_cannot_fit()
         self._loop()
         return self._results
@@ -176,7 +185,9 @@ class Engine:
     def _warm_up(self, jobs: Sequence[Job]) -> None:
         for warm, step in {step.warm: step for job in jobs for step in job.steps}.items():
             if warm and not self.halted:
-                obstacle = self._supervisor.warm_up(warm, self._context.exported_to(step))
+                added = self._context.exported_to(step)
+                added |= self._context.tracing(warm.trace, dict(warm.env) | added)
+                obstacle = self._supervisor.warm_up(warm, added)
                 if obstacle and not self.halted:
                     why = self._context.mask.text(obstacle)
                     self._emit(Notice(f"no warm start, so files run cold: {why}", warning=True))
@@ -368,7 +379,9 @@ class Engine:
             self._emit(Notice(f"{job.id}: {_WITHOUT_PROBE}", warning=True))
         # Narrower jobs may still fit a pool that has lost a device, so that stops no other job.
         stops_others = status.at_fault and verdict.cause is not Cause.NO_DEVICE
-        if stops_others and job.on_failure is not OnFailure.CONTINUE:
+        stops_others &= job.on_failure is not OnFailure.CONTINUE
+        self._failures_left -= stops_others
+        if stops_others and self._failures_left <= 0:
             why = Reason(Cause.OTHER_JOB_FAILED, f"stopped after {job.id} ended as {status}")
             self.halted = self.halted or why
             if job.on_failure is OnFailure.KILL:

@@ -56,6 +56,8 @@ def execute(
         if isinstance(event, Notice) and event.warning:
             warnings.append(event.text)
         try:
+            if work.observer:
+                work.observer.hear(event)
             emit(event)
         except HostError as fault:
             engine.fail(fault)
@@ -80,6 +82,12 @@ def execute(
                 ended = engine.run(work.jobs)
             results = tuple(sorted(ended, key=lambda result: result.id))
             wall = round(engine.now(), 3)
+        for notice in (
+            work.observer.finish(replace(run, results=results), bool(engine.signal))
+            if work.observer
+            else ()
+        ):
+            relay(notice)
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         why = engine.halted if cut_short else None
         if work.why_empty and not engine.halted:
@@ -109,7 +117,8 @@ def execute(
 def flag_if_all_skipped(run: Run, rule: IfAllSkipped) -> Run:
     """A host that has lost its devices, or a missing package, can make every test skip itself."""
     causes = {result.cause for result in run.results if result.attempts} - {Cause.DESELECTED}
-    if causes != {Cause.SKIPPED_ITSELF} or not run.passed or rule == "pass":
+    reused = any(result.status is Status.REUSED for result in run.results)
+    if reused or causes != {Cause.SKIPPED_ITSELF} or not run.passed or rule == "pass":
         return run
     names = [result.id for result in run.results if result.cause is Cause.SKIPPED_ITSELF]
     listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -68,7 +68,7 @@ class JobProgress(Struct):
             steps=tuple(self.steps),
             cases=self._cases(),
             unrun=tuple(self.report.unrun),
-            notes=tuple(self.notes),
+            notes=(*job.notes, *self.notes),
             narrowed=job.narrowed,
             artifacts=tuple(self.artifacts),
             memory=self.memory,

@@ -16,11 +16,11 @@ import time
 CHAOS = ["", "", "", "", "", "slow 0.3", "fail", "garbage", "partial"]
 
 
-def create(folder, count=2, total=81559, name="NVIDIA H100 80GB HBM3", **each):
+def create(folder, count=2, total=81559, name="NVIDIA H100 80GB HBM3", driver="570.86", **each):
     """Returns the variables for it. `each` may list `lost`, `silent` or `idle_mb` for each GPU."""
     (folder / "ledger").mkdir(parents=True, exist_ok=True)
     gpus = [
-        {"uuid": f"GPU-{n:04x}aa", "name": name, "total": total}
+        {"uuid": f"GPU-{n:04x}aa", "name": name, "total": total, "driver_version": driver}
         | {key: values[n] for key, values in each.items()}
         for n in range(count)
     ]

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 from msgspec.structs import replace
 
-from ci_toolkit.commands.wiring import options, slurm
+from ci_toolkit.commands.wiring import options, reuse, slurm
 from ci_toolkit.commands.wiring.history import earlier_run, history_of
 from ci_toolkit.commands.wiring.options import F
 from ci_toolkit.commands.wiring.output import say
@@ -48,6 +48,7 @@ class LaneFlags(NamedTuple):
     cluster: slurm.SlurmOptions
     out: Path | None
     dry_run: bool
+    reuse_audit: bool
 
     @classmethod
     def taken_from(cls, flags: dict[str, Any]) -> "LaneFlags":
@@ -65,6 +66,7 @@ def flags(function: F) -> F:
             "--test-timeout", type=float, help="Seconds for each test of a spread lane."
         ),
         options.retry,
+        reuse.flags,
         options.failed,
         options.failed_from,
         options.interactive,
@@ -86,13 +88,21 @@ def configured(name: str, lane: Lane, flags: Mapping[str, Any]) -> Lane:
     if lane.spread if keys.get("spread") is None else keys["spread"]:
         return options.override(lane, keys)
     context = click.get_current_context()
-    only_spread = (*_SPREAD_KEYS, "devices_per_worker", "failed", "failed_from")
+    only_spread = (
+        *_SPREAD_KEYS,
+        "devices_per_worker",
+        "failed",
+        "failed_from",
+        "reuse",
+        "reuse_audit",
+    )
     # A variable such as CI_TOOLKIT_JOBS may be set for a whole workflow, and meant for its suites.
     typed = [
         k for k in only_spread if context.get_parameter_source(k) is ParameterSource.COMMANDLINE
     ]
     if keys.get("spread") is None:
         typed += (key for key in _SPREAD_KEYS if getattr(lane, key))
+        typed += ["reuse"] if lane.reuse != "off" else []
     if typed:
         raise InputError(
             f"lane {name} is one pytest process, so {typed[0]} would do nothing. "
@@ -128,10 +138,23 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
         from ci_toolkit.kinds.lanes.spread import work as spread
 
         records = history_of(config.root).records([run.name], newest=_RECENT_RUNS)
-        earlier = spread.Earlier(records, _failed(run, planned, config, own, records))
+        is_whole = not (run.narrowed or run.interactive or cluster.submitting)
+        passes = reuse.session(
+            config,
+            "lane",
+            {run.name: lane},
+            pools,
+            own.out,
+            own.reuse_audit,
+            is_whole,
+            run.pytest_args,
+        )
+        only = _failed(run, planned, config, own, records)
+        earlier = spread.Earlier(records, only, passes.decide if passes else None, own.dry_run)
         if earlier.only is not None and not earlier.only:
             run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
         work = spread.spread_work(run, planned, config, pools, earlier, cluster.share)
+        work = reuse.listening(work, passes)
         in_chunks = partial(spread.in_chunks, work, planned)
     else:
         work = lane_work(run, planned, config, pools)

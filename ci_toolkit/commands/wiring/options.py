@@ -23,7 +23,7 @@ T = TypeVar("T", bound=msgspec.Struct)
 #: Flags that choose what one run does or where it goes, and that its rerun must not repeat.
 _ONCE = (
     *("out", "dry_run", "slurm", "detach", "resume", "changed_since", "failed", "failed_from"),
-    *("store", "shell", "repeat"),
+    *("store", "shell", "repeat", "reuse", "reuse_audit", "max_fail"),
 )
 
 
@@ -179,6 +179,12 @@ def changed_since(function: F) -> F:
 def allow_cpu(function: F) -> F:
     text = "With no accelerator, run on the CPU."
     flag: Callable[[F], F] = setting("--allow-cpu/--no-allow-cpu", help=text)
+    return flag(function)
+
+
+def max_fail(function: F) -> F:
+    text = "Start nothing more after N failures."
+    flag: Callable[[F], F] = setting("--max-fail", type=int, metavar="N", help=text)
     return flag(function)
 
 

@@ -77,6 +77,7 @@ def become_step(command: dict[str, Any], descriptors: list[int], inherited: dict
     os.close(descriptors[0])
     # What the parent began with is left alone, since a preloaded module may have added to it.
     os.environ.update({k: v for k, v in command["env"].items() if inherited.get(k) != v})
+    getattr(sys, "_ci_toolkit_follow_trace", bool)()
     loaded = sys.modules
     # A new main module, as the parent's is frozen and would never be finalised.
     main = type(sys)("__main__")

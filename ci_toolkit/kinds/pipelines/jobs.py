@@ -85,6 +85,7 @@ class PipelineJobs:
             pools=pools,
             rules=combined_rules([replace(self._pipeline, secrets=self._secrets)]),
             limit=self._limit,
+            max_fail=self._pipeline.max_fail or 1,
             part=plan.part,
             plan=plan.partition.fingerprint,
             planned=plan.planned,
@@ -144,7 +145,13 @@ class PipelineJobs:
     def _outline(self, item: Item) -> Job:
         """With all that the scheduler looks at."""
         pipeline, cell = self._pipeline, self._cells[item.id]
-        job = Job(id=item.id, est_time=item.est_time, suite=self._name, backend=cell.mode)
+        job = Job(
+            id=item.id,
+            est_time=item.est_time,
+            suite=self._name,
+            backend=cell.mode,
+            notes=item.notes,
+        )
         if item.skip:
             job = replace(job, skip=item.skip.text, skip_cause=item.skip.cause)
             return Cell(cell.folder, cell.arch, cell.mode).applied_to(job)

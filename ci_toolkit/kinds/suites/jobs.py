@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,6 +59,8 @@ class Host(Struct, frozen=True):
     quarantine: tuple[str, ...] = ()
     #: What the history knows about the files' memory.
     figures: Mapping[Key, Sequence[Figure]] = {}
+    #: Gives a step's `trace`, from its suite and a name for the step.
+    trace_of: Callable[[str, str], str] = lambda suite, name: ""
 
 
 class SuiteJobs:
@@ -94,6 +96,7 @@ class SuiteJobs:
             if_all_skipped="fail" if any(b.suite.fail_on_unrun for b in builders) else "warn",
             quarantine=self._host.quarantine,
             summary_block=any(suite.summary_block for suite in self._suites.values()),
+            max_fail=max((suite.max_fail or 1 for suite in self._suites.values()), default=1),
             why_empty=self._files.why_none,
             notes=(*self._files.notes, *notes),
             warnings=(*self._files.warnings, *self._host.pools.warnings, *_tight_limits(jobs)),
@@ -125,6 +128,7 @@ class SuiteJobs:
             file=item.path,
             suite=item.suite,
             backend=item.backend,
+            notes=item.notes,
         )
         if item.skip:
             return replace(job, skip=item.skip.text, skip_cause=item.skip.cause)
@@ -178,7 +182,12 @@ class _JobBuilder:
         self._cold = file_matcher(suite.preload_exclude)
         env = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"), **self._env}
         self._warm = WarmStart(
-            self._python, suite.preload, self._cwd, tuple(sorted(env.items())), suite.fast_exit
+            self._python,
+            suite.preload,
+            self._cwd,
+            tuple(sorted(env.items())),
+            suite.fast_exit,
+            host.trace_of(name, name),
         )
 
     def with_needs(self, job: Job, seconds: float, cpu: Pool) -> Job:
@@ -210,7 +219,9 @@ class _JobBuilder:
             job,
             steps=(self._step(job.steps[0], job, asked),),
             retry=Retry.of(suite),
-            on_failure=OnFailure.CONTINUE if suite.continue_on_error else stop,
+            on_failure=OnFailure.CONTINUE
+            if suite.continue_on_error and not suite.max_fail
+            else stop,
         )
 
     def setup(self) -> list[Job]:
@@ -236,6 +247,7 @@ class _JobBuilder:
             pool="cpu",
             shown=line,
             imports=self._imports,
+            trace=self._host.trace_of(self.name, line),
         )
 
     def _container_runner(self, backend: str, host: Host) -> "ContainerRunner | None":
@@ -289,6 +301,7 @@ class _JobBuilder:
             argv=(self._python, START_SCRIPT, mode, path, *arguments),
             env=self._env | settings,
             imports=self._imports,
+            trace=self._host.trace_of(self.name, job.id),
             private_tmp=suite.private_tmp and "TMPDIR" not in suite.env,
             warm=self._warm if suite.preload and not self._cold(job.file) else None,
         )

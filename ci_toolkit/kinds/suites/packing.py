@@ -12,7 +12,7 @@ from ci_toolkit.history import Key
 from ci_toolkit.model.config import Suite
 from ci_toolkit.model.memory import Figure, Packing
 from ci_toolkit.parsers.records import epoch
-from ci_toolkit.registry.markers import read_markers
+from ci_toolkit.registry.markers import without_estimates
 from ci_toolkit.repo.durations import read_figures
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.reading import read_bytes
@@ -49,11 +49,7 @@ def most_sharers(suite: Suite) -> int:
 
 
 def digest_of(file: str, root: Path) -> str:
-    """Estimates are left out, since update-est-times rewrites them without changing the tests."""
-    data = read_bytes(root / file)
-    spans = [r.spans["est_time"] for r in read_markers(file, data)[0] if "est_time" in r.spans]
-    for start, end in sorted(spans, reverse=True):
-        data = data[:start] + data[end:]
+    data = without_estimates(read_bytes(root / file))
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 

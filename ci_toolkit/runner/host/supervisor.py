@@ -199,7 +199,7 @@ class Supervisor:
     def unwatch(self, descriptor: int) -> None:
         self._selector.unregister(descriptor)
 
-    def warm_up(self, warm: WarmStart, exported: Mapping[str, str]) -> str | None:
+    def warm_up(self, warm: WarmStart, more_env: Mapping[str, str]) -> str | None:
         """Start a warm parent and wait for its imports. Returns why it cannot be used, if so."""
         ours, theirs = socket.socketpair()
         argv = [warm.python, START_SCRIPT, "parent", str(_CONTROL_DESCRIPTOR), *warm.modules]
@@ -207,7 +207,7 @@ class Supervisor:
         command = Command(
             argv=argv,
             cwd=warm.cwd,
-            env={**dict(warm.env), **exported},
+            env={**dict(warm.env), **more_env},
             timeout=_FOREVER,
             grace=GRACE + 1.5,
             pass_descriptor=_CONTROL_DESCRIPTOR,

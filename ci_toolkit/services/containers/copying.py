@@ -6,24 +6,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ci_toolkit.model.config import Container
+from ci_toolkit.repo.generated import is_generated
 from ci_toolkit.repo.git import git
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import STATE_FOLDER
 
 #: Where a container sees the repository that a worktree belongs to.
 GIT_FOLDER = "/ci-toolkit/git"
-#: Not CACHEDIR.TAG, which Cargo also puts on its build outputs.
-_CACHES = {
-    "__pycache__",
-    ".pytest_cache",
-    ".mypy_cache",
-    ".ruff_cache",
-    ".hypothesis",
-    ".tox",
-    ".nox",
-    ".cache",
-}
-_ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 _MOST_AT_ONCE = 500
 
 
@@ -92,9 +81,7 @@ class _Checkout:
             return True
         if not entry.is_dir(follow_symlinks=False):
             return False
-        is_environment = any(os.path.exists(f"{entry.path}/{sign}") for sign in _ENVIRONMENT_SIGNS)
-        is_generated = is_environment or entry.name in _CACHES
-        return is_generated and path not in self._above_tracked
+        return is_generated(entry.path) and path not in self._above_tracked
 
 
 def _in_batches(command: str, paths: Sequence[str]) -> Iterator[str]:

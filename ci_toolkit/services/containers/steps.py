@@ -5,7 +5,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from string import Template
 
@@ -76,6 +76,18 @@ class ContainerRunner:
             included = tuple(dict.fromkeys((*self._container.include, folder)))
             self._container = replace(self._container, include=included)
         return os.path.join(self._container.workspace, name) if "/" in name else name
+
+    def image_id(self) -> str:
+        """Of the image that a run would use, as far as that is known before it is provided."""
+        from ci_toolkit.services.containers import engine
+
+        container, api = self._container, engine.connect()
+        with closing(api), engine.explained(f"look at the image {container.image}"):
+            local = api.inspect_image(container.image)
+            if container.pull == "always":
+                newest = api.inspect_distribution(container.image)["Descriptor"]["digest"]
+                return f"{local['Id']} {newest}"
+            return str(local["Id"])
 
     def image_job(self, pool: str = "cpu") -> Job:
         spec = Spec(container=self._container)

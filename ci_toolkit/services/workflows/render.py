@@ -12,6 +12,8 @@ Table = dict[str, Any]
 CHECKOUT = {"uses": "actions/checkout@v5"}
 UPLOAD = {"uses": "actions/upload-artifact@v6"}
 DOWNLOAD = {"uses": "actions/download-artifact@v7"}
+RESTORE_CACHE = {"uses": "actions/cache/restore@v5"}
+SAVE_CACHE = {"uses": "actions/cache/save@v5"}
 PATHS_FILTER = {"uses": "dorny/paths-filter@v4"}
 HEADER = "# Written by `ci-toolkit workflow`. Change the config and run that again.\n"
 # Only three programs go on PATH, so that `python3` stays the tests' own.
@@ -73,7 +75,9 @@ def expression(*conditions: str) -> str:
     return f"${{{{ {' && '.join(conditions)} }}}}"
 
 
-def around(workflow: Workflow, *steps: Table, before: Sequence[Table] = ()) -> list[Table]:
+def around(
+    workflow: Workflow, *steps: Table, before: Sequence[Table] = (), checkout: Table = CHECKOUT
+) -> list[Table]:
     """The steps, after those that provide the checkout and the toolkit."""
     first = [*workflow.before, *before]
     own_checkout = any(str(step.get("uses")).startswith("actions/checkout@") for step in first)
@@ -82,4 +86,4 @@ def around(workflow: Workflow, *steps: Table, before: Sequence[Table] = ()) -> l
         "run": _INSTALL,
         "env": {"SOURCE": workflow.install or ""},
     }
-    return [*([] if own_checkout else [CHECKOUT]), *first, install, *steps]
+    return [*([] if own_checkout else [checkout]), *first, install, *steps]

@@ -11,6 +11,7 @@ from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
 from ci_toolkit.services.workflows.entries import Entry, earlier_stages
+from ci_toolkit.services.workflows.passes import passes_of
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
     DOWNLOAD,
@@ -136,13 +137,21 @@ def _jobs(entry: Entry, settings: Settings, command: str, awaited: Sequence[str]
     start: Table = {"needs": needs} if needs else {}
     start |= {"if": expression("!cancelled()", *conditions)} if conditions else {}
     part = expression("matrix.part")
+    passes = passes_of(entry, part if split else "whole")
     run = {
         "name": "Run",
         "run": f"{command}{f' --part {part}' if split else ''} --out {OUT}",
-        "env": _environment(entry, settings),
+        "env": _environment(entry, settings) | passes.env,
     }
     upload = _upload_of_part(entry) if split else [_upload(entry.id)]
-    steps = around(workflow, run, *upload, *own.after, *workflow.after, before=own.before)
+    # With the commit before it, a suite can start with the files that have changed.
+    checkout = {**CHECKOUT, "with": {"fetch-depth": 2}} if entry.command == "run" else CHECKOUT
+    steps = around(
+        workflow,
+        *(*passes.restore, run, *passes.save, *upload, *own.after, *workflow.after),
+        before=own.before,
+        checkout=checkout,
+    )
     job = {
         "name": _title(entry, *([part] if split else [])),
         **start,

@@ -142,3 +142,20 @@ def test_a_pipeline_builds_and_runs_in_the_vendors_image(repo, engine):
     repo.write("ex/a/input", "6")
     (result,) = repo.run("p", command="pipeline", status=1).values()
     assert [step["status"] for step in result["steps"]] == ["passed", "failed"]
+
+
+def test_a_pass_in_a_container_holds_for_that_image_and_that_checkout_only(repo, engine):
+    engine.tag(IMAGE, "reused", "1")
+    repo.register("a.py")
+    repo.write(
+        "ci.toml",
+        "[containers.c]\nimage = 'reused:1'\nnetwork = 'none'\n[defaults]\ncontainer = 'c'\nreuse = 'traced'",
+    )
+    assert [repo.run("s")["a.py"]["status"] for _ in range(2)] == ["passed", "reused"]
+    repo.write("other.py", "")
+    assert "it has no trace" in repo.cli("run", "s", "--dry-run")
+    (repo / "other.py").unlink()
+    id = engine.create_container(IMAGE, ["true"])["Id"]
+    engine.commit(id, "reused", "1")
+    engine.remove_container(id)
+    assert "the container's image changed" in repo.cli("run", "s", "--dry-run")

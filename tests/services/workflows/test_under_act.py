@@ -14,6 +14,7 @@ from tests.harness import BIN, NOXFILE, PROJECT, need
 ACTIONS = {
     "actions/upload-artifact@v6": "upload-artifact",
     "actions/download-artifact@v7": "download-artifact",
+    "actions/cache@v5": "cache",
     "dorny/paths-filter@v4": "paths-filter",
 }
 CONFIG = """
@@ -190,3 +191,23 @@ def test_a_job_installs_the_toolkit_and_leaves_the_tests_python_alone(act, repo,
     )
     assert (act.ran / "costly").read_text() == sys.base_prefix
     assert re.search(r"Running session costly", repo.output)
+
+
+def test_a_rerun_runs_what_was_red_and_only_a_pull_request_reuses_other_runs(repo, act):
+    repo.write(
+        "ci.toml",
+        "[workflow]\nsuites = ['gpu']\n[suites.gpu]\nreuse = 'traced'\ncontinue_on_error = true\n[reuse]\nignore_env = ['FLAKE', 'JOB_*']",
+    )
+    everything = GPU | {"gpu_big"}
+
+    def ran(event, run, attempt=1, **more):
+        for artifact in act.store.glob("suite-*"):
+            shutil.rmtree(artifact)
+        payload = pull_request() if event == "pull_request" else None
+        return act(event, payload, GITHUB_RUN_ID=run, GITHUB_RUN_ATTEMPT=attempt, **more)[0]
+
+    assert ran("push", 1, FLAKE=1) == everything
+    assert ran("push", 1, attempt=2) == {"gpu_2"}, repo.output
+    repo.write("gpu_1.py", (repo / "gpu_1.py").read_text() + "changed = True\n")
+    assert ran("pull_request", 2) == {"gpu_1"}
+    assert ran("push", 3) == everything

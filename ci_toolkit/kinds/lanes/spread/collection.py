@@ -43,6 +43,7 @@ class TestPlan:
         self.skipped: list[Case] = []
         #: Files whose tests differ from one process to the next.
         self._unstable: set[str] = set()
+        self._reused: set[str] = set()
 
     def take_in(self, worker: Worker, facts: Facts, names: list[str]) -> None:
         collected = worker.collected = self._positions(names)
@@ -70,9 +71,19 @@ class TestPlan:
         return positions
 
     def _selected(self, tests: Collection[str]) -> Collection[str]:
-        return tests if self._spread.only is None else among(tests, self._spread.only)
+        tests = tests if self._spread.only is None else among(tests, self._spread.only)
+        return [t for t in tests if file_of(t) not in self._reused] if self._reused else tests
+
+    def _reuse_passes(self) -> None:
+        for file in dict.fromkeys(map(file_of, self._selected(self.collected))):
+            if decision := self._spread.decide(file):
+                self._files.reuse(file, decision)
+                self._reused.update([file] if decision.reusable else ())
 
     def _adopt(self, worker: Worker) -> None:
+        # A report of coverage would lack the files that were reused.
+        if self.facts.runs_tests and not (self.facts.coverage or worker.saw_failure):
+            self._reuse_passes()
         crew, tests = self._crew, self._selected(self.collected)
         crew.has_plan, crew.maxfail = True, self.facts.maxfail
         self._files.narrow(map(file_of, self.collected.keys() - set(tests)))

@@ -10,8 +10,19 @@ from msgspec.structs import replace
 from ci_toolkit.kinds.lanes.spread.settings import Spread
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
+from ci_toolkit.model.item import Decision
 from ci_toolkit.model.job import Job
-from ci_toolkit.model.result import Case, Cause, Counts, Reason, Result, Status, StepResult, Verdict
+from ci_toolkit.model.result import (
+    Case,
+    Cause,
+    Counts,
+    Reason,
+    Result,
+    Status,
+    StepResult,
+    Verdict,
+    verdict_of_skip,
+)
 from ci_toolkit.repo.paths import slug
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.runner.judge import first_line, some_of
@@ -76,6 +87,15 @@ class Files:
             file.result = None
         pending = tuple(self._result(file, Verdict(Status.PENDING, None, "")) for file in files)
         self._emit(events.JobsFound(self._planned.id, tuple(f.job for f in files), pending))
+
+    def reuse(self, name: str, decision: Decision) -> None:
+        """A file is reported as reused at once, or else gets a note on why it runs."""
+        file = self._file(name)
+        if not decision.reusable:
+            file.notes[f"not reused: {decision.why}"] = None
+            return
+        file.result = self._result(file, verdict_of_skip(Reason(Cause.PASSED_BEFORE, decision.why)))
+        self._emit(events.JobEnded(file.result))
 
     def cases(self, test: str) -> list[Case]:
         return self._files[file_of(test)].cases[test]

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ci_toolkit.kinds.lanes.spread.outcomes import Needs
 from ci_toolkit.model.config import Lane
+from ci_toolkit.model.item import Decision
 from ci_toolkit.model.job import Job
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.probe_report import RootNames
@@ -33,6 +34,8 @@ class Spread(Struct, frozen=True, kw_only=True):
     rerun: Callable[[Sequence[str]], str]
     #: The tests to run, if not all.
     only: Collection[str] | None = None
+    #: Says whether a stored pass holds for a file. None from it means that reuse is off.
+    decide: Callable[[str], Decision | None] = lambda file: None
     #: The arguments leave some tests out, of any file.
     narrowed: bool = False
 

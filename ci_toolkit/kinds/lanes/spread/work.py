@@ -3,7 +3,7 @@
 import os
 import random
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from ci_toolkit.kinds.lanes.spread.outcomes import Needs
 from ci_toolkit.kinds.lanes.spread.settings import Spread
 from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps, container_of
 from ci_toolkit.model.config import Config, Lane
+from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.model.job import Job, Pool, Step, Work
 from ci_toolkit.plan import RunPlan, Share, split
 from ci_toolkit.repo.durations import located, read_durations
@@ -37,6 +38,10 @@ class Earlier(NamedTuple):
     records: Records
     #: The tests to run, if not all.
     only: Collection[str] | None = None
+    #: Says whether a stored pass holds for a file.
+    decide: Callable[[Item], Decision | None] | None = None
+    #: The plan is to say that for each file that is expected.
+    explains: bool = False
 
 
 def spread_work(
@@ -91,6 +96,18 @@ def spread_work(
     widens = pool and len(pool.devices) > width and not pool.devices[-1].id.startswith("MIG-")
     expected = expected_files(lane, config.root) if lane.locks or lane.exclusive else ()
     others = other_files(plan)
+
+    def decide(file: str) -> Decision | None:
+        item = Item(id=file, path=file, est_time=0, suite=run.name, backend=backend)
+        return earlier.decide(item) if earlier.decide else None
+
+    if earlier.explains and earlier.decide:
+        own = (f for f in expected_files(lane, config.root) if f not in others)
+        decisions = {file: decide(shown(Path(steps.cwd, file), config.root)) for file in own}
+        lines = (
+            f"{f}: {'' if d.reusable else 'not '}reused: {d.why}" for f, d in decisions.items() if d
+        )
+        work = replace(work, notes=(*work.notes, *lines))
     spread = Spread(
         lane=lane,
         planned=planned,
@@ -108,6 +125,7 @@ def spread_work(
         quarantine=steps.quarantine,
         rerun=steps.rerun,
         only=earlier.only,
+        decide=decide,
         narrowed=run.narrowed,
     )
     return replace(work, coordinator=SpreadCoordinator(spread))

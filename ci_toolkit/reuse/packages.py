@@ -1,0 +1,87 @@
+"""What an interpreter can import from outside the checkout."""
+
+import json
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+from ci_toolkit.repo.generated import is_generated
+from ci_toolkit.reuse.checkout import NATIVE, Checkout, Unknown, content_of, digest_of
+
+_DESCRIBE = (
+    "import json, os, sys; "
+    "print(); print(json.dumps([sys.version, os.path.dirname(os.__file__), sys.path]))"
+)
+_LIMIT, _MOST_FILES = 60, 50_000
+#: These lines of a RECORD differ with the place and the installer, and not with the package.
+_LOCAL = re.compile(
+    rb"(?m)^(?:\.\./|__editable__|[^,\n]*(?:\.pyc|\.pth|\.dist-info/[^,\n]*),).*\n?"
+)
+
+
+class Interpreter:
+    def __init__(self, python: str, cwd: Path, env: Mapping[str, str], checkout: Checkout) -> None:
+        self._checkout = checkout
+        #: The folders and files whose change would change `packages`.
+        self.watched: list[str] = []
+        try:
+            done = subprocess.run(
+                [python, "-c", _DESCRIBE], cwd=cwd, env=env, capture_output=True, timeout=_LIMIT
+            )
+            self.version, library, path = json.loads(done.stdout.splitlines()[-1])
+        except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:
+            raise Unknown(f"{python} does not say what it has installed") from error
+        folders = [os.path.realpath(cwd / entry) for entry in path if entry]
+        self._done = {os.path.realpath(library), os.path.realpath(f"{library}/lib-dynload")}
+        facts = [fact for folder in folders for fact in self._of_folder(folder)]
+        self.packages = digest_of(os.fsencode("\n".join(facts)))
+
+    def _of_folder(self, folder: str) -> Iterator[str]:
+        top = self._checkout.top
+        inside = os.path.relpath(folder, top) if f"{folder}/".startswith(f"{top}/") else None
+        if inside == "." or inside in self._checkout.tree.folders:
+            yield f"checkout {inside}"
+        elif folder not in self._done and os.path.exists(folder):
+            self._done.add(folder)
+            self.watched.append(folder)
+            if os.path.isfile(folder):
+                yield content_of(folder)
+            elif folder.endswith("-packages"):
+                yield from self._installed(folder)
+            else:
+                yield from self._sources(folder)
+
+    def _installed(self, folder: str) -> Iterator[str]:
+        for name in sorted({*os.listdir(folder)} - {"__pycache__"}):
+            yield name
+            path = Path(folder, name)
+            with suppress(OSError, ValueError, KeyError):
+                if name.endswith(".dist-info"):
+                    lines = _LOCAL.sub(b"", (path / "RECORD").read_bytes()).split()
+                    yield digest_of(b"\n".join(sorted(lines)))
+                    origin = json.loads((path / "direct_url.json").read_bytes())
+                    if origin["dir_info"]["editable"]:
+                        place = unquote(origin["url"].removeprefix("file://"))
+                        yield from self._of_folder(os.path.realpath(place))
+                elif name.endswith((".py", ".pth")):
+                    yield digest_of(path.read_bytes().replace(os.fsencode(self._checkout.top), b""))
+
+    def _sources(self, top: str) -> Iterator[str]:
+        """A folder on PYTHONPATH, or an editable install, has no RECORD to go by."""
+        for folder, inner, names in os.walk(top):
+            inner[:] = sorted(
+                name
+                for name in inner
+                if name.isidentifier()
+                and not is_generated(path := f"{folder}/{name}")
+                and path != self._checkout.top
+            )
+            for name in sorted(n for n in names if n.endswith(".py") or NATIVE.search(n)):
+                self.watched.append(path := f"{folder}/{name}")
+                yield f"{os.path.relpath(path, top)} {content_of(path)}"
+            if len(self.watched) > _MOST_FILES:
+                raise Unknown(f"{top} is on the import path, and has too many files to compare")

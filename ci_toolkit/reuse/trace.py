@@ -1,0 +1,133 @@
+"""Turns the tracer's records into what is stored with a pass."""
+
+import ast
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from ci_toolkit.repo.generated import CACHES
+from ci_toolkit.reuse.checkout import Checkout, Unknown, content_of, signature
+from ci_toolkit.reuse.outline import Outline
+from ci_toolkit.reuse.programs import paths_named, why_untraceable
+
+_TOOLS_OWN = CACHES - {".cache"}
+
+
+class Trace(Struct, frozen=True, kw_only=True):
+    """A number is a file's place in the pass's tree."""
+
+    #: The imported modules. Each has a bit for each function of its outline, as hex digits.
+    entered: dict[int, str]
+    #: The files of which every byte counts.
+    read: frozenset[int]
+    listed: frozenset[str]
+    #: Folders, each with its slash, that a program was given.
+    handed_over: tuple[str, ...]
+    #: Names of modules, with spaces between them: those of the files above, and all others sought.
+    found_here: str
+    sought: str
+
+
+class Records:
+    """All that a job's processes have written, by the kind of record."""
+
+    def __init__(self, files: Iterable[Path], checkout: Checkout) -> None:
+        self._checkout = checkout
+        self.entered: dict[str, set[str]] = {}
+        self.read: set[str] = set()
+        self.listed: set[str] = set()
+        self.sought = {"sitecustomize", "usercustomize"}
+        self.handed_over: set[str] = set()
+        self._written: set[str] = set()
+        #: Why the records may be incomplete, if they may.
+        self.blind = ""
+        for line in dict.fromkeys(line for file in files for line in _lines(file)):
+            try:
+                self.add(*_parsed(line))
+            except (SyntaxError, ValueError, TypeError):
+                self.blind = "its trace is damaged"
+
+    def add(self, kind: str, subject: str, *details: object) -> None:
+        if kind in ("load", "enter"):
+            self.entered.setdefault(subject, set()).update(map(str, details))
+        elif kind == "read" and subject not in self._written:
+            self.read.add(subject)
+        elif kind == "run":
+            self.add_program(subject, str(details[0]), bool(details[1]))
+        elif kind == "blind":
+            self.blind = f"it met {subject}"
+        elif kind != "read":
+            {"write": self._written, "list": self.listed, "seek": self.sought}[kind].add(subject)
+
+    def outside_the_tree(self, since_ns: int) -> dict[str, str]:
+        """The digests of what it used and git ignores, and of what it looked for in vain."""
+        checkout, found = self._checkout, {}
+        listed = self.listed - checkout.tree.folders
+        for path in (
+            {*self.read, *self.entered, *listed} - self._written - checkout.tree.files.keys()
+        ):
+            steps = path.split("/")
+            is_output = steps[-1].startswith(".coverage") or checkout.is_ours(path)
+            if not (is_output or path in checkout.tree.folders or _TOOLS_OWN.intersection(steps)):
+                found[path] = content_of(whole := f"{checkout.top}/{path}")
+                if path not in listed and (signature(whole) or [0])[-1] > since_ns:
+                    raise Unknown(f"{path} changed while it was in use")
+        return found
+
+    def trace(self, outline: Callable[[str], Outline]) -> Trace:
+        tree, entered = self._checkout.tree, {}
+        whole = self.read & tree.files.keys()
+        for path in self.entered.keys() & tree.files.keys():
+            # Bytecode that was compiled elsewhere reports its functions under another path.
+            if path.endswith(".py") and "<module>" in self.entered[path]:
+                own = self.entered[path]
+                bits = (1 << n for n, name in enumerate(outline(path).bodies) if name in own)
+                entered[tree.places[path]] = f"{sum(bits):x}"
+            else:
+                whole.add(path)
+        used = [path for path in (*whole, *self.entered) if path in tree.files]
+        for path in (path for path in whole if path.endswith(".py")):
+            outline(path)
+        # Only a name that begins like one of the checkout's folders can lead below its first step.
+        folders = {folder.rpartition("/")[2] for folder in tree.folders}
+        names = {n for n in self.sought if "." not in n or n.partition(".")[0] in folders}
+        here = names.intersection(name for path in used for name in module_names(path))
+        return Trace(
+            entered=entered,
+            read=frozenset(map(tree.places.__getitem__, whole)),
+            listed=frozenset(self.listed),
+            handed_over=tuple(sorted(self.handed_over)),
+            found_here=" ".join(sorted(here)),
+            sought=" ".join(sorted(names - here)),
+        )
+
+    def add_program(self, words: Iterable[str], folder: str, inherits: bool) -> None:
+        words, top = tuple(words), self._checkout.top
+        self.blind = self.blind or why_untraceable(words, folder, inherits)
+        for path in paths_named(words, folder):
+            if f"{path}/".startswith(f"{top}/") and "/site-packages/" not in path:
+                if os.path.isdir(path):
+                    self.handed_over.add(f"{path}/"[len(top) + 1 :])
+                elif (name := path[len(top) + 1 :]) in self._checkout.tree.files:
+                    self.read.add(name)
+
+
+def module_names(path: str) -> list[str]:
+    """Every name by which a file or folder could be imported, the shortest first."""
+    steps = path.removesuffix(".py").removesuffix("/__init__").split("/")
+    return [".".join(steps[start:]) for start in reversed(range(len(steps)))]
+
+
+def _lines(file: Path) -> Iterator[str]:
+    with suppress(FileNotFoundError):
+        yield from file.read_text("ascii", errors="replace").splitlines()
+
+
+def _parsed(line: str) -> list[str]:
+    """Most lines hold only plain texts, and need no parser."""
+    if "\\" not in line and '"' not in line and line.endswith("')") and line.startswith("('"):
+        return line[2:-2].split("', '")
+    return list(ast.literal_eval(line))
