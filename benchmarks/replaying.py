@@ -59,7 +59,7 @@ def measure(scratch: Path) -> Rows:
             missed = total[f"{name} missed"]
             yield (
                 name,
-                f"ran {share:.2f} of the test time, in {wall:.2f} of the wall time; missed {missed}",
+                f"{share:.2f} of the test time, {wall:.2f} of the wall time, missed {missed}",
             )
 
 

@@ -53,7 +53,8 @@ def deciding(folder: Path) -> Rows:
     for n in range(MODULES):
         (folder / f"p{n // 100}").mkdir(exist_ok=True)
         (folder / f"p{n // 100}/m{n}.py").write_text(f"{source}N = {n}\n")
-    uses = f"for n in range({IMPORTED}):\n    __import__(f'p{{n // 100}}.m{{n}}', fromlist='f').f0(1)\n"
+    uses = f"for n in range({IMPORTED}):\n"
+    uses += "    __import__(f'p{n // 100}.m{n}', fromlist='f').f0(1)\n"
     for n in range(FILES):
         (folder / f"test_{n}.py").write_text(
             "def register_cpu_ci(*a): pass\nregister_cpu_ci(1, 's')\n" + uses
@@ -127,9 +128,7 @@ def sooner(folder: Path) -> Rows:
     after = red_and_green()
     yield (
         "run, with the file of median length",
-        (
-            f"red comes {before[0] / after[0]:.0f} times sooner; a green run takes {after[1] / before[1]:.3f}"
-        ),
+        (f"red {before[0] / after[0]:.0f} times sooner; green in {after[1] / before[1]:.3f}"),
     )
 
 

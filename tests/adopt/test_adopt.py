@@ -52,7 +52,7 @@ def test_init_proposes_a_config_and_shows_the_saving(tree):
         "defaults": {"locks": {"port-8000": ["test/test_0.py", "test/test_1.py"]}},
         "suites": {
             "base-test-4-gpu-h100": {"devices": 4, "nightly": True},
-            "runtime-1gpu": {"devices": 1, "preload": ["torch"]},
+            "runtime-1gpu": {"devices": 1, "pack_by_memory": True, "preload": ["torch"]},
         },
         "est_times": {"min_change_seconds": 10, "min_change": 15},
     }

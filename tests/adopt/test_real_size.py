@@ -54,7 +54,9 @@ def test_init_follows_imports_to_commands_that_kill_and_to_fixed_ports(repo):
         "exclusive": [f"tests/e2e/{name}.py" for name in sorted(list(bodies)[:3])],
         "locks": {"port-29500": ["tests/e2e/port_a.py", "tests/e2e/port_b.py"]},
     }
-    assert config["suites"] == {"e2e-1-gpu": {"devices": 1, "preload": ["torch"]}}
+    assert config["suites"] == {
+        "e2e-1-gpu": {"devices": 1, "pack_by_memory": True, "preload": ["torch"]}
+    }
     why = "3 reach `ray stop` at src/pkg/launch.py:4"
     assert why in repo.output and f"# {why}" in (repo / "ci.toml").read_text()
 

@@ -62,6 +62,7 @@ HAZARDS = {
     "code_read": in_module("jitted", ONE, "assert 2 not in jitted.f.__code__.co_consts"),
     "subprocess": elsewhere("child", "subprocess.run([sys.executable, '-c', CODE], check=True)"),
     "shell": elsewhere("shelled", "assert os.system(f'cd / && {sys.executable} -c \"{CODE}\"') == 0"),
+    "longer_path": elsewhere("prefixed", "subprocess.run([sys.executable, '-c', CODE], env=os.environ | {'PYTHONPATH': ':'.join(sys.path)}, check=True)"),
     "spawn": elsewhere("spawned", pool_of("spawn")),
     "fork": elsewhere("forked", pool_of("fork")),
     "forkserver": elsewhere("served", pool_of("forkserver")),

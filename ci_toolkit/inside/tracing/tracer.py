@@ -34,6 +34,7 @@ _readlink, _fspath, _environ = posix.readlink, posix.fspath, os.environ
 _normpath, _frame, _decode = os.path.normpath, sys._getframe, os.fsdecode
 _APPEND, _MODE_BITS = os.O_WRONLY | os.O_APPEND | os.O_CREAT, os.O_TRUNC | os.O_EXCL
 _WRITE_ONLY = os.O_WRONLY
+_access, _HOOKS = posix.access, ("sitecustomize.py", "sitecustomize")
 _MOST_LINKS = 40
 #: These open a file on behalf of their caller.
 _OPENERS = ("pathlib", "tokenize", "codecs", "io", "os", "py._path", "_pytest._py")
@@ -183,9 +184,10 @@ def _started(code: CodeType, offset: int) -> object:
 def _runs(words: Any, folder: Any = None, env: Any = None) -> None:
     words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
     given = {_decode(k): _decode(v) for k, v in (_environ if env is None else env).items()}
-    is_first = given.get("PYTHONPATH", "").partition(":")[0] == HOOK_FOLDER
-    inherits = is_first and given.get(VARIABLE) == f"{_trace}\n{_root}"
     place = os.path.join(_getcwd(), _decode(folder or "."))
+    entries = (os.path.join(place, entry) for entry in given.get("PYTHONPATH", "").split(":"))
+    first = next((e for e in entries if any(_access(f"{e}/{name}", 0) for name in _HOOKS)), None)
+    inherits = first == HOOK_FOLDER and given.get(VARIABLE) == f"{_trace}\n{_root}"
     _note("run", tuple(map(_decode, words)), place, inherits)
 
 

@@ -9,7 +9,6 @@ import sys
 
 def _start():  # type: ignore[no-untyped-def]
     here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if entry != here]
     try:
         from importlib.machinery import SourceFileLoader
 
@@ -21,13 +20,17 @@ def _start():  # type: ignore[no-untyped-def]
         if "CI_TOOLKIT_TRACE" in os.environ:
             with open(os.environ["CI_TOOLKIT_TRACE"].split("\n")[0], "a") as trace:
                 trace.write("('blind', 'a Python that could not be traced')\n")
-    ours = sys.modules.pop("sitecustomize")
+    # Our folder goes back afterwards, since torch makes its children's PYTHONPATH of sys.path.
+    ours, place = sys.modules.pop("sitecustomize"), sys.path.index(here)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
     try:
         __import__("sitecustomize")
     except ImportError as error:
         sys.modules["sitecustomize"] = ours
         if getattr(error, "name", "sitecustomize") != "sitecustomize":
             raise
+    finally:
+        sys.path.insert(place, here)
 
 
 _start()  # type: ignore[no-untyped-call]
