@@ -47,8 +47,8 @@ class Interpreter:
             yield f"checkout {inside}"
         elif folder not in self._done and os.path.exists(folder):
             self._done.add(folder)
-            self.watched.append(folder)
             if os.path.isfile(folder):
+                self.watched.append(folder)
                 yield content_of(folder)
             elif folder.endswith("-packages"):
                 yield from self._installed(folder)
@@ -61,6 +61,7 @@ class Interpreter:
             path = Path(folder, name)
             with suppress(OSError, ValueError, KeyError):
                 if name.endswith(".dist-info"):
+                    self.watched.append(str(path))
                     lines = _LOCAL.sub(b"", (path / "RECORD").read_bytes()).split()
                     yield digest_of(b"\n".join(sorted(lines)))
                     origin = json.loads((path / "direct_url.json").read_bytes())

@@ -86,7 +86,7 @@ class Recorder:
     def _pass_of(self, passed: Passed) -> Pass:
         environment, checkout = passed.environment(), self._checkout
         for path in environment.watched:
-            if (signature(path) or [0])[-1] > passed.set_up_ns:
+            if not (now := signature(path)) or now[-1] > passed.set_up_ns:
                 raise Unknown(f"{path} changed while the tests ran")
         found = Pass(
             job=passed.job,

@@ -100,9 +100,9 @@ class Session:
                 with suppress(OSError):  # The passes then have no trace, and say so.
                     self._traces.mkdir(0o700, parents=True)
                 self._recorder = Recorder(self._checkout, self._store, run)
-            case events.StepStarted(job) if job.suite:
+            case events.StepStarted(job) if job.backend:  # Set-up has none.
                 self._began.setdefault(job.id, time.time_ns())
-            case events.JobEnded(result) if result.suite in self._policies:
+            case events.JobEnded(result) if result.backend and result.suite in self._policies:
                 self._ended(result)
 
     def finish(self, run: Run, interrupted: bool) -> list[events.Notice]:

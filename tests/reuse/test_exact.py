@@ -175,6 +175,20 @@ def test_only_a_clean_pass_of_a_whole_file_in_a_still_checkout_is_stored(project
     assert ran(project, "c.py") == ["c"]
 
 
+def test_a_package_that_is_installed_during_the_run_keeps_its_passes_out(project):
+    site = project.root.parent / "site-packages"
+    site.mkdir()
+    project.env["PYTHONPATH"] = str(site)
+    project.register(
+        "a.py",
+        f"{COUNTS}time.sleep(0.1); os.makedirs('{site}/p-1.dist-info', exist_ok=True)",
+        est=9,
+    )
+    ran(project)
+    assert "p-1.dist-info changed while the tests ran" in project.report()["warnings"][0]
+    assert ran(project) == ["a", "b"] and ran(project) == []
+
+
 def test_damage_and_age_mean_a_miss(project):
     ran(project)
     passes = sorted((project / ".ci-toolkit/passes").rglob("*.pass"))
