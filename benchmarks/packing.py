@@ -41,7 +41,8 @@ def measure(scratch: Path) -> Rows:
         failed = sum(result["status"] != "passed" for result in results)
         again = sum(result["attempts"] > 1 for result in results)
         yield name, f"{times[name]:.1f} s, {failed} failed, {again} ran again alone"
-    bound = _bound(files)
+    # The last run was one at a time, so it has each file's own time.
+    bound = _bound([(mb, r["duration_s"]) for (mb, _), r in zip(files, results, strict=True)])
     yield f"over the bound of {bound:.1f} s", ratios(times, bound)
     yield "one at a time over the second run", f"{times['one at a time'] / times['second run']:.2f}"
     extra = (cpu["first run"] - cpu["one at a time"]) / times["first run"]

@@ -4,7 +4,9 @@ Orders are tried out on outlines, which are jobs that say what they need and hav
 """
 
 import heapq
+import math
 import statistics
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -79,7 +81,38 @@ def longest_first(
 
     if len(set(width.values()) - {0}) < 2 or len(jobs) > most:
         return ordered(0)
-    return min(map(ordered, (0, 0.5, 1, 2, 8)), key=lambda order: simulate(order, pools, limit))
+    orders = list(map(ordered, (0, 0.5, 1, 2, 8)))
+    if all(len(job.steps) == 1 and job.steps[0].packing for job in jobs if job.steps):
+        orders += (_large_beside_small(orders[0], firsts, slope) for slope in (1, 1.3))
+    return min(orders, key=lambda order: simulate(order, pools, limit))
+
+
+def _large_beside_small(
+    longest: Sequence[Job], firsts: Mapping[str, Device], slope: float
+) -> list[Job]:
+    """For packed jobs. Takes large and small ones in turn, so that memory and places both fill up.
+
+    The shortest small ones are kept for the end, where they fill the gaps.
+    """
+    size: dict[str, float] = {}
+    fillers, places = [], 0
+    for job in (job for job in longest if job.steps and not job.exclusive):
+        packing, device = job.steps[0].packing, firsts[job.steps[0].pool]
+        assert packing
+        size[job.id] = min(packing.booking(device.model) or math.inf, device.memory_mb)
+        fillers += [job] if size[job.id] * packing.sharers <= device.memory_mb else []
+        places = max(places, packing.sharers)
+    last = fillers[-2 * places :]
+    rest = deque(
+        sorted((j for j in longest if j.id in size and j not in last), key=lambda j: size[j.id])
+    )
+    seconds = {job.id: job.steps[0].est_time for job in rest}
+    mean = sum(size[id] * own for id, own in seconds.items()) / (sum(seconds.values()) or 1)
+    order, lead = [job for job in longest if job.id not in size], 0.0
+    while rest:
+        order.append(job := rest.popleft() if lead > 0 else rest.pop())
+        lead += (size[job.id] - slope * mean) * seconds[job.id]
+    return order + last
 
 
 def _width(step: Step, first_devices: Mapping[str, Device]) -> float:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.model.memory import RESERVE_MB, Figure, Packing
+from ci_toolkit.plan.order import longest_first, simulate
 from ci_toolkit.runner.scheduler import Ready, Scheduler
 
 SIZES = {"small": 40_000, "large": 80_000}
@@ -92,3 +93,18 @@ def test_amounts_add_up_and_a_small_job_may_stay_beside_one_that_waits():
     jobs = [job(0, 50_000), job(1, 60_000), job(2, 5000, estimate=99), job(3, 15_000, estimate=99)]
     began = {start.ready.rank: now for now, start, _ in play(["large"], jobs, [10, 10, 99, 99])}
     assert began == {0: 0, 2: 0, 1: 10, 3: 20}
+
+
+@given(workloads())
+def test_the_order_has_every_job_once_and_is_no_worse_than_longest_first(workload):
+    models, jobs, _ = workload
+    jobs = [one for one in jobs if one.steps[0].packing]
+    devices = tuple(
+        Device(str(n), str(n), model=m, memory_mb=SIZES[m]) for n, m in enumerate(models)
+    )
+    pools = [Pool("gpu", devices)]
+    order = longest_first(jobs, pools)
+    assert sorted(order, key=lambda one: int(one.id)) == jobs
+    assert simulate(order, pools) <= simulate(
+        sorted(jobs, key=lambda j: (-j.est_time, j.id)), pools
+    )
