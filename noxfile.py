@@ -33,3 +33,9 @@ def lowest(session):
     session.install("-q", "-e", ".", *pinned, *plugins)
     tests = ["commands/test_front_ends.py", "kinds/suites", "plan", "repo", "config", "released"]
     session.run("pytest", "-q", "-n", "4", *(f"tests/{path}" for path in tests), *session.posargs)
+
+
+@nox.session(python=False, default=False)
+def docs(session):
+    """Write the config reference again, after a key has changed."""
+    session.run(sys.executable, "docs/config_reference.py")

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 DATA = Path(os.environ.get("BENCHMARK_DATA", Path(__file__).parents[2] / "shared" / "data"))
 Rows = Iterator[tuple[str, str]]
@@ -75,6 +77,19 @@ def repository(folder: Path, config: str = "[defaults]\ndevices = 1\n") -> Path:
     subprocess.run(["git", "init", "-q"], cwd=folder, check=True)
     (folder / "ci.toml").write_text(config)
     return folder
+
+
+@contextmanager
+def from_wheel(folder: Path) -> Iterator[None]:
+    """Commands and test files then run as for a user: from the wheel, in a new environment.
+
+    A developer's environment starts Python more slowly, which would flatter our ratios.
+    """
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    project = Path(__file__).parents[1]
+    subprocess.run([folder / "bin/pip", "install", "-q", project, "pytest-xdist"], check=True)
+    with patch.dict(os.environ, PATH=f"{folder}/bin{os.pathsep}{os.environ['PATH']}"):
+        yield
 
 
 def marker(est_time: float = 1, suite: str = "s") -> str:

@@ -4,7 +4,18 @@ import os
 import shutil
 from pathlib import Path
 
-from benchmarks.harness import Rows, marker, medians, ratios, repository, run, toolkit, xargs, xdist
+from benchmarks.harness import (
+    Rows,
+    from_wheel,
+    marker,
+    medians,
+    ratios,
+    repository,
+    run,
+    toolkit,
+    xargs,
+    xdist,
+)
 
 FORK_LOOP = Path(__file__).with_name("fork_loop.py")
 TRIVIAL = """import unittest
@@ -28,6 +39,11 @@ def without_bytecode(folder: Path) -> Path:
 
 
 def measure(scratch: Path) -> Rows:
+    with from_wheel(scratch / "environment"):
+        yield from _measure(scratch)
+
+
+def _measure(scratch: Path) -> Rows:
     folder = write(scratch / "trivial", 300)
     width = os.cpu_count() or 2
     forked = ["--preload", "unittest", "--fast-exit"]

@@ -2,12 +2,13 @@
 
 import json
 import random
+import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.harness import Rows, ratios, repository, run, timed
+from benchmarks.harness import Rows, medians, ratios, repository, run, timed
 
 BUILD_SLOTS, DEVICES = 8, 2
 #: The mean seconds of a build, a run and a check; so both pools are about equally loaded.
@@ -21,21 +22,33 @@ def measure(scratch: Path) -> Rows:
         [round(mean * generator.lognormvariate(-0.5, 1), 3) for mean in MEANS] for _ in range(200)
     ]
     folder = write(scratch / "cells", cells)
-    # One at a time gives each step's own time, with the start of its shell.
-    own = [[timed(lambda s=seconds: sleep(s)) for seconds in cell] for cell in cells]
+    # A step's own time includes the start of its shell.
+    shell = medians({"": lambda: timed(lambda: sleep(0))}, 101)[""]
+    own = [[seconds + shell for seconds in cell] for cell in cells]
     builds, runs, checks = (list(stage) for stage in zip(*own, strict=True))
     bound = max((sum(builds) + sum(checks)) / BUILD_SLOTS, sum(runs) / DEVICES, *map(sum, own))
-    ours = ["ci-toolkit", "pipeline", "p", "--jobs", BUILD_SLOTS, "--npu-slots", DEVICES]
     ctest = ["ctest", "-j", BUILD_SLOTS + DEVICES, "--resource-spec-file", "slots.json"]
-    times = {
-        "ci-toolkit's first run": run(folder, *ours).seconds,
-        "its second": run(folder, *ours).seconds,
-        "three first-come queues": timed(lambda: three_queues(cells)),
-        "CTest's first run": run(folder, *ctest).seconds,
-        "CTest's second": run(folder, *ctest).seconds,
-        "serial": sum(map(sum, own)),
-    }
+
+    def first_run() -> float:
+        (folder / "durations.json").unlink(missing_ok=True)
+        return without_history(folder, "--store-durations")
+
+    times = medians(
+        {
+            "ci-toolkit with no times": first_run,
+            "with a durations file": lambda: without_history(folder),
+            "three first-come queues": lambda: timed(lambda: three_queues(cells)),
+        }
+    )
+    times["CTest's first run"] = run(folder, *ctest).seconds
+    times["CTest's second"] = run(folder, *ctest).seconds
     yield f"200 cells over the lower bound ({bound:.1f} s)", ratios(times, bound)
+
+
+def without_history(folder: Path, *flags: str) -> float:
+    shutil.rmtree(folder / ".ci-toolkit", ignore_errors=True)
+    pools = ["--jobs", BUILD_SLOTS, "--npu-slots", DEVICES]
+    return run(folder, "ci-toolkit", "pipeline", "p", *pools, *flags).seconds
 
 
 def sleep(seconds: float) -> None:
@@ -62,7 +75,8 @@ def three_queues(cells: Times) -> None:
 
 
 def write(folder: Path, cells: Times) -> Path:
-    repository(folder, "[pipelines.p]\nexamples = ['e*']\nmodes = ['npu']\n")
+    keys = "examples = ['e*']\nmodes = ['npu']\ndurations = 'durations.json'\n"
+    repository(folder, f"[pipelines.p]\n{keys}")
     tests = []
     for number, cell in enumerate(cells):
         (folder / f"e{number:03}").mkdir()  # So that every contender meets them in one order.

@@ -1,4 +1,4 @@
-"""The `ci-toolkit` program: what is done only in a process of our own."""
+"""The `ci-toolkit` program. It does what must not be done inside nox's or invoke's process."""
 
 import gc
 import os
@@ -9,7 +9,7 @@ def main() -> None:
     # We make many objects and hardly any cycle, so most collections would only cost time.
     gc.set_threshold(100_000)
     for name in ("stdout", "stderr"):
-        if getattr(sys, name) is None:  # It was closed for us.
+        if getattr(sys, name) is None:  # The caller started us with this stream closed.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     status = _run(sys.argv[1:])
     try:

@@ -31,7 +31,10 @@ class Shortcut(NamedTuple):
 
 
 def shortcuts(folder: Path) -> list[Shortcut]:
-    """The first of a name wins. A fault in the repository hides only its part."""
+    """Every name that the front ends offer. Where two are equal, the first wins.
+
+    If the config or a marker cannot be read, only the names that come from it are missing.
+    """
     own = [Shortcut(name, name, summary) for name, summary in commands.SUMMARIES.items()]
     found = [shortcut for shortcut in own if shortcut.name in commands.NAMES_TAKEN]
     try:

@@ -1,12 +1,13 @@
 """The manual's commands, configs and programs are run, page by page, in a copy of the project."""
 
 import contextlib
-import inspect
 import re
+import runpy
 import shutil
 import sys
 import tomllib
 
+import msgspec
 import pytest
 
 from ci_toolkit.commands import SUMMARIES
@@ -29,7 +30,9 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "sh") or blocks(p, "python")], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if (blocks(p, "sh") or blocks(p, "python")) and p.name != "walkthrough.md"],
+    ids=lambda page: page.name,
 )
 def test_commands_and_programs_run(repo, page):
     shutil.copytree(PROJECT / "examples", repo / "examples")
@@ -68,6 +71,38 @@ def test_commands_and_programs_run(repo, page):
             repo.cli(repo.write("sample.py", program), program=sys.executable)
 
 
+def steady(line):
+    """Without what differs from run to run: times, and the order in which files end."""
+    line = line.replace("--devices none --jobs 2 ", "")  # These make any host one with two cores.
+    return " ".join(re.sub(r"[\d.]+s\b|\[\d+/", "N", line).split())
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
+def test_the_console_shows_what_the_page_says(repo, page):
+    """A block that begins with a file's name in a comment is written to that file."""
+    shutil.copytree(PROJECT / "examples/plain", repo.root, dirs_exist_ok=True)
+    repo.env |= {"CI_TOOLKIT_DEVICES": "none", "CI_TOOLKIT_JOBS": "2"}
+    for language, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
+        if named := re.match(r"# (\S+\.(?:py|toml))\n", block):
+            repo.write(named[1], block)
+        for entry in re.split(r"(?m)^\$ ", block)[1:] if language == "console" else ():
+            command, *shown = entry.splitlines()
+            is_red = any(line.startswith("FAILED") for line in shown)
+            output = repo.cli("-c", command, program="bash", status=int(is_red))
+            printed = list(map(steady, output.splitlines()))
+            expected = [steady(line) for line in shown if line != "…"]
+            assert set(expected) <= set(printed) if "…" in shown else expected == printed, output
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    source = "".join(path.read_text() for path in (PROJECT / "ci_toolkit").rglob("*.py"))
+    source = re.sub(r'"\s*\n\s*f?"', "", source)
+    quoted = re.findall(r"(?m)^\| `(.*?)` \|", (PROJECT / "docs/troubleshooting.md").read_text())
+    assert len(quoted) > 30
+    missing = {text for text in quoted if not all(piece in source for piece in text.split(" … "))}
+    assert missing <= {"ModuleNotFoundError", "Address already in use"}
+
+
 def test_config_samples_load(tmp_path):
     samples = [sample for page in PAGES for sample in blocks(page, "toml")]
     assert len(samples) > 5
@@ -91,42 +126,11 @@ def keys_of(table):
     return set(table.__struct_encode_fields__)
 
 
-def test_every_config_key_is_in_the_reference_under_its_own_table():
-    headings = {
-        "Suites, lanes and pipelines alike": [config.Runnable],
-        "Stages of the workflow": [config.Staged],
-        "`[registry]`": [config.Registry],
-        "`[suites.NAME]`": [config.Suite],
-        "`[lanes.NAME]`": [config.Lane, config.Uv, config.Sync, config.Locked],
-        "`[[quarantine]]`": [config.Quarantine],
-        "`[reuse]`": [config.Reuse],
-        "`[containers.NAME]`": [config.Container],
-        "`[pipelines.NAME]`": [config.Pipeline, config.PipelineStep, config.Example],
-        "`[bundles.NAME]`": [config.Bundle, config.BundleFile],
-        "`[cloud.NAME]`": [config.Cloud],
-        "`[est_times]`": [config.EstTimes],
-        "`[workflow]`": [config.Workflow],
-        "`[slurm]`": [config.Slurm],
-    }
-    tables = {
-        t for t in vars(config).values() if inspect.isclass(t) and issubclass(t, config.Table)
-    }
-    assert tables - {t for listed in headings.values() for t in listed} == {
-        config.Table,
-        config.HostRules,
-        config.SuiteGlob,
-        config.Settings,
-    }
-    for heading, (table, *inner) in headings.items():
-        text = section("config.md", f"## {heading}", "## ")
-        first_cells = " ".join(re.findall(r"(?m)^\| (.*?) \|", text))
-        shared = keys_of(config.Runnable) if config.Runnable in table.__mro__[1:] else set()
-        if config.Staged in table.__mro__[1:] or table is config.Cloud:
-            shared |= keys_of(config.Staged) - keys_of(config.Runnable)
-        assert set(re.findall(r"`(\w+)`", first_cells)) == keys_of(table) - shared, heading
-        assert {key for t in inner for key in keys_of(t)} <= set(re.findall(r"`(\w+)`", text))
-    titles = " ".join(re.findall(r"(?m)^## .*", (PROJECT / "docs/config.md").read_text()))
-    assert set(re.findall(r"`\[+(\w+)", titles)) == keys_of(config.Settings)
+def test_the_config_reference_is_current_and_has_every_table():
+    reference = runpy.run_path(str(PROJECT / "docs/config_reference.py"))
+    assert reference["page"]() == (PROJECT / "docs/config.md").read_text(), "run `nox -s docs`"
+    _, tables = msgspec.json.schema_components([config.Settings, config.Example])
+    assert set(tables) <= {table.__name__ for _, table, _ in reference["SECTIONS"]}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ _ASK_PYTHON = (
 class Diagnosis(NamedTuple):
     topic: str
     finding: str
-    #: Empty where all is well.
+    #: What to do about it. It is empty if nothing is wrong.
     remedy: str = ""
     #: Whether this repository's config depends on it.
     needed: bool = False
@@ -145,4 +145,4 @@ def _token(env: Mapping[str, str]) -> Diagnosis:
         return Diagnosis(
             "token", "none for GitHub", "For update-est-times, set GH_TOKEN or run `gh auth login`."
         )
-    return Diagnosis("token", "one for GitHub is at hand (not tried)")
+    return Diagnosis("token", "a GitHub token was found, but not tried")

@@ -72,7 +72,7 @@ def in_test_areas(config: Config, found: Scan) -> list[str]:
 
 
 def run_by_nothing(config: Config, found: Scan) -> list[str]:
-    """Those of them that no lane has either."""
+    """The unregistered test files that no lane runs either."""
     unregistered, in_lanes = in_test_areas(config, found), set[str]()
     for lane in config.settings.lanes.values() if unregistered else ():
         with suppress(InputError):  # Running the lane says which of its paths is wrong.
@@ -111,12 +111,12 @@ def _near_misses(registrations: Sequence[Registration]) -> Iterator[Finding]:
     for r in registrations:
         for name in r.extra.keys() - _ARGUMENTS:
             if close := difflib.get_close_matches(name.lower(), _ARGUMENTS, n=1, cutoff=0.8):
-                problem = f"`{name}` is no argument of a marker, so it does nothing."
+                problem = f"`{name}` is not an argument of a marker, so it does nothing."
                 yield Finding(r.file, r.line, problem, f"Did you mean `{close[0]}`?")
 
 
 def _workflows(config: Config) -> dict[str, str]:
-    """The text of each, without comments."""
+    """The text of each workflow file, without its comments."""
     paths = (
         p for p in sorted(config.root.glob(".github/workflows/*")) if p.suffix in (".yml", ".yaml")
     )
@@ -151,7 +151,10 @@ def _in_no_workflow(
 def _for_nothing(
     workflows: Mapping[str, str], config: Config, registrations: Sequence[Registration]
 ) -> Iterator[Finding]:
-    """Other sessions may be the noxfile's own, so only those in our own workflow are judged."""
+    """Finds workflow lines that run a suite with no file.
+
+    A nox session may be the user's own, so only those in the generated workflow are judged.
+    """
     suites, settings = {r.suite for r in registrations if r.suite}, config.settings
     known = set(map(task_name, (*suites, *settings.lanes, *settings.pipelines, *settings.cloud)))
     mentions = []

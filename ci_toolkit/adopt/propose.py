@@ -36,7 +36,7 @@ _MOST_REASONS = 3
 
 class Proposal(NamedTuple):
     tables: dict[str, Any]
-    #: Why each of some keys is there.
+    #: The comments that explain some of the keys.
     reasons: dict[str, list[str]]
 
 
@@ -91,7 +91,10 @@ def propose_lane(root: Path, test_files: Sequence[str]) -> Proposal:
 def savings(
     settings: Settings, registrations: Sequence[Registration], devices: Mapping[str, int]
 ) -> Iterator[Saving]:
-    """By the estimates, one file at a time against side by side. `devices` counts by backend."""
+    """Each suite's estimated time with one file at a time, and with files side by side.
+
+    `devices` is the number of devices for each backend.
+    """
     for name, members in _grouped([r for r in registrations if r.disabled is None]).items():
         suite = settings.suite(name)
         for backend in sorted({r.backend for r in members}):
@@ -169,7 +172,7 @@ def _apart(
 
 
 def _by_glob(wanted: Mapping[str, dict[str, Any]], everything: Collection[str]) -> dict[str, Any]:
-    """The number of devices is said once for all the suites whose name says it in the same way."""
+    """Gives suites such as `a-2gpu` and `b-2gpu` one glob table for their number of devices."""
     tables: dict[str, dict[str, Any]] = {}
     for name, table in sorted(
         wanted.items(), key=lambda entry: (entry[1].get("devices", 0), entry[0])

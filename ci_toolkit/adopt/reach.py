@@ -51,7 +51,10 @@ def unreached(file: str, data: bytes) -> Iterator[Finding]:
             yield Finding(file, test.lineno, problem, "Move the block to the end of the file.")
         elif not (isinstance(test, ast.ClassDef) and (test.bases or _is_base(name, definitions))):
             yield Finding(
-                file, test.lineno, f"unittest does not run {name}: it is no TestCase.", _USE_PYTEST
+                file,
+                test.lineno,
+                f"unittest does not run {name}: it is not a TestCase.",
+                _USE_PYTEST,
             )
 
 

@@ -1,4 +1,4 @@
-"""Says a long list of files in a few paths. Pure."""
+"""Shortens a long list of files to a few paths. Pure."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def covering_paths(files: Collection[str], everything: Collection[str]) -> list[
 
 
 def _in_braces(paths: Sequence[str]) -> list[str]:
-    """With the neighbours in one folder as folder/{a,b}."""
+    """Writes the paths that share a folder as folder/{a,b}."""
     groups: dict[str, list[list[str]]] = {}
     for path in paths:
         folder, slash, name = path.rstrip("/").rpartition("/")

@@ -22,7 +22,7 @@ LINK, FOLDER = stat.S_IFLNK | 0o777, stat.S_IFDIR | 0o755
 
 
 class Entry(NamedTuple):
-    #: In the archive.
+    #: Its path in the archive.
     path: str
     mode: int
     size: int
@@ -142,7 +142,7 @@ def _checked(entries: Iterable[Entry]) -> list[Entry]:
         path = posixpath.normpath(entry.path)
         if path.split("/")[0] in ("", ".", "..") or path.encode(errors="replace").decode() != path:
             raise InputError(
-                f"{entry.path!r} is no path inside an archive. Correct `to`, or rename it."
+                f"{entry.path!r} is not a valid path inside an archive. Correct `to`, or rename it."
             )
         if path in by_path and not entry.mode == by_path[path].mode == FOLDER:
             _clash(path, by_path[path], entry)

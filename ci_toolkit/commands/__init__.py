@@ -26,7 +26,7 @@ SUMMARIES = {
     "doctor": "Show what this host has and lacks, with the remedies.",
     "schema": "Print the JSON Schema of the config.",
     "workflow": "Write the GitHub workflow from the config.",
-    "clean": "Remove our containers whose run is dead.",
+    "clean": "Remove the containers that a killed run left behind.",
 }
 #: In nox and invoke, these win over a suite or lane of the same name. A newer command does not.
 NAMES_TAKEN = tuple(name for name in SUMMARIES if name != "pytest")

@@ -15,7 +15,13 @@ from ci_toolkit.model.errors import InputError, named
 
 flags: Callable[[Any], Any] = options.together(
     click.option("--test", "variant", help="The variant to pack, or all."),
-    click.option("--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Fill <<KEY>>."),
+    click.option(
+        "--set",
+        "assignments",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Give the value for <<KEY>>.",
+    ),
     click.option("--pkg-dir", metavar="DIR", help="The same as --set PKG_DIR=DIR."),
     click.option("--model-url", metavar="URL", help="The same as --set MODEL_URL=URL."),
 )

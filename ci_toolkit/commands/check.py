@@ -22,12 +22,22 @@ _MOST_SHOWN = 10
 
 @click.command("check")
 @click.option("--fix", is_flag=True, help="Register the unregistered test files in --suite.")
-@click.option("--suite", shell_complete=options.complete_suite, help="For --fix.")
 @click.option(
-    "--device", "backend", metavar="BACKEND", help="For --fix.  [default: the suite's, or cuda]"
+    "--suite",
+    shell_complete=options.complete_suite,
+    help="The suite that --fix registers files in.",
 )
 @click.option(
-    "--est-time", type=click.IntRange(0, A_YEAR), default=60, help="For --fix.  [default: 60]"
+    "--device",
+    "backend",
+    metavar="BACKEND",
+    help="The backend that --fix writes.  [default: the suite's, or cuda]",
+)
+@click.option(
+    "--est-time",
+    type=click.IntRange(0, A_YEAR),
+    default=60,
+    help="The estimate that --fix writes.  [default: 60]",
 )
 @options.as_json
 @options.dry_run

@@ -10,11 +10,11 @@ from ci_toolkit.repo.paths import STATE_FOLDER
 
 @click.command("clean")
 @click.option(
-    "--runs", is_flag=True, help="Instead, remove this checkout's old results and build folders."
+    "--runs", is_flag=True, help="Remove this checkout's old results and build folders instead."
 )
 @options.dry_run
 def command(runs: bool, dry_run: bool) -> int:
-    """Remove our containers whose run is dead. No other container is touched.
+    """Remove the containers that a killed run left behind. No other container is touched.
 
     \b
     Example:

@@ -17,10 +17,21 @@ from ci_toolkit.repo.paths import state_folder
 
 @click.command("cloud", cls=RunCommand)
 @click.argument("name")
-@click.option("--device", "devices", multiple=True, help="Such as SM8750. Several run at once.")
-@click.option("--provider", type=click.Choice(list(PROVIDERS)), help="local tries it on this host.")
-@click.option("--job-timeout", type=float, help="Seconds.  [default: 3600]")
-@click.option("--resume", metavar="JOB_ID", help="Reattach to a job, or fetch an ended one's logs.")
+@click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    help="A device to rent, such as SM8750. Repeat it to run on several at once.",
+)
+@click.option(
+    "--provider",
+    type=click.Choice(list(PROVIDERS)),
+    help="Where to run. `local` tries the bundle on this host.",
+)
+@click.option(
+    "--job-timeout", type=float, help="Seconds before the job is aborted.  [default: 3600]"
+)
+@click.option("--resume", metavar="JOB_ID", help="Wait for this job again, and fetch its logs.")
 @bundle.flags
 @options.out
 @options.dry_run

@@ -12,7 +12,7 @@ from ci_toolkit.reports.text import columns, duration
 
 @click.command("history")
 @click.argument("suite", required=False, shell_complete=options.complete_suite)
-@click.option("--top", type=click.IntRange(1), default=10, help="Rows in each list.")
+@click.option("--top", type=click.IntRange(1), default=10, help="The number of rows in each list.")
 @options.as_json
 def command(suite: str | None, top: int, as_json: bool) -> int:
     """Show the slow, flaky and slowing files and tests of this checkout, and each suite's cost.

@@ -94,7 +94,7 @@ def _config_file(root: Path, proposal: Proposal, pyproject: bool) -> tuple[str, 
         tomllib.loads(new.decode("utf-8-sig"))
     except ValueError as error:
         raise InputError(
-            f"{path} cannot take our table at its end ({error}). Drop --pyproject."
+            f"{path} cannot have [tool.ci_toolkit] added at its end ({error}). Drop --pyproject."
         ) from error
     return path.name, new
 

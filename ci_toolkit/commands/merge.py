@@ -17,7 +17,10 @@ from ci_toolkit.runner.execute import new_run_id
 @click.command("merge")
 @click.argument("dirs", nargs=-1, required=True, type=Path)
 @click.option(
-    "--store-durations", "store", is_flag=True, help="For a lane: update the file that splits it."
+    "--store-durations",
+    "store",
+    is_flag=True,
+    help="Update the durations file of this lane or pipeline.",
 )
 @options.out
 @options.dry_run
@@ -58,8 +61,15 @@ def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool
 def _store_durations(merged: Run, config: Config) -> None:
     from ci_toolkit.kinds.lanes.durations import store_durations
     from ci_toolkit.kinds.lanes.items import expected_files
+    from ci_toolkit.kinds.pipelines.durations import store_step_times
 
+    if merged.kind == "pipeline":
+        pipeline = named("pipeline", merged.name, config.settings.pipelines)
+        say(store_step_times(pipeline, config.root, merged))
+        return
     if merged.kind != "lane":
-        raise InputError(f"{merged.name} is no lane. For a suite, use update-est-times --from.")
+        raise InputError(
+            f"{merged.name} is not a lane or a pipeline. For a suite, use update-est-times --from."
+        )
     lane = named("lane", merged.name, config.settings.lanes)
     say(store_durations(lane, config.root, set(expected_files(lane, config.root)), merged, False))

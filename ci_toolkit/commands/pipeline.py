@@ -8,13 +8,15 @@ from ci_toolkit.commands.wiring import options, reuse, slurm
 from ci_toolkit.commands.wiring.history import recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
-from ci_toolkit.commands.wiring.output import warn
+from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.kinds.pipelines.durations import durations_path, read_step_times, store_step_times
 from ci_toolkit.kinds.pipelines.examples import find_examples
 from ci_toolkit.kinds.pipelines.items import cell_items, lay_out
 from ci_toolkit.kinds.pipelines.jobs import HOST_MODES, PipelineJobs
-from ci_toolkit.model.errors import named
+from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
@@ -23,9 +25,11 @@ from ci_toolkit.repo.paths import state_folder
 
 @click.command("pipeline", cls=RunCommand)
 @click.argument("name")
-@click.option("--arch", "archs", multiple=True, help="Only this arch.")
-@click.option("--mode", "modes", multiple=True, help="Only this mode.")
-@click.option("--example", "folders", multiple=True, metavar="FOLDER", help="Only this example.")
+@click.option("--arch", "archs", multiple=True, help="Run only this arch.")
+@click.option("--mode", "modes", multiple=True, help="Run only this mode.")
+@click.option(
+    "--example", "folders", multiple=True, metavar="FOLDER", help="Run only this example."
+)
 @options.keyword
 @options.part
 @options.failed
@@ -34,12 +38,15 @@ from ci_toolkit.repo.paths import state_folder
 @click.option("--npu-slots", type=click.IntRange(1, 4096), help="Use this many devices.")
 @options.allow_cpu
 @options.container
-@setting("--jobs", type=int, help="Builds and checks at once; 1 is strictly serial.")
-@setting("--cpu-run-slots", type=int, help="Runs at once that need no device.")
-@setting("--timeout", type=float, help="For device and simulator steps.  [default: 1800]")
-@setting("--cpu-run-timeout", type=float, help="[default: 300]")
-@setting("--build-timeout", type=float, help="For builds and checks.  [default: 1800]")
+@setting("--jobs", type=int, help="The most builds and checks at once. 1 runs one step at a time.")
+@setting("--cpu-run-slots", type=int, help="The most runs at once that need no device.")
+@setting("--timeout", type=float, help="Seconds for a device or simulator step.  [default: 1800]")
+@setting("--cpu-run-timeout", type=float, help="Seconds for a run in cpu mode.  [default: 300]")
+@setting("--build-timeout", type=float, help="Seconds for a build or a check.  [default: 1800]")
 @setting("--keep-artifacts/--no-keep-artifacts", help="Keep the build folders of passing cells.")
+@click.option(
+    "--store-durations", "store", is_flag=True, help="Write the step times to its `durations` file."
+)
 @options.max_fail
 @reuse.flags
 @options.lease_timeout
@@ -61,6 +68,7 @@ def command(
     dry_run: bool,
     cluster: slurm.SlurmOptions,
     reuse_audit: bool,
+    store: bool,
     **flags: Any,
 ) -> int:
     """Build, run and verify examples, with the three stages overlapping.
@@ -71,10 +79,16 @@ def command(
     """
     config, own_part = load_config(), Part.parse(part)
     pipeline = options.override(named("pipeline", name, config.settings.pipelines), flags)
+    if store:
+        durations_path(name, pipeline, config.root)
+    if store and own_part.count > 1:
+        raise InputError(
+            "the durations file decides the parts, so one part must not change it. "
+            "Run all the parts, and then `ci-toolkit merge --store-durations`."
+        )
     cells = lay_out(pipeline, find_examples(name, pipeline, config.root), archs, modes)
-    items = cell_items(
-        name, cells, Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
-    )
+    unchanged = Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
+    items = cell_items(name, cells, unchanged, read_step_times(pipeline, config.root))
     pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):
         if npu_slots:
@@ -98,4 +112,10 @@ def command(
     work = jobs.work(plan(items, request, recent_records(config.root, items), jobs.order), again)
     if not dry_run:
         state_folder(config.root)
-    return cluster.run_work(reuse.listening(work, passes), config, out, dry_run, npu_slots or 1)
+
+    def afterwards(ended: Run, folder: Path) -> None:
+        if store:
+            say(store_step_times(pipeline, config.root, ended))
+
+    work = reuse.listening(work, passes)
+    return cluster.run_work(work, config, out, dry_run, npu_slots or 1, afterwards)

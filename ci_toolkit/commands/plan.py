@@ -26,9 +26,11 @@ from ci_toolkit.services.github import MATRIX_LIMIT
 @click.argument("suite", shell_complete=options.complete_suite)
 @click.option("--parts", type=int, help="The number of parts.")
 @click.option(
-    "--target-time", metavar="20m", help="Or the fewest parts that each end in this time."
+    "--target-time", metavar="20m", help="Make the fewest parts that each end in this time."
 )
-@click.option("--devices-per-host", type=int, help="For --target-time.  [default: 1]")
+@click.option(
+    "--devices-per-host", type=int, help="Each host's devices, for --target-time.  [default: 1]"
+)
 @click.option("--github-output", is_flag=True, help="Write the matrix to $GITHUB_OUTPUT.")
 @options.suite_selection
 @options.durations_file

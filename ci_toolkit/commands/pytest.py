@@ -23,7 +23,10 @@ class _Command(RunCommand):
 
 @click.command("pytest", cls=_Command, context_settings={"ignore_unknown_options": True})
 @click.argument("passed_on", nargs=-1, type=click.UNPROCESSED, metavar="[PYTEST ARGS]")
-@click.option("--backend", help="Such as cuda, amd, tpu or cpu.  [default: what this host has]")
+@click.option(
+    "--backend",
+    help="The kind of device, such as cuda, amd, tpu or cpu.  [default: what the host has]",
+)
 @options.setting("--python", help="The interpreter that runs pytest.")
 @lanes.flags
 def command(passed_on: tuple[str, ...], **flags: Any) -> int:
@@ -54,5 +57,9 @@ def command(passed_on: tuple[str, ...], **flags: Any) -> int:
 
 
 def _default_python() -> str:
-    """Found on PATH, we may be in a tool's own environment. Called by a path, we are the user's."""
+    """The interpreter for pytest, if the user names none.
+
+    A `ci-toolkit` that was found on PATH may have an environment of its own, as under pipx. One
+    that was called by its path is taken to be in the project's environment.
+    """
     return "python3" if shutil.which("ci-toolkit") == sys.argv[0] else sys.executable

@@ -11,7 +11,9 @@ from ci_toolkit.parsers.results import load_run
 
 @click.command("report")
 @click.argument("folder", type=Path, metavar="DIR")
-@click.option("--out", type=Path, metavar="FILE", help="[default: DIR/report.html]")
+@click.option(
+    "--out", type=Path, metavar="FILE", help="The file to write.  [default: DIR/report.html]"
+)
 @options.dry_run
 def command(folder: Path, out: Path | None, dry_run: bool) -> int:
     """Write a run's report: one HTML file that works offline.

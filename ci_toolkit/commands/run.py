@@ -52,7 +52,10 @@ class _Command(RunCommand):
     shell_complete=options.complete_suite,
 )
 @click.option(
-    "--suite", "suites", multiple=True, help="A suite; with files, the one they run under."
+    "--suite",
+    "suites",
+    multiple=True,
+    help="Run this suite. With files, run them under this suite's settings.",
 )
 @click.option("--session-suite", "session_suites", multiple=True, hidden=True)
 @options.suite_selection
@@ -68,7 +71,9 @@ class _Command(RunCommand):
     metavar="N",
     help="Run each file N times, and show how often each test failed.",
 )
-@click.option("--runner-label", envvar="CI_RUNNER_LABEL", help="Matched with disabled_on_runners.")
+@click.option(
+    "--runner-label", envvar="CI_RUNNER_LABEL", help="This runner's label, for disabled_on_runners."
+)
 @options.device_ids
 @slurm.flags
 @options.out
@@ -77,16 +82,26 @@ class _Command(RunCommand):
     "--devices-per-file",
     "devices_per_file",
     type=int,
-    help="Run files side by side, each with this many.",
+    help="Run files side by side, each with this many devices.",
 )
-@setting("--jobs", type=int, help="The most files at once.")
+@setting("--jobs", type=int, help="Run at most this many files at once.")
 @options.allow_cpu
 @options.container
 @options.changed_since
 @setting("--python", help="The interpreter that runs the files.")
-@setting("--preload", multiple=True, metavar="MODULE", help="Import once, and fork each file.")
-@setting("--fast-exit/--no-fast-exit", help="Forked files skip module teardown.")
-@setting("--timeout-per-file", "timeout", type=float, help="[default: 1800, or twice the estimate]")
+@setting(
+    "--preload",
+    multiple=True,
+    metavar="MODULE",
+    help="Import this module once, and fork each file.",
+)
+@setting("--fast-exit/--no-fast-exit", help="With --preload, skip the teardown of modules at exit.")
+@setting(
+    "--timeout-per-file",
+    "timeout",
+    type=float,
+    help="Seconds for each file.  [default: 1800, or twice the estimate]",
+)
 @options.lease_timeout
 @options.unrun_and_exit_wait
 @setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
@@ -94,13 +109,17 @@ class _Command(RunCommand):
 @options.max_fail
 @reuse.flags
 @options.retry
-@setting("--retry-timeouts/--no-retry-timeouts", help="With retry, also after the time limit.")
 @setting(
-    "--summary-block/--no-summary-block",
-    help="End with the old runners' block.  [default: with --suite]",
+    "--retry-timeouts/--no-retry-timeouts", help="With retry, also retry a file that timed out."
 )
 @setting(
-    "--retry-timeout-increase", type=float, help="Added to the limit with retry.  [default: 600]"
+    "--summary-block/--no-summary-block",
+    help="End with SGLang's Test Summary block.  [default: on with --suite]",
+)
+@setting(
+    "--retry-timeout-increase",
+    type=float,
+    help="Seconds added to the time limit when retry is on.  [default: 600]",
 )
 @click.option("--auto-partition-id", type=int, help="As --part, but counting from 0.")
 @click.option(
@@ -201,7 +220,8 @@ def command(
     planned = plan(items, request, records, jobs.order)
     note = f"--failed: {len(planned.items)} file(s) did not pass last time"
     work = jobs.work(planned, [note] if request.failed and not cluster.task else [])
-    if suites and not files and flags["summary_block"] is None:  # As the old command lines do.
+    # Scrapers expect the block after the old runners' command lines.
+    if suites and not files and flags["summary_block"] is None:
         work = replace(work, summary_block=True)
     width = max((settings[item.suite].devices or 1 for item in planned.items), default=1)
     work = reuse.listening(work, passes)

@@ -1,7 +1,7 @@
 import click
-import msgspec
 
 from ci_toolkit.commands.wiring.output import print_json
+from ci_toolkit.config.descriptions import described_schema
 from ci_toolkit.model.config import Settings
 
 
@@ -14,5 +14,5 @@ def command() -> int:
       ci-toolkit schema > ci.schema.json
     """
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    print_json(dialect | msgspec.json.schema(Settings))
+    print_json(dialect | described_schema(Settings))
     return 0

@@ -32,22 +32,26 @@ from ci_toolkit.repo.writing import write_whole
     multiple=True,
     type=Path,
     metavar="PATH...",
-    help="Logs, results, JUnit files, archives or folders.",
+    help="Read times from these logs, results, JUnit files, archives or folders.",
 )
 @click.option("--local", is_flag=True, help="Use this checkout's timing history.")
 @click.option(
     "--repo", metavar="OWNER/NAME", help="Read GitHub's logs.  [default: the origin remote]"
 )
-@click.option("--workflow", help="Its name or file.  [default: PR Test]")
-@click.option("--branch", help="[default: main]")
-@click.option("--event", help="[default: schedule]")
-@click.option("--max-runs", type=int, help="Counting only runs with a usable job.  [default: 20]")
+@click.option("--workflow", help="The name or file of the workflow to read.  [default: PR Test]")
+@click.option("--branch", help="Read the runs on this branch.  [default: main]")
+@click.option("--event", help="Read the runs for this event.  [default: schedule]")
+@click.option("--max-runs", type=int, help="The most usable runs to read.  [default: 20]")
 @click.option("--window", type=int, help="How many of the newest samples count.  [default: 10]")
-@click.option("--min-samples", type=int, help="[default: 3]")
-@click.option("--min-change", type=float, metavar="PCT", help="Leave smaller drift alone.")
-@click.option("--min-change-seconds", type=float, help="Leave smaller drift alone.")
+@click.option(
+    "--min-samples", type=int, help="The fewest samples that change an estimate.  [default: 3]"
+)
+@click.option("--min-change", type=float, metavar="PCT", help="Ignore a change of fewer percent.")
+@click.option("--min-change-seconds", type=float, help="Ignore a change of fewer seconds.")
 @click.option("--parts", type=int, help="The part count for which the gain is shown.  [default: 2]")
-@click.option("--check", is_flag=True, help="Change nothing, and exit 1 on drift.")
+@click.option(
+    "--check", is_flag=True, help="Change nothing, and exit 1 if an estimate would change."
+)
 @click.option("--markdown", type=Path, metavar="FILE", help="Write a pull request's body.")
 @options.dry_run
 def command(

@@ -20,9 +20,9 @@ from ci_toolkit.services.workflows.tests import tests_workflow
 
 @click.command("workflow")
 @click.option(
-    "--est-times", "weekly", is_flag=True, help="The weekly job that proposes new estimates."
+    "--est-times", "weekly", is_flag=True, help="Write the weekly workflow that updates estimates."
 )
-@click.option("--check", is_flag=True, help="Exit 1 if the committed file has drifted.")
+@click.option("--check", is_flag=True, help="Exit 1 if the file does not match the config.")
 @options.dry_run
 def command(weekly: bool, check: bool, dry_run: bool) -> int:
     """Write the GitHub workflow from the config.
@@ -50,7 +50,9 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
         click.echo(text, nl=False)
     elif present != text:
         if present and not present.startswith(HEADER):
-            raise InputError(f"{file} was not written by us. Move it, or set [workflow] file.")
+            raise InputError(
+                f"{file} was not written by ci-toolkit. Move it, or set [workflow] file."
+            )
         write_whole(path, text.encode())
         say(f"wrote {file}")
     if not (settings.workflow.install or settings.workflow.before or check):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-#: A `dockerfile` that starts so is one that ships with the toolkit.
+#: A `dockerfile` with this prefix is one that ships with the toolkit.
 SHIPPED = "toolkit:"
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -47,7 +47,7 @@ class ToolFailure(Exception):
 
 class Size(NamedTuple):
     model: str
-    #: 0 if it does not tell.
+    #: It is 0 if the device does not report it.
     memory_mb: float
     measurable: bool
 
@@ -74,7 +74,7 @@ def _nvidia_devices(listing: str) -> list[Device]:
 
 
 def nvidia_memory() -> dict[str, float]:
-    """NaN for a device that does not tell."""
+    """The megabytes in use on each GPU. It is NaN for one that does not report them."""
     rows = _nvidia_rows("--query-gpu=uuid,memory.used")
     return {uuid: float(used) if used.isdigit() else math.nan for uuid, used in rows}
 
@@ -102,7 +102,8 @@ def _nvidia_rows(query: str) -> list[tuple[str, str]]:
     try:
         text = _output(MEMORY_LIMIT, "nvidia-smi", query, "--format=csv,noheader,nounits")
     except ToolFailure as failure:
-        if not _NVIDIA_ROW.search(text := failure.output):  # With a GPU lost, it tells of the rest.
+        # With a GPU lost, the tool fails and still lists the others.
+        if not _NVIDIA_ROW.search(text := failure.output):
             raise
     return _NVIDIA_ROW.findall(text)
 
@@ -170,7 +171,7 @@ def tpu(root: Path = Path("/")) -> list[Device]:
 
 
 def tpu_nodes(root: Path = Path("/")) -> list[str]:
-    """Those of a host up to v4. Later ones are under /dev/vfio."""
+    """The device nodes of a TPU host up to v4. Later hosts have theirs under /dev/vfio."""
     return [f"/dev/accel{number}" for number in _numbered(root / "dev", "accel")]
 
 
@@ -256,7 +257,7 @@ def _output(limit: float, *command: str) -> str:
 
 
 def _kill(tool: "subprocess.Popen[bytes]") -> None:
-    """It is not waited for, since a process that is stuck in a driver outlasts SIGKILL."""
+    """Kills a tool without waiting, since a process that is stuck in a driver outlasts SIGKILL."""
     if tool.returncode is None:
         with suppress(OSError):
             os.killpg(tool.pid, 9)

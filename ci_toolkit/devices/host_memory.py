@@ -7,7 +7,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def available_mb() -> float:
-    """In a container, its limit counts too."""
+    """The host's available memory, or what a container's limit leaves if that is less."""
     import psutil
 
     available: float = psutil.virtual_memory().available

@@ -43,7 +43,8 @@ def _amd(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, s
 
 
 def _ascend(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:
-    return {variable: ",".join(sorted(ids, key=int))}  # Out of order, none is found.
+    # Ascend finds no device unless the ids are ascending.
+    return {variable: ",".join(sorted(ids, key=int))}
 
 
 def _intel(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, str]:

@@ -36,7 +36,7 @@ class TestKey(NamedTuple):
 
 
 def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> None:
-    """Only flaky and quarantined tests have their runs recorded, since a lane may have 50,000."""
+    """Records the runs of flaky and quarantined tests only, since a lane may have 50,000 tests."""
     worth_noting = [r for r in results if (r.parent and r.file) or any(map(_is_watched, r.cases))]
     for table in _TABLES if worth_noting else ():
         database.execute(table)
@@ -58,7 +58,7 @@ def unsettled(database: sqlite3.Connection, suite: str) -> set[str]:
 
 
 def outcomes(database: sqlite3.Connection) -> dict[TestKey, list[str]]:
-    """Newest first."""
+    """Each recorded test's outcomes, newest first."""
     found: dict[TestKey, list[str]] = {}
     query = "SELECT suite, test, outcome FROM test_runs_1 ORDER BY run_id DESC"
     for suite, test, outcome in database.execute(query) if _exists(database) else ():

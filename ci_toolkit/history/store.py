@@ -137,7 +137,7 @@ class History:
             return msgspec.convert([*row[4:9], msgspec.json.decode(row[9])], Record)
         except (msgspec.DecodeError, TypeError) as error:
             self._warn(f"{self._path}: a damaged record of {row[0]} is not used ({error}).")
-            # Nothing is known about that run, so it is no pass.
+            # Nothing is known about that run, so it must not count as a pass.
             return Record(str(row[4]), "", Status.PENDING, 0, 0, [])
 
     def _use(self, action: Callable[[sqlite3.Connection], T], again: bool = False) -> T | None:

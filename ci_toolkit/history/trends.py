@@ -85,7 +85,7 @@ def flaky_tests(outcomes: Mapping[TestKey, list[str]]) -> list[TestTrend]:
 
 
 def recovered_tests(outcomes: Mapping[TestKey, list[str]]) -> list[TestTrend]:
-    """Those that have kept passing in quarantine."""
+    """The quarantined tests that have kept passing."""
     streaks = {key: len(list(takewhile("passed".__eq__, own))) for key, own in outcomes.items()}
     found = (TestTrend(key.test, key.suite, n) for key, n in streaks.items() if n >= _RECENT)
     return sorted(found, key=lambda trend: (-trend.times, trend.test))

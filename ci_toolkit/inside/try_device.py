@@ -45,7 +45,7 @@ def main(backend: str) -> None:
         if importlib.util.find_spec(name):
             try:
                 seen[name] = look(backend)
-            except Exception as error:  # Whatever it is, it is the finding.
+            except Exception as error:  # Any error here is what the user wants to see.
                 seen[name] = f"{type(error).__name__}: {error}"
     print(f"\nci-toolkit sees {json.dumps(seen)}")
 

@@ -1,4 +1,4 @@
-"""Adds parts up, and names each way in which they fail to. Pure."""
+"""Combines the parts into one run, and names what is missing, doubled or mismatched. Pure."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

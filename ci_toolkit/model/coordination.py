@@ -51,7 +51,7 @@ class Coordinator(Protocol):
         """Whether the run must go on although no job is left."""
 
     def hear(self, event: Event) -> None:
-        """Gets the engine's events in place of the listeners, and tells those what it likes."""
+        """Gets the engine's events in place of the listeners, and decides which to pass on."""
 
     def finish(self) -> list[Result]:
         """The run's results, which need not be those of the jobs."""

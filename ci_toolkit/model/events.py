@@ -1,4 +1,4 @@
-"""What the engine tells its listeners. They only listen."""
+"""The events that the engine sends to its listeners."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol

@@ -38,6 +38,8 @@ class Item(Struct, frozen=True, kw_only=True):
     backend: str = ""
     #: An estimate for each step. The history corrects these, so they decide only the order.
     step_times: tuple[float, ...] = ()
+    #: Whether `step_times` were measured, and are not just an estimate split evenly.
+    measured: bool = False
     #: The items that it waits for. They are selected with it, and stay in its part.
     after: tuple[str, ...] = ()
     skip: Reason | None = None

@@ -27,10 +27,10 @@ class Device(Struct, frozen=True):
     key: str
     #: What a run calls its lease if it has no vendor tool to tell it the key.
     alias: str = ""
-    #: These three are looked up only for packing.
+    #: The model and the memory are looked up only for packing.
     model: str = ""
     memory_mb: float = 0
-    #: It tells how much of its memory is in use.
+    #: Whether it reports how much of its memory is in use.
     measurable: bool = False
 
 
@@ -192,6 +192,10 @@ class Hooks:
     def variables(self, step: Step, own: Mapping[str, str]) -> dict[str, str]:
         """More variables for a step, given those that name its devices or come from `step.env`."""
         return {}
+
+    def can_wait(self, steps_left: Sequence[Step]) -> bool:
+        """Whether the next step should let the steps of all other jobs go first."""
+        return False
 
     def first_line(self, step: Step) -> str | None:
         """A line for the log, before a step's output."""

@@ -17,7 +17,7 @@ class Figure(Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_mb: float | None
     #: When it was measured, in ISO 8601.
     at: str
-    #: Of the file's content.
+    #: A digest of the file's content.
     digest: str
     #: The device's size.
     device_mb: float = 0
@@ -34,7 +34,7 @@ class Packing(Struct, frozen=True, kw_only=True):
     #: The most steps on one device, this one among them.
     sharers: int
     declared_mb: float | None = None
-    #: By the device's model.
+    #: The measured figures, by the device's model.
     figures: dict[str, Figure] = {}
     digest: str = ""
 

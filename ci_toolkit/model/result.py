@@ -41,12 +41,12 @@ class Status(StrEnum):
 
     @property
     def at_fault(self) -> bool:
-        """Red by its own doing, rather than because the run ended."""
+        """Whether the job itself went wrong, and was not just cancelled."""
         return self in (Status.FAILED, Status.TIMEOUT, Status.EMPTY, Status.ERROR)
 
     @property
     def outcome(self) -> Outcome:
-        """The nearest that a single test can have."""
+        """The nearest status that a single test can have."""
         if self.green:
             return "passed" if self.succeeded else "skipped"
         return "failed" if self.at_fault and self is not Status.ERROR else "error"

@@ -101,7 +101,7 @@ def _files_in(top: Path) -> list[Path]:
 
 
 def _without_copies(names: list[str], opener: Callable[[str], IO[bytes]]) -> list[str]:
-    """Beside our results.json, the JUnit file and the logs only say the same again."""
+    """Leaves out the JUnit file and the logs beside a results.json, since they repeat it."""
     copies = []
     for name in names:
         if os.path.basename(name) == "results.json":

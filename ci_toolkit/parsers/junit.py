@@ -44,7 +44,8 @@ def read_junit(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
     except expat.ExpatError as error:
         raise InputError(
             f"{name}:{error.lineno}: the XML is cut short or damaged "
-            f"({expat.ErrorString(error.code)}), so failures may be missing. Produce it again."
+            f"({expat.ErrorString(error.code)}), so failures may be missing. "
+            "Run the tests again to get a whole report."
         ) from error
     yield from reader.records
 

@@ -1,4 +1,4 @@
-"""Follows pytest's console output. Its closing line has the last word on the counts."""
+"""Parses pytest's console output. The counts come from its closing line."""
 
 import re
 from collections import Counter

@@ -68,7 +68,7 @@ def _decode(name: str, blocks: Iterable[bytes], kind: type[R]) -> R:
     try:
         header = msgspec.json.decode(data, type=_Header)
         if not isinstance(header.format, int) or not header.results:
-            raise ForeignFile(f"{name} is JSON, but not a results.json of ours. Name a report.")
+            raise ForeignFile(f"{name} is JSON, but not ci-toolkit's results.json. Name a report.")
         if header.format > RESULTS_FORMAT:
             raise InputError(f"{name} has format {header.format}. Upgrade ci-toolkit to read it.")
         return run_with_causes(msgspec.json.decode(data, type=kind))

@@ -1,4 +1,4 @@
-"""Follows unittest's console output. Its closing lines have the last word on the counts."""
+"""Parses unittest's console output. The counts come from its closing lines."""
 
 import re
 from collections.abc import Iterator

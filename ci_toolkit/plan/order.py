@@ -32,13 +32,13 @@ def with_measured_times(items: Sequence[Item], records: Records) -> list[Item]:
             if record.status.succeeded and len(record.steps) == len(item.step_times)
         ]
         medians = map(statistics.median, zip(*passes[:_RECENT_PASSES], strict=True))
-        return replace(item, step_times=tuple(medians)) if passes else item
+        return replace(item, step_times=tuple(medians), measured=True) if passes else item
 
     return [measured(item) for item in items]
 
 
 def with_urgency(items: Sequence[Item], records: Records, edited: Collection[str]) -> list[Item]:
-    """Only test files are moved, since a pipeline's order keeps its devices fed."""
+    """Marks the test files that are likely to fail. A pipeline's cells keep their order."""
 
     def urgency(item: Item) -> Urgency:
         if item.id.partition("@")[0].partition("#")[0] != item.path:

@@ -40,7 +40,7 @@ class Changes:
 
     @cached_property
     def _files(self) -> list[str] | None:
-        """Committed or not, and a renamed file under both of its names."""
+        """The changed files, committed or not. A renamed file is listed under both of its names."""
         base = git(self._root, "merge-base", "--end-of-options", self._since or "", "HEAD")
         tracked = git(self._root, "diff", *_NAMES_ONLY, base.strip(), "--") if base else None
         untracked = git(self._root, "ls-files", "-z", "-o", "--exclude-standard")

@@ -27,8 +27,8 @@ def read_durations(path: Path, suite: str | None = None) -> dict[str, float]:
         if isinstance(content, dict) and isinstance(content.get("est"), dict):
             if suite is None:
                 raise InputError(
-                    f"{path} is a partition model, which only a suite can read and which we "
-                    "never write. Name another file."
+                    f"{path} is a partition model, which only a suite can read and which is "
+                    "never written. Name another file."
                 )
             content = content["est"].get(suite, {})
         if isinstance(content, dict) and "format" in content:
@@ -46,7 +46,7 @@ def read_durations(path: Path, suite: str | None = None) -> dict[str, float]:
 
 
 def read_figures(path: Path) -> dict[str, list[Figure]]:
-    """By file. What is wrong with a file is said where its seconds are read."""
+    """The memory figures by file. Errors are ignored here, since `read_durations` reports them."""
     try:
         return msgspec.json.decode(read_text(path), type=_Ours).memory if path.exists() else {}
     except (msgspec.DecodeError, InputError):

@@ -1,4 +1,4 @@
-"""Asks git, and copes where there is none."""
+"""Runs git commands. A missing git is not an error."""
 
 import os
 import subprocess

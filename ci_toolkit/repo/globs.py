@@ -9,7 +9,7 @@ from pathlib import Path
 from ci_toolkit.model.errors import InputError
 
 _PLAIN = re.compile(r"[^*?[{(\\/]+(?:/[^*?[{(\\/]+)*")
-#: Once braces are expanded.
+#: The most patterns, once braces are expanded.
 _MOST_PATTERNS = 20_000
 
 

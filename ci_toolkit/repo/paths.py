@@ -34,7 +34,8 @@ def slug(name: str) -> str:
 
 
 def interpreter(name: str, root: Path, env: Mapping[str, str], after_setup: bool = False) -> str:
-    """Links are not followed, since a virtual environment is known by its path.
+    """The path of the user's Python. Links are kept, since a virtual environment needs its own
+    path.
 
     Set-up may change PATH, so `after_setup` leaves a bare name to be looked up later.
     """

@@ -105,7 +105,7 @@ def _memory_chart(use: DeviceUse, wall: float) -> MemoryChart:
 
 
 def _joined(bars: list[Bar], last: Bar | None) -> list[Bar]:
-    """With each unbroken row of plain passes as one bar."""
+    """Joins each unbroken row of plain passes into one bar."""
 
     def plain(bar: Bar) -> bool:
         return bar.step.status is Status.PASSED and bar.step.attempt == 1 and bar is not last

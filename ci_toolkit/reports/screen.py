@@ -38,7 +38,7 @@ class Screen:
             self._own_line(text)
 
     def command(self, name: str, message: str = "", **properties: object) -> None:
-        """A workflow command. Elsewhere, nothing."""
+        """Writes a workflow command under GitHub Actions, and nothing elsewhere."""
         if self.github:
             listed = ",".join(f"{key}={_escape(str(v), ':,')}" for key, v in properties.items())
             self._own_line(f"::{name}{' ' if listed else ''}{listed}::{_escape(message)}")
@@ -72,7 +72,7 @@ class Screen:
             self.stream.write(data)
             self.stream.flush()
         except self._reader_left:
-            self._gone = True  # The run and its files matter more.
+            self._gone = True  # A broken console must not stop the run.
 
     def _own_line(self, text: str) -> None:
         self.raw(f"{chr(10) if self._mid_line else ''}{text}\n".encode(errors="replace"))

@@ -30,12 +30,12 @@ _LONGEST_NAME = 300
 
 class _Section(NamedTuple):
     name: str
-    #: Lower is more useful.
+    #: Sections with a lower rank are kept first.
     rank: int
     size: int
     items: Iterator[str]
     columns: tuple[str, ...] = ()
-    #: Of the room that is left when its turn comes.
+    #: Its share of the room that is left when its turn comes.
     share: float = 1.0
 
 

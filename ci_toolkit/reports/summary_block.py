@@ -28,7 +28,7 @@ def summary_block(run: Run, root: Path) -> list[str]:
 
 
 def _why(result: Result) -> str:
-    """Not the reason, since scrapers take every name that ends in .py here for a failed file."""
+    """A short cause. The full reason may name a .py file, which scrapers would count as failed."""
     if result.status is Status.TIMEOUT:
         return f"timeout after {result.duration_s:.0f}s"
     return f"exit code {result.exit_code}" if result.exit_code else str(result.status)

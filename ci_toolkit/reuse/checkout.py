@@ -92,7 +92,7 @@ class Tree:
 
 
 class Checkout:
-    """It is git's whole work tree, even where the config's root is a folder in that."""
+    """git's whole work tree, even where the config's root is a folder inside it."""
 
     def __init__(self, root: Path, left_out: Collection[Path]) -> None:
         if not (top := git(root, "rev-parse", "--show-toplevel")):

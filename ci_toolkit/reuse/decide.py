@@ -21,7 +21,7 @@ class Decider:
     def decide(
         self, job: str, file: str, environment: Callable[[], Environment], by_trace: bool
     ) -> Decision:
-        """The reason that is given is that of the newest pass."""
+        """Decides for one job. If no pass holds, the reason is the one for the newest pass."""
         harms: list[Harm] = []
         try:
             for found in self._store.passes(job):

@@ -84,7 +84,7 @@ class _Change:
 
     @cached_property
     def names(self) -> list[str]:
-        """With a space on each side. A new file may be found by any of its names."""
+        """The names by which a new file could be imported, each with a space on both sides."""
         if not self.is_edit:
             entries = self.entries[0 if self.is_python else 1 :]
             return [f" {name} " for entry in entries for name in module_names(entry)]

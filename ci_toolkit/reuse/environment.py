@@ -45,8 +45,8 @@ _IRRELEVANT = """
 """.split()  # noqa: SIM905
 
 
-class Surroundings(NamedTuple):
-    """How a group of jobs is run."""
+class JobSettings(NamedTuple):
+    """The settings with which a group of jobs runs."""
 
     #: The tables of the config that apply, with flags in place of their keys, and the arguments.
     settings: Sequence[Any]
@@ -68,7 +68,7 @@ class Environment(NamedTuple):
     watched: Sequence[str] = ()
 
 
-def describe(given: Surroundings, checkout: Checkout, ignored: Sequence[str]) -> Environment:
+def describe(given: JobSettings, checkout: Checkout, ignored: Sequence[str]) -> Environment:
     env = {**os.environ, **given.env}
     variables = _variables(env, given, ignored)
     tables = [
@@ -109,7 +109,7 @@ def difference(digests: Mapping[str, str], variables: Sequence[str], now: Enviro
 
 
 def _variables(
-    env: Mapping[str, str], given: Surroundings, ignored: Sequence[str]
+    env: Mapping[str, str], given: JobSettings, ignored: Sequence[str]
 ) -> dict[str, str]:
     """A short secret could be guessed from any digest, so only its presence counts."""
     is_ignored = re.compile("|".join(map(translate, (*USUALLY_IGNORED, *ignored)))).match
@@ -144,7 +144,7 @@ def _system(env: Mapping[str, str]) -> object:
     return platform.system(), platform.machine(), release, sizes
 
 
-def _uvs_python(given: Surroundings, env: Mapping[str, str]) -> str:
+def _uvs_python(given: JobSettings, env: Mapping[str, str]) -> str:
     command = ["uv", "python", "find", "--offline"]
     try:
         found = subprocess.run(command, cwd=given.cwd, env=env, capture_output=True, check=True)

@@ -15,7 +15,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 class Outline(Struct, frozen=True):
     """Comments, layout and the estimates in markers count for nothing but `text`."""
 
-    #: Of the whole file, less the estimates.
+    #: A digest of the whole file, without the estimates.
     text: str
     #: Empty if the file cannot be parsed.
     at_import: str = ""

@@ -17,7 +17,7 @@ from ci_toolkit.repo.paths import STATE_FOLDER, slug, state_folder
 from ci_toolkit.reuse.checkout import Checkout, Unknown
 from ci_toolkit.reuse.decide import Decider
 from ci_toolkit.reuse.differences import Rules
-from ci_toolkit.reuse.environment import Environment, Surroundings, describe
+from ci_toolkit.reuse.environment import Environment, JobSettings, describe
 from ci_toolkit.reuse.recorder import Passed, Recorder, is_clean
 from ci_toolkit.reuse.store import Store, folder_for
 
@@ -30,8 +30,8 @@ class Policy(NamedTuple):
     mode: ReuseMode
     #: Its passes are traced, even where this run reuses only exact ones.
     traces: bool
-    #: Given a backend.
-    surroundings: Callable[[str], Surroundings]
+    #: Gives the jobs' settings for a backend.
+    job_settings: Callable[[str], JobSettings]
     #: The shell lines that run before or after each job, each with its folder.
     lines: tuple[tuple[str, str], ...] = ()
 
@@ -100,13 +100,13 @@ class Session:
                 with suppress(OSError):  # The passes then have no trace, and say so.
                     self._traces.mkdir(0o700, parents=True)
                 self._recorder = Recorder(self._checkout, self._store, run)
-            case events.StepStarted(job) if job.backend:  # Set-up has none.
+            case events.StepStarted(job) if job.backend:  # A set-up job has no pass.
                 self._began.setdefault(job.id, time.time_ns())
             case events.JobEnded(result) if result.backend and result.suite in self._policies:
                 self._ended(result)
 
     def finish(self, run: Run, interrupted: bool) -> list[events.Notice]:
-        """What is left to say."""
+        """The notices for the end of the run."""
         if not self._recorder:
             return []
         # The last worker of a spread lane may find more tests in any file, so it must have run.
@@ -173,7 +173,7 @@ class Session:
     def _describe(self, suite: str, backend: str) -> Environment | Unknown:
         assert self._checkout
         try:
-            given = self._policies[suite].surroundings(backend)
+            given = self._policies[suite].job_settings(backend)
             return describe(given, self._checkout, self._config.settings.reuse.ignore_env)
         except Unknown as why:
             return why

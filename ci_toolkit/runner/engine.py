@@ -41,7 +41,7 @@ from ci_toolkit.stop import signal_name
 _TICK = 0.2
 #: How often leases that other runs hold are tried again.
 _POLL = 0.05
-_TO_THE_FRONT = 10**9
+_TO_THE_FRONT, _TO_THE_BACK = 10**9, 10**8
 #: How often a memory reading that a step waits for is looked for.
 _READING_POLL = 0.003
 #: A cancelled workflow gives 7 s in all. A step that has not ended by now is left to its keeper.
@@ -88,7 +88,7 @@ class Engine:
         return time.monotonic() - self._began
 
     def interrupt(self, number: int) -> None:
-        """For a signal handler: the keepers act at once, even if this loop is held up."""
+        """Stops the run from a signal handler. The keepers act even if this loop is busy."""
         self.signal = number
         self.halted = Reason(Cause.SIGNAL, f"stopped by {signal_name(number)}")
         self._supervisor.stop_steps()
@@ -193,7 +193,9 @@ class Engine:
                     self._emit(Notice(f"no warm start, so files run cold: {why}", warning=True))
 
     def _submit(self, progress: JobProgress, position: int) -> None:
-        ready = Ready(progress.rank, progress.job, position)
+        job = progress.job
+        can_wait = job.hooks and job.hooks.can_wait(job.steps[position:])
+        ready = Ready(progress.rank + (_TO_THE_BACK if can_wait else 0), job, position)
         if self._scheduler.fits(ready.step):
             progress.ready_at = self.now()
             self._scheduler.submit(ready)
@@ -206,7 +208,7 @@ class Engine:
     def _dispatch(self) -> None:
         while self._delayed and self._delayed[0][0] <= self.now():
             *_, id, number = heapq.heappop(self._delayed)
-            if progress := self._open.get(id):  # Otherwise it was withdrawn.
+            if progress := self._open.get(id):  # It is gone if it was withdrawn.
                 progress.begin_attempt(number)
                 self._submit(progress, 0)
         try:
@@ -219,7 +221,7 @@ class Engine:
         self._dispatch_at = min(next_due, self.now() + pause)
 
     def _restore_leases(self) -> None:
-        """Cleaners of /tmp delete files, and a lock on a deleted file keeps nobody out."""
+        """Takes again the leases whose files were deleted, since such a lock keeps nobody out."""
         held = {id: {*a.descriptors, *a.job_descriptors} for id, (_, a) in self._running.items()}
         try:
             restored = set(self._admission.restore(one for own in held.values() for one in own))

@@ -28,7 +28,7 @@ class Execution(Struct, frozen=True):
 
 
 def new_run_id() -> str:
-    """Unique, and in the order of time."""
+    """A unique id. Ids sort by time."""
     return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}Z-{os.urandom(3).hex()}"
 
 
@@ -115,7 +115,7 @@ def execute(
 
 
 def flag_if_all_skipped(run: Run, rule: IfAllSkipped) -> Run:
-    """A host that has lost its devices, or a missing package, can make every test skip itself."""
+    """Warns or fails if every file skipped itself, as after the loss of a device or a package."""
     causes = {result.cause for result in run.results if result.attempts} - {Cause.DESELECTED}
     reused = any(result.status is Status.REUSED for result in run.results)
     if reused or causes != {Cause.SKIPPED_ITSELF} or not run.passed or rule == "pass":
@@ -159,7 +159,9 @@ def _check_dependencies(jobs: Sequence[Job]) -> None:
     """A job that waits for an unknown one, or in a circle, would wait for ever."""
     awaited = {job.id: job.after for job in jobs if job.after}
     if unknown := {id for ids in awaited.values() for id in ids} - {job.id for job in jobs}:
-        raise InputError(f"a job waits for {min(unknown)!r}, which is no job. Correct `after`.")
+        raise InputError(
+            f"a job waits for {min(unknown)!r}, which does not exist. Correct `after`."
+        )
     try:
         TopologicalSorter(awaited).prepare()
     except CycleError as error:

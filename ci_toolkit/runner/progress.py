@@ -1,4 +1,4 @@
-"""One job's way through its steps and attempts, and the Result that it adds up to."""
+"""Tracks a job's steps and attempts, and makes its Result from them."""
 
 from collections.abc import Collection
 
@@ -21,7 +21,7 @@ class JobProgress(Struct):
     steps: list[StepResult] = []
     notes: list[str] = []
     artifacts: list[str] = []
-    #: Of the last step that ran tests.
+    #: The report of the last step that ran tests.
     report: ProbeReport = field(default_factory=ProbeReport)
     memory: Figure | None = None
     #: The attempts that went wrong while they shared a device, and so say nothing.

@@ -58,7 +58,7 @@ class _Lease(NamedTuple):
 class _Reservation(NamedTuple):
     keys: Collection[str]
     at: float
-    #: That of the step that waits.
+    #: The packing of the step that waits.
     packing: Packing | None = None
 
 
@@ -232,7 +232,9 @@ class Scheduler:
     def _with_room(
         self, pool: Pool, packing: Packing, refused: Collection[LeaseRequest]
     ) -> list[Device]:
-        """The emptiest come first, since sharers slow each other down."""
+        """The devices that have room, emptiest first, since steps on one device slow each other
+        down.
+        """
         free = [
             device
             for device in self._usable[pool.name]
@@ -242,7 +244,7 @@ class Scheduler:
         return sorted(free, key=lambda device: len(self._leases.get(device.key, ())))
 
     def _has_room(self, packing: Packing, device: Device, leases: Sequence[_Lease]) -> bool:
-        """Beside `leases`, which are those on the device now or some of them."""
+        """Whether a step fits beside `leases`, which are all or some of those on the device now."""
         others = [lease.packing for lease in leases if lease.packing]
         if len(others) < len(leases):
             return False
@@ -280,7 +282,10 @@ class Scheduler:
     def _reserve(
         self, pool: Pool, step: Step, now: float, refused: Collection[LeaseRequest]
     ) -> _Reservation | None:
-        """Nothing is reserved where another run is in the way: its end cannot be foreseen."""
+        """Reserves the devices that will be free soonest.
+
+        Devices that another run holds are left out, since it is not known when that run ends.
+        """
         free_at = {}
         for device in self._usable[pool.name]:
             request = LeaseRequest(device.key, step.seats)

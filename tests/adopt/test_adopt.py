@@ -226,6 +226,7 @@ def test_the_shell_completes_commands_flags_and_suites(tree):
 
 def test_the_schema_comes_from_the_configs_types(repo):
     suite = json.loads(repo.cli("schema"))["$defs"]["Suite"]
+    assert suite["properties"]["cwd"]["description"] == "The folder in which the files run."
     assert (
         suite["additionalProperties"] is False
         and suite["properties"]["max_attempts"]["default"] == 2

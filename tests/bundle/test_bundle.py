@@ -137,7 +137,7 @@ def test_files_past_the_limit_of_plain_zip(repo, monkeypatch):
         ("{from = '<<PKG_DIR>>'}", "--pkg-dir"),
         ("{from = 'pkg/t.py', to = 'x'}, {content = '', to = './x'}", "would both be at x"),
         ("{from = 'pkg/t.py', to = 'x'}, {content = '', to = 'x/y'}", "would both be at x"),
-        ("{from = 'pkg/t.py', to = '../x'}", "no path inside"),
+        ("{from = 'pkg/t.py', to = '../x'}", "not a valid path inside"),
         ("{from = 'pkg'}", "leaves its source folder"),
         ("{from = 'loop', follow_links = true}", "in a circle"),
         ("{to = 'x'}", "ci.toml:2"),

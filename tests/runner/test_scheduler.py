@@ -122,7 +122,7 @@ def test_a_job_waits_for_others_and_a_group_keeps_to_its_limit():
 
 @pytest.mark.parametrize(
     ("after", "words"),
-    [("nobody", "'nobody', which is no job"), ("a", "a waits for b waits for a")],
+    [("nobody", "'nobody', which does not exist"), ("a", "a waits for b waits for a")],
 )
 def test_a_wait_that_could_never_end_is_refused(tmp_path, after, words):
     jobs = (job("a", 1, after=("b",)), job("b", 1, after=(after,)))

@@ -36,7 +36,7 @@ _RECENT_RUNS = 10
 
 
 class LaneFlags(NamedTuple):
-    """The shared flags that are no config keys."""
+    """The flags of `lane` and `pytest` that do not stand for a config key."""
 
     part: str | None
     device_ids: str | None
@@ -56,14 +56,18 @@ class LaneFlags(NamedTuple):
 
 
 def flags(function: F) -> F:
-    store = "Update the file that --part splits by."
+    store = "Write the measured times to the durations file, which balances the parts."
     shared: Callable[[F], F] = options.together(
         options.part,
         options.device_ids,
-        options.setting("--devices-per-worker", type=int, help="For a spread lane.  [default: 1]"),
-        options.setting("--jobs", type=int, help="The most workers of a spread lane."),
         options.setting(
-            "--test-timeout", type=float, help="Seconds for each test of a spread lane."
+            "--devices-per-worker",
+            type=int,
+            help="The devices for each pytest worker.  [default: 1]",
+        ),
+        options.setting("--jobs", type=int, help="Start at most this many pytest workers."),
+        options.setting(
+            "--test-timeout", type=float, help="The time limit for each test, in seconds."
         ),
         options.retry,
         reuse.flags,
@@ -172,7 +176,7 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
 
 
 def _interactive(run: LaneRun, own: LaneFlags) -> LaneRun:
-    """One process, and no clock that runs while a person thinks."""
+    """Changes the lane for a debugger: one process, and no time limits."""
     if run.lane.container or own.cluster.submitting:
         raise InputError(
             "a test in a container or under Slurm cannot have this terminal. Run it on this host, "

@@ -95,17 +95,17 @@ def part(function: F) -> F:
 
 
 def keyword(function: F) -> F:
-    text = "Only those whose name holds this text or glob."
+    text = "Select only the names that contain this text or match this glob."
     return click.option("-k", "--keyword", metavar="PATTERN", help=text)(function)
 
 
 def failed(function: F) -> F:
-    text = "Only those that did not pass last time here."
+    text = "Run only what did not pass last time in this checkout."
     return click.option("--failed", is_flag=True, help=text)(function)
 
 
 def failed_from(function: F) -> F:
-    text = "As --failed, but by the results in this folder."
+    text = "Run only what did not pass in this results folder."
     return click.option("--failed-from", type=Path, metavar="DIR", help=text)(function)
 
 
@@ -119,18 +119,18 @@ def opens_a_debugger(arguments: Iterable[str]) -> bool:
 
 
 def durations_file(function: F) -> F:
-    text = "Measured times, in place of the estimates in the files."
+    text = "Use the measured times in this file instead of the estimates."
     names = ("--durations-file", "--partition-model-file", "durations_file")
     return click.option(*names, type=Path, metavar="FILE", help=text)(function)
 
 
 def with_durations_file(config: Config, path: Path | None, suites: Iterable[str | None]) -> Config:
-    """Such a file is often downloaded, and that may fail without stopping the tests."""
+    """Applies --durations-file. The file is often downloaded, so a bad one is only a warning."""
     if not path:
         return config
     try:
         if not path.is_file():
-            raise InputError(f"{path} is no file.")
+            raise InputError(f"{path} is not a file.")
         for suite in suites:
             read_durations(path, suite)
     except InputError as error:
@@ -140,7 +140,7 @@ def with_durations_file(config: Config, path: Path | None, suites: Iterable[str 
 
 
 def labels_asked_for(typed: str | None, config: Config) -> Labels | None:
-    """By --labels, or else by the pull request that the workflow runs for."""
+    """The labels from --labels, or else from the pull request that the workflow runs for."""
     prefix = config.settings.workflow.label_prefix
     if typed is not None:
         names = re.findall(r"[^,\s]+", typed)
@@ -160,8 +160,10 @@ def retry(function: F) -> F:
         setting(
             "--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors."
         ),
-        setting("--max-attempts", type=int, help="With retry.  [default: 2]"),
-        setting("--retry-wait-seconds", type=float, help="With retry.  [default: 60]"),
+        setting("--max-attempts", type=int, help="The most attempts, with retry.  [default: 2]"),
+        setting(
+            "--retry-wait-seconds", type=float, help="The pause before a retry.  [default: 60]"
+        ),
     )
     return flags(function)
 
@@ -172,7 +174,7 @@ def out(function: F) -> F:
 
 
 def changed_since(function: F) -> F:
-    text = "Skip it if nothing under its `paths` has changed since the merge base with REF."
+    text = "Skip the run if no file in its `paths` has changed since the merge base with REF."
     return click.option("--changed-since", metavar="REF", help=text)(function)
 
 
@@ -210,12 +212,12 @@ def unrun_and_exit_wait(function: F) -> F:
 
 
 def container(function: F) -> F:
-    text = "Run in this container; an empty name means on the host."
+    text = "Run in this container. An empty name runs on the host."
     return click.option("--container", metavar="NAME", help=text)(function)
 
 
 def device_ids(function: F) -> F:
-    text = "The pool of devices.  [default: the visibility variable, else all]"
+    text = "The devices to use.  [default: those of CUDA_VISIBLE_DEVICES or the like, or else all]"
     option = click.option(
         "--devices", "device_ids", metavar="0,1", envvar="CI_TOOLKIT_DEVICES", help=text
     )
@@ -230,16 +232,16 @@ def suite_selection(function: F) -> F:
             "--hw",
             "backend",
             metavar="BACKEND",
-            help="Such as cuda, amd or npu.",
+            help="Select the files of this backend, such as cuda, amd or npu.",
         ),
-        click.option("--nightly", is_flag=True, help="The nightly files instead of the others."),
-        click.option("--with-nightly", is_flag=True, help="The nightly files as well."),
+        click.option("--nightly", is_flag=True, help="Select only the nightly files."),
+        click.option("--with-nightly", is_flag=True, help="Select the nightly files too."),
         click.option(
             "--labels",
             metavar="A,B",
-            help="Only files with no label or one of these; `all` for any.",
+            help="Select the files that have no label or one of these. `all` selects every file.",
         ),
-        click.option("--strict", is_flag=True, help="An unregistered test file is an error."),
+        click.option("--strict", is_flag=True, help="Fail if a test file is not registered."),
     )(function)
 
 

@@ -1,4 +1,4 @@
-"""How a command speaks: its result on stdout, and its remarks on stderr."""
+"""A command's output: its result goes to stdout, and its remarks go to stderr."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ def warn(text: str) -> None:
 
 
 def stdout_screen(is_result: bool = False) -> Screen:
-    with suppress(OSError):  # The reader has left, which Screen copes with.
+    with suppress(OSError):  # The reader has closed the pipe, which Screen handles.
         sys.stdout.flush()
     return Screen(sys.stdout.buffer, os.environ, is_result)
 

@@ -18,7 +18,7 @@ from ci_toolkit.model.job import Work
 from ci_toolkit.repo.paths import STATE_FOLDER, interpreter
 
 if TYPE_CHECKING:
-    from ci_toolkit.reuse.environment import Surroundings
+    from ci_toolkit.reuse.environment import JobSettings
     from ci_toolkit.reuse.session import Session
 
 Table = Suite | Lane | Pipeline
@@ -29,7 +29,7 @@ def flags(function: F) -> F:
         options.setting(
             "--reuse",
             type=click.Choice(["off", "exact", "traced"]),
-            help="Do not run again what has passed. Only suites are traced.",
+            help="Skip what has passed and is not affected by a change. `traced` is for suites.",
         ),
         click.option(
             "--reuse-audit", is_flag=True, help="Run everything, and say what reuse would skip."
@@ -48,7 +48,10 @@ def session(
     applies: bool,
     arguments: Sequence[str] = (),
 ) -> "Session | None":
-    """Where it does not apply, as for some tests of a file, failures are still recorded."""
+    """This run's reuse session, or None if reuse is off and no pass is stored.
+
+    Where reuse does not apply, as for a run of single tests, failures are still recorded.
+    """
     modes = {name: _mode(table, audit) if applies else "off" for name, table in tables.items()}
     has_store = (
         os.environ.get("CI_TOOLKIT_PASSES") or (config.root / STATE_FOLDER / "passes").exists()
@@ -59,14 +62,14 @@ def session(
 
     policies = {}
     for name, table in tables.items():
-        surroundings = partial(_surroundings, name, table, config, pools, arguments)
-        policies[name] = Policy(modes[name], False, surroundings)
+        job_settings = partial(_job_settings, name, table, config, pools, arguments)
+        policies[name] = Policy(modes[name], False, job_settings)
         if isinstance(table, Suite) and modes[name] != "off" and not table.container:
             traces = "traced" in (modes[name], config.settings.suite(name).reuse)
             lines = (*table.setup, *table.warmup, *table.after_each)
             folder = str(config.root / table.cwd)
             policies[name] = Policy(
-                modes[name], traces, surroundings, tuple((a, folder) for a in lines)
+                modes[name], traces, job_settings, tuple((a, folder) for a in lines)
             )
     return Session(config, kind, policies, out, audit)
 
@@ -82,21 +85,21 @@ def _mode(table: Table, audit: bool) -> ReuseMode:
     return "exact" if mode == "traced" and not isinstance(table, Suite) else mode
 
 
-def _surroundings(
+def _job_settings(
     name: str,
     table: Table,
     config: Config,
     pools: DevicePools,
     arguments: Sequence[str],
     backend: str,
-) -> "Surroundings":
-    from ci_toolkit.reuse.environment import Surroundings
+) -> "JobSettings":
+    from ci_toolkit.reuse.environment import JobSettings
 
     container = config.settings.containers.get(table.container or "")
     python: str | None = getattr(table, "python", None)
     if python or not getattr(table, "uv", None):
         python = interpreter(python or "python3", config.root, table.env)
-    return Surroundings(
+    return JobSettings(
         settings=[table, container, arguments],
         env=(container.env if container else {}) | table.env,
         secrets=(*table.secrets, *(container.secrets if container else ())),

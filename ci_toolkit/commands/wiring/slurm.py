@@ -103,16 +103,16 @@ class SlurmOptions(NamedTuple):
         folder = results_folder(config.root, out, run_id)
         if (folder / FILE).exists():
             raise InputError(f"{folder} holds a Slurm run already. Use --resume, or another --out.")
-        remember(state.run, config.root)  # As pending, in case nobody ever resumes it.
+        remember(state.run, config.root)  # Recorded as pending, in case nobody ever resumes it.
         return _drive(state, folder, config.root, self.detach, bool(out), then)
 
 
 def flags(command: Callable[..., int]) -> Callable[..., int]:
     """Adds the flags, and gives the command a `cluster` in their place."""
 
-    @click.option("--slurm", is_flag=True, help="Send it out as Slurm job arrays.")
-    @click.option("--detach", is_flag=True, help="With --slurm: submit and return.")
-    @click.option("--resume", type=Path, metavar="DIR", help="Take a Slurm run up again.")
+    @click.option("--slurm", is_flag=True, help="Submit the work as Slurm job arrays.")
+    @click.option("--detach", is_flag=True, help="With --slurm, do not wait for the jobs.")
+    @click.option("--resume", type=Path, metavar="DIR", help="Wait for this Slurm run again.")
     @functools.wraps(command)
     def with_options(slurm: bool, detach: bool, resume: Path | None, **others: Any) -> int:
         # Taken out, so that a run nested in a job is not a task too.

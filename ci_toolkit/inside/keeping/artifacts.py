@@ -31,7 +31,7 @@ MOST_DUMP_BYTES = 2**30
 
 
 def copy_matches(patterns: list[str], since: float, folder: str) -> None:
-    """From the current folder. A file from before the step began is not that step's."""
+    """Copies the files in the current folder that match and that changed during the step."""
     out = os.path.dirname(os.path.dirname(folder))
     for match in {path for pattern in patterns for path in glob.glob(pattern, recursive=True)}:
         for path in _files_at(match):
@@ -44,7 +44,7 @@ def copy_matches(patterns: list[str], since: float, folder: str) -> None:
 
 
 def move_dumps(scratch: str, folder: str, secrets: list[str]) -> None:
-    """The smallest go first, and a note names those for which there was no room."""
+    """Moves crash dumps, smallest first. A note names those for which there was no room."""
     room, sizes = MOST_DUMP_BYTES, {}
     for path in _files_at(scratch):
         if any(fnmatch.fnmatchcase(os.path.basename(path), name) for name in DUMPS):

@@ -116,7 +116,7 @@ def _watch(
 
 
 def _dump_stacks(step: tree.Tree) -> None:
-    """One process at a time, so that their lines do not mix."""
+    """Asks each process for its stacks in turn, so that their lines do not mix."""
     for pid in sorted(step.members(), key=lambda pid: (pid != step.leader, pid))[:_MOST_STACKS]:
         tree.send(pid, STACK_SIGNAL)
         time.sleep(0.3 if pid == step.leader else 0.05)

@@ -80,7 +80,7 @@ class Tree:
 def kill_all(members: Iterator[tuple[int, tuple[int, int]]]) -> None:
     for pid, (_, group) in members:
         send(pid, signal.SIGKILL)
-        # A group dies at one stroke, so it cannot fork its way out. No stranger can be in it:
+        # A whole group is killed at once, so it cannot escape by forking. All of it is ours:
         # groups do not cross sessions, and ours began with this process or below it.
         if group > 1 and group != os.getpgrp():
             send(-group, signal.SIGKILL)

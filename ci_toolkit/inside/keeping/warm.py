@@ -122,6 +122,6 @@ def _distance_from_disk(stream: object) -> int:
 
 
 def _open_streams() -> list[Any]:
-    """Among the objects that are not frozen."""
+    """The open streams among the objects that are not frozen."""
     stream = io.IOBase.__mro__[1]  # The concrete base, for which the check is much quicker.
     return [found for found in gc.get_objects() if issubclass(type(found), stream)]

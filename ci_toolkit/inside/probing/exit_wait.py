@@ -23,7 +23,7 @@ _replaced: tuple[Any, tuple[float, float]] | None = None
 
 
 def log_stacks_on_request() -> None:
-    """For a crash, and for the keeper's signal at the time limit."""
+    """Logs every thread's stack on a crash, and on the keeper's signal at the time limit."""
     global _log
     _log = os.dup(2)  # pytest points descriptor 2 at its own capture.
     faulthandler.register(STACK_SIGNAL, _log)
@@ -54,5 +54,5 @@ def cancel() -> None:
 def _set_handler(handler: Any) -> Any:
     try:
         return None if handler is None else _signal.signal(_signal.SIGALRM, handler)
-    except ValueError:  # Only the main thread may.
+    except ValueError:  # Only the main thread may set a handler.
         return None

@@ -67,13 +67,13 @@ class _ScriptRun:
             self._status = _status_of(stop)
         except BaseException as error:
             if os.getpid() != self._pid:
-                raise  # A fork's fate is for the file to judge.
+                raise  # This is a forked child, and the file itself checks how that ended.
             return self._uncaught(error)
         return self._status
 
     def _at_exit(self) -> None:
         if self._status == 0 and os.getpid() == self._pid:
-            self._status = 1  # It is concluded only once.
+            self._status = 1  # So that a second call does nothing.
             if self._script.conclude():
                 self._hand_to_pytest()
 
@@ -103,7 +103,7 @@ class _ScriptRun:
         return 130 if isinstance(error, KeyboardInterrupt) else 1
 
     def _hand_to_pytest(self) -> NoReturn:
-        """In a new interpreter, so that conftest.py is loaded before the file's imports."""
+        """Becomes pytest, so that conftest.py is loaded before the file's imports."""
         from ci_toolkit.inside.probing.run_pytest import own_command, own_variables
 
         exit_wait.cancel()

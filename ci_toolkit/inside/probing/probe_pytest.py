@@ -69,7 +69,7 @@ def _plugin_for(selection: Selection) -> object:
 
 
 def _with_own(given: Any) -> list[Any]:
-    """Most files call pytest.main() with a fixed list, which would lose the user's arguments."""
+    """Adds the user's arguments, since most files call pytest.main() with a fixed list."""
     words = (
         sys.argv[1:]
         if given is None
@@ -219,7 +219,7 @@ class Recorder:
         yield
 
     def _record(self, *fields: object) -> None:
-        """For what concerns single tests."""
+        """Writes a record about a single test."""
         record.write(*fields)
 
     def _write(self, nodeid: str, reports: list[Any]) -> None:

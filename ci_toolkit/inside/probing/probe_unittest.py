@@ -24,7 +24,7 @@ __unittest = True
 
 
 class _Clock:
-    """In a class, where freezegun does not replace it."""
+    """Keeps the clock in a class, where freezegun does not replace it."""
 
     now = staticmethod(perf_counter)
 

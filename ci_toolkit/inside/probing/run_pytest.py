@@ -49,7 +49,7 @@ def own_command(*arguments: str) -> list[str]:
 
 
 def own_variables(**changes: object) -> dict[str, str]:
-    """For another process that is to go on with this probe's report."""
+    """The variables with which another process can continue this probe's report."""
     settings = record.with_settings(**{**record.settings, **changes})
     return {record.VARIABLE: record.path or "", **settings}
 

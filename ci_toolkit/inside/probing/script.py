@@ -37,7 +37,7 @@ class Script:
 
     @property
     def _namespace(self) -> dict[str, Any]:
-        """Not kept, because a reference from here would stop the file's objects being finalised."""
+        """The file's globals. Storing them would keep its objects alive at exit."""
         return vars(sys.modules["__main__"])
 
     @property
@@ -152,7 +152,10 @@ class Script:
         return any(isinstance(node, (_ast.Assert, _ast.Raise)) for node in _walk(blocks))
 
     def _without_helpers(self, unrun: list[str]) -> list[str]:
-        """A mixin runs as its subclasses. Calls in a session are not watched, so its text tells."""
+        """Drops mixins, whose tests run in their subclasses, and functions that other tests call.
+
+        Calls inside a test session are not watched, so the source shows which those are.
+        """
         classes = [v for v in list(self._namespace.values()) if issubclass(type(v), type)]
         helpers = {base.__name__ for kind in classes for base in kind.__mro__[1:]}
         if sessions.began:

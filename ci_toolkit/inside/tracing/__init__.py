@@ -11,7 +11,7 @@ HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 
 
 def variables(trace: str, python_path: str) -> dict[str, str]:
-    """Those that make a step write `trace`, given the PYTHONPATH that it would have."""
+    """The variables that make a step write `trace`, given the PYTHONPATH that it would have."""
     others = [entry for entry in python_path.split(os.pathsep) if entry != HOOK_FOLDER]
     path = os.pathsep.join([HOOK_FOLDER, *(others if python_path else ())])
     return {VARIABLE: trace, "PYTHONPATH": path}

@@ -83,7 +83,7 @@ def _resolved(path: str, links: int = 0) -> str:
 
 
 def _in_checkout(given: Any) -> tuple[str, ...]:
-    """Its names there: as it was given, and with links followed."""
+    """A path's names in the checkout, both as it was given and with links followed."""
     path = _decode(_fspath(given))
     path = path if path[:1] == "/" else f"{_getcwd()}/{path}"
     if (names := _inside.get(path)) is None:
@@ -220,7 +220,7 @@ class _Finder:
 
 
 def _watch_multiprocessing() -> None:
-    """It starts its processes by the one call that has no audit event."""
+    """Wraps multiprocessing, which starts its processes by a call that has no audit event."""
     start: Any = _posixsubprocess.fork_exec
 
     def fork_exec(*arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Brings a job's logs home, and reads its tests' results from them."""
+"""Downloads a job's logs, and reads its tests' results from them."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence

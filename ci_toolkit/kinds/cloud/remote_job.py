@@ -1,4 +1,4 @@
-"""One job's way through a provider. Every wait has a deadline; no submit is blindly repeated."""
+"""Submits one remote job and follows it. Every wait has a deadline, and it is submitted once."""
 
 import math
 import os
@@ -42,7 +42,7 @@ def ticks(seconds: float, every: float) -> Iterator[float]:
 
 
 def _in_thread(call: Callable[[], T]) -> Future[T]:
-    """So that a call with no time limit of its own can be walked away from."""
+    """Runs a call in a thread, so that it can be abandoned if it has no time limit of its own."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -116,7 +116,7 @@ class RemoteJob:
         return self.job
 
     def wait_for_end(self, job: str, seconds: float) -> JobState | None:
-        """None if the time ran out. A spell of faults does not end the wait for a paid job."""
+        """Returns None if the time ran out. Temporary errors do not end the wait for a paid job."""
         last = ""
         for _ in ticks(seconds, self._settings.poll):
             try:
@@ -157,7 +157,7 @@ class RemoteJob:
         return self.retried(lambda: self.provider.log_files(job))
 
     def leave(self) -> None:
-        """On the way out, for whatever reason: no job of ours stays running."""
+        """Aborts the remote job if it is still running. It is called however the helper ends."""
         if self._settled:
             return
         if not self.job and self._submitting:
@@ -183,7 +183,9 @@ class RemoteJob:
             )
 
     def _recover(self, why: str) -> str:
-        """The submit may have gone through, and a second would rent a second device."""
+        """Looks for a job whose submit got no answer. Submitting it again could rent a second
+        device.
+        """
         for _ in range(_LOOKS_FOR_LOST_SUBMIT):
             time.sleep(self._settings.retry_wait)
             with suppress(HostError):

@@ -115,7 +115,7 @@ def junit_id(nodeid: str) -> str:
 
 
 def as_typed(lane: Lane, command: str) -> str:
-    """From the root."""
+    """The command as a person would type it in the root, with the lane's folder and variables."""
     exports = [f"export {shlex.join(f'{k}={v}' for k, v in lane.env.items())}"] if lane.env else []
     return f"({' && '.join([f'cd {shlex.quote(lane.cwd)}', *exports, command])})"
 
@@ -131,7 +131,7 @@ def rerun_command(
 
 
 def given_paths(words: Sequence[str], cwd: str) -> list[str]:
-    """Only pytest knows which words are paths. This guess never decides which tests run."""
+    """Guesses which arguments are paths. Only pytest knows, so this never decides what runs."""
     return [
         w for w in _positional(words) if os.path.exists(os.path.join(cwd, w.partition("::")[0]))
     ]

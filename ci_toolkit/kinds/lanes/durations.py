@@ -10,7 +10,7 @@ import msgspec
 from ci_toolkit.model.config import Lane
 from ci_toolkit.model.result import MERGED, Cause, Run
 from ci_toolkit.repo.durations import by_file, encode_durations, read_durations
-from ci_toolkit.repo.paths import slug, state_folder
+from ci_toolkit.repo.paths import shown, slug, state_folder
 from ci_toolkit.repo.writing import write_whole
 
 _WAITING_FORMAT = 1
@@ -49,7 +49,7 @@ def store_durations(
     for one in measured:
         seconds |= one.whole | {f: max(s, seconds.get(f, 0)) for f, s in one.partial.items()}
     write_whole(path, encode_durations({file: s for file, s in seconds.items() if file in files}))
-    return f"durations: {path}"
+    return f"durations: {shown(path, root)}"
 
 
 def _measure(lane: Lane, root: Path, run: Run, narrowed: bool) -> _Measured:

@@ -98,7 +98,7 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
 
 
 def _shares(run: LaneRun, config: Config) -> int:
-    """pytest takes its options from these places, in this order."""
+    """The number of xdist workers, from each place where pytest takes its options."""
     lane = run.lane
     folder = os.path.normpath(f"{lane.cwd}/{lane.tests[0] if lane.tests else '.'}/file")
     words = [

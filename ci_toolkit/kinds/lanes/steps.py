@@ -79,7 +79,7 @@ class LaneSteps:
         return [share_setting(list(parts.values()), index, self.cwd)] if len(parts) > 1 else []
 
     def pytest(self, width: int, other_files: Collection[str], **settings: object) -> Step:
-        """As it would run on the host. `settings` are for the probe."""
+        """The pytest step, as it would run on the host. `settings` are for the probe."""
         run, lane, pool, more = self._run, self._lane, self._pool, self._run.pytest_args
         script = self.container.start_script if self.container else START_SCRIPT
         start = commands.probed_start(lane, self._python, script, run.as_program)

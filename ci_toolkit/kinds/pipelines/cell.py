@@ -29,6 +29,8 @@ class Cell(Struct, frozen=True):
     after: tuple[str, ...] = ()
     #: The most cells of its mode that may be building, or built and waiting to run.
     ahead: int = 0
+    #: Its checks wait for the other cells' builds while the disk has more bytes free than this.
+    defer_checks_above: int | None = None
 
     def applied_to(self, job: Job) -> Job:
         return replace(
@@ -57,6 +59,15 @@ class _CellHooks(Hooks):
     def variables(self, step: Step, own: Mapping[str, str]) -> dict[str, str]:
         exports = (f"export {shlex.quote(f'{k}={v}')}" for k, v in own.items() if k.isidentifier())
         return {RESTORE_VARIABLE: "; ".join([*exports, f"cd {shlex.quote(step.cwd)}"])}
+
+    def can_wait(self, steps_left: Sequence[Step]) -> bool:
+        floor = self._cell.defer_checks_above
+        if floor is None or not self._folder or any(s.stage != "verify" for s in steps_left):
+            return False
+        try:
+            return shutil.disk_usage(self._folder).free > floor
+        except OSError:  # A step has removed the folder, and the check will say so.
+            return False
 
     def first_line(self, step: Step) -> str | None:
         return f"$ {step.shown}" if step.stage else None

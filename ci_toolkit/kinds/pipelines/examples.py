@@ -12,7 +12,7 @@ from ci_toolkit.repo.globs import folders_matching
 
 
 def find_examples(name: str, pipeline: Pipeline, root: Path) -> dict[str, Example]:
-    """By folder, relative to the root. `after` holds such folders too."""
+    """Each example's settings, by its folder from the root. `after` then names such folders too."""
     folders = folders_matching(pipeline.examples, root)
     if not folders:
         raise InputError(f"pipeline {name}: `examples` matches no folder in {root}. Correct it.")

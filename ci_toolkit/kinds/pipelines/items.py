@@ -55,22 +55,32 @@ def lay_out(
     return cells
 
 
-def cell_items(name: str, cells: Mapping[str, LaidOutCell], unchanged: Reason | None) -> list[Item]:
-    """`unchanged` says why the whole pipeline need not run."""
-    return [
-        Item(
-            id=id,
+def cell_items(
+    name: str,
+    cells: Mapping[str, LaidOutCell],
+    unchanged: Reason | None,
+    durations: Mapping[str, Sequence[float]],
+) -> list[Item]:
+    """`unchanged` says why the whole pipeline need not run. `durations` has times of steps."""
+
+    def item(cell: LaidOutCell) -> Item:
+        times, estimate = tuple(durations.get(cell.id, ())), cell.example.est_time
+        # Times that were stored before a step was added or removed do not count.
+        measured = bool(times) and len(times) == len(cell.steps)
+        return Item(
+            id=cell.id,
             path=cell.folder,
-            est_time=cell.example.est_time,
+            est_time=round(sum(times), 3) if measured else estimate,
             suite=name,
             backend=cell.mode,
-            step_times=tuple(cell.example.est_time / len(cell.steps) for _ in cell.steps),
+            step_times=times if measured else tuple(estimate / len(cell.steps) for _ in cell.steps),
+            measured=measured,
             after=cell.after,
             skip=unchanged or (Reason(Cause.UNSUPPORTED, cell.skip) if cell.skip else None),
             weightless=bool(cell.skip),
         )
-        for id, cell in cells.items()
-    ]
+
+    return [item(cell) for cell in cells.values()]
 
 
 def _narrowed(what: str, wanted: Sequence[str], known: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,6 +32,8 @@ _STAGES = {"run": "run", "package_run": "run", "verify": "verify"}
 _OUT_OF_SOURCE = ("cmake", "make", "package_run")
 #: By default, this many built cells may wait for each device or slot that runs them.
 _QUEUED_PER_RUNNER = 8
+#: Without measured times the order cannot keep that queue level, so it needs more room.
+_QUEUED_WITHOUT_TIMES = 20
 _PLACEHOLDER = r"(?<!\$)\{(arch|mode|source|build)\}"
 
 
@@ -64,6 +67,8 @@ class PipelineJobs:
         self._runners: dict[str | None, ContainerRunner] = {}
         self._setup: list[Step] = []
         self._limit = 1 if pipeline.jobs == 1 else None
+        self._queued_per_runner = _QUEUED_PER_RUNNER
+        self._defer_checks_above: int | None = None
 
     def order(self, items: Sequence[Item]) -> list[str]:
         # Cells that are equally long go in the order of their names, as they are laid out.
@@ -75,6 +80,8 @@ class PipelineJobs:
 
     def work(self, plan: RunPlan, rerun_flags: Sequence[str] = ()) -> Work:
         pools = self._pools(plan.items)
+        if 2 * sum(item.measured for item in plan.items) < sum(not i.skip for i in plan.items):
+            self._allow_for_unknown_times()
         setup = self._setup_jobs() if any(not item.skip for item in plan.items) else ()
         return Work(
             setup=setup,
@@ -92,6 +99,15 @@ class PipelineJobs:
             commit=head_commit(self._root),
             warnings=tuple(self._device_pools.warnings),
         )
+
+    def _allow_for_unknown_times(self) -> None:
+        """A long build may come last. So builds go first, and the checks are left to run beside it.
+
+        That keeps more build folders on the disk, and finds failed checks later.
+        """
+        self._queued_per_runner = _QUEUED_WITHOUT_TIMES
+        if not (self._pipeline.build_ahead or self._pipeline.max_fail or self._limit):
+            self._defer_checks_above = shutil.disk_usage(self._root).free // 2
 
     def _pools(self, items: Sequence[Item]) -> tuple[Pool, ...]:
         for mode in (item.backend for item in items if not item.skip):
@@ -131,7 +147,7 @@ class PipelineJobs:
         )
 
     def _runner(self, pool: Pool | None) -> "ContainerRunner":
-        """For the steps that hold a device of that pool, or none."""
+        """The container runner for the steps that hold a device of that pool, or that hold none."""
         from ci_toolkit.services.containers.steps import ContainerRunner
 
         assert self._container
@@ -143,7 +159,7 @@ class PipelineJobs:
         return self._runners[key]
 
     def _outline(self, item: Item) -> Job:
-        """With all that the scheduler looks at."""
+        """The job with the pools, locks and times that the scheduler needs, and no command yet."""
         pipeline, cell = self._pipeline, self._cells[item.id]
         job = Job(
             id=item.id,
@@ -161,6 +177,7 @@ class PipelineJobs:
         timed = zip(cell.steps, item.step_times, strict=True)
         steps = tuple(self._step_outline(step, cell.mode, build, time) for step, time in timed)
         runners = len((self._devices.get(cell.mode) or self._host_runs).devices)
+        queued = self._queued_per_runner * runners
         return Cell(
             example=cell.folder,
             arch=cell.arch,
@@ -168,7 +185,8 @@ class PipelineJobs:
             build_folder=build if apart else None,
             keep=pipeline.keep_artifacts or cell.example.keep_artifacts,
             after=item.after,
-            ahead=pipeline.build_ahead or len(self._builds.devices) + _QUEUED_PER_RUNNER * runners,
+            ahead=pipeline.build_ahead or len(self._builds.devices) + queued,
+            defer_checks_above=self._defer_checks_above,
         ).applied_to(replace(job, steps=steps, locks=() if apart else (f"folder {source}",)))
 
     def _step_outline(self, step: PipelineStep, mode: str, cwd: str, seconds: float) -> Step:

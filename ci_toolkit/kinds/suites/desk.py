@@ -7,7 +7,7 @@ from ci_toolkit.model.errors import InputError
 
 
 def for_a_person(suite: Suite, in_slurm: bool) -> Suite:
-    """One file at a time, started cold, and no clock that runs while a person thinks."""
+    """Changes a suite for a debugger: one file at a time, no warm start, and no time limits."""
     if suite.container or in_slurm:
         raise InputError(
             "a test in a container or under Slurm cannot have this terminal. Run it on this host, "

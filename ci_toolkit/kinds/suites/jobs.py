@@ -103,7 +103,7 @@ class SuiteJobs:
         )
 
     def _pools(self, items: Sequence[Item]) -> tuple[Pool, ...]:
-        """The CPU's comes last. A suite whose files are all skipped asks for no device."""
+        """The run's pools, with the CPU's last. A suite that is all skipped gets no device."""
         builders = [self._builder(item) for item in items if not item.skip]
         # The pool of a suite that packs knows more about the same devices, so it wins.
         builders.sort(key=lambda builder: builder.suite.pack_by_memory)
@@ -191,7 +191,7 @@ class _JobBuilder:
         )
 
     def with_needs(self, job: Job, seconds: float, cpu: Pool) -> Job:
-        """With all that the scheduler looks at."""
+        """The job with the pools, locks and times that the scheduler needs, and no command yet."""
         suite, key = self.suite, Key(job.file, job.suite, job.backend)
         if self.pool:
             width = suite.devices or len(self.pool.devices)

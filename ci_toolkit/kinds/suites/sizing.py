@@ -49,7 +49,7 @@ def fewest_parts(files: SuiteFiles, suite: Suite, target: float) -> tuple[Plan, 
 
 
 def wall_time(files: Sequence[Registration], suite: Suite, at_once: int) -> float:
-    """Of one part on one host. `files` are longest first."""
+    """The estimated wall time of one part on one host. `files` are longest first."""
     alone = file_matcher(suite.exclusive)
     shared = [file for file in files if not alone(file.file)]
     weights = [round(file.est_time * 1000) for file in shared]

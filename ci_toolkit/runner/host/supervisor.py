@@ -188,7 +188,7 @@ class Supervisor:
             wire.send(step.channel, {})
 
     def flush(self, step: RunningStep) -> None:
-        """Only what the pipe holds: its end may never come, if a stranger was given a copy."""
+        """Reads what the pipe holds now. It may never end, if an outside process has a copy."""
         for _ in range(32):
             if step.pipe < 0 or not self._relay(step):
                 break
@@ -237,7 +237,7 @@ class Supervisor:
                     step.channel.shutdown(socket.SHUT_WR)
 
     def close(self, patience: float) -> None:
-        """Let go of everything, and wait up to `patience` seconds for it to be gone."""
+        """Closes every channel, and waits up to `patience` seconds for the processes to exit."""
         for parent in (*self._warm.values(), self._cold):
             parent.close()
         for step in self._running.values():

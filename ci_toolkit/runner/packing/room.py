@@ -11,7 +11,7 @@ from ci_toolkit.model.memory import RESERVE_MB, Packing
 class Level(NamedTuple):
     """What has been read of a device's memory, in megabytes."""
 
-    #: Before our steps came.
+    #: What was in use before this run's steps started.
     idle: float = 0
     used: float = 0
     #: The readings have stopped coming, or never came.

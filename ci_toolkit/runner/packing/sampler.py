@@ -29,7 +29,7 @@ class Sampler:
         self._starts = 0
         self._heard_at = -math.inf
         self._rest = b""
-        #: The last thing that it said that was no reading.
+        #: The tool's last line that was not a reading.
         self.complaint = ""
 
     @property

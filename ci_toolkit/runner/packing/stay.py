@@ -1,4 +1,4 @@
-"""One step's time on its devices, and what that says about its file. Pure."""
+"""The memory readings during one step, and the figure that they give for its file. Pure."""
 
 from msgspec import Struct
 from msgspec.structs import replace

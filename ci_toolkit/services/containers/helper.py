@@ -69,7 +69,7 @@ def _relay(blocks: Iterable[bytes]) -> None:
 def _ready(api: engine.Api, spec: Spec) -> Spec:
     devices = msgspec.json.decode(os.environ.pop(HELD_DEVICES_VARIABLE, "[]"), type=list[Device])
     for id, name in owners.abandoned(api):
-        _show(f"removing {name}, whose run is dead")
+        _show(f"removing {name}, which a killed run left behind")
         owners.remove(api, id)
     vendor = vendor_of(spec.container.backend or "")
     spec = spec.holding(devices)
@@ -83,7 +83,7 @@ def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
     stops: list[int] = []
     name = spec.name or f"ci-toolkit-{os.urandom(8).hex()}"
     with on_stop_signal(stops.append):
-        state = state_folder(Path.cwd())  # Which the entry script does not copy.
+        state = state_folder(Path.cwd())  # The entry script does not copy this folder.
         with writing(state):
             private = tempfile.TemporaryDirectory(dir=state, ignore_cleanup_errors=True)
         with private, owners.owning(api, name) as labels, engine.explained("run the container"):
@@ -117,7 +117,7 @@ def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
 
 
 class _Watch:
-    """A container that removes itself can be asked nothing afterwards, so its events tell."""
+    """Follows a container's events, since one that has removed itself cannot be inspected."""
 
     def __init__(self, api: engine.Api, id: str) -> None:
         self._api, self._id = api, id

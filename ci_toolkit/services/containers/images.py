@@ -96,7 +96,7 @@ def _follow(progress: Iterator[dict[str, Any]], show: Callable[[str], None]) -> 
     for event in progress:
         if "error" in event:
             raise DockerException(event["error"])
-        if "aux" in event:  # This is for programs.
+        if "aux" in event:  # These records are for programs, and not for the log.
             continue
         done = event.get("progressDetail") or {}
         share = (

@@ -67,4 +67,4 @@ def remove(api: Api, id: str) -> None:
                 if error.status_code != 409:  # The engine is removing it already.
                     raise
                 time.sleep(0.05)
-        raise HostError(f"the container {id[:12]} will not go. Restart Docker")
+        raise HostError(f"the container {id[:12]} could not be removed. Restart Docker")

@@ -41,10 +41,11 @@ def prepare(spec: Spec, leased_nodes: Sequence[str], show: Callable[[str], None]
 
 
 def _open_to_all(folder: Path) -> None:
-    """The container's user may be anyone."""
+    """Makes a cache writable for all users, since the container may run as any of them."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    with suppress(PermissionError):  # Another user's, so presumably opened already.
+    # It belongs to another user, who has presumably opened it already.
+    with suppress(PermissionError):
         if not folder.is_symlink():
             folder.chmod(folder.stat().st_mode | 0o777)
 
@@ -58,9 +59,7 @@ def _wait_for(nodes: Collection[str], seconds: float, show: Callable[[str], None
     deadline, announced = time.monotonic() + seconds, False
     while nodes and (holders := holders_of(nodes)):
         if time.monotonic() >= deadline:
-            raise HostError(
-                f"{'; '.join(holders)}. It is not ours to kill: end it, or raise device_wait"
-            )
+            raise HostError(f"{'; '.join(holders)}. End it yourself, or raise device_wait")
         if not announced:
             show(f"waiting up to {seconds:g} s: {'; '.join(holders)}")
             announced = True

@@ -78,7 +78,9 @@ class ContainerRunner:
         return os.path.join(self._container.workspace, name) if "/" in name else name
 
     def image_id(self) -> str:
-        """Of the image that a run would use, as far as that is known before it is provided."""
+        """The id of the image that a run would use, as far as that is known before a pull or a
+        build.
+        """
         from ci_toolkit.services.containers import engine
 
         container, api = self._container, engine.connect()
@@ -112,7 +114,10 @@ class ContainerRunner:
         shell_name: str | None = None,
         more_mounts: Sequence[str] = (),
     ) -> Step:
-        """With `shell_name`, the container has that name and waits for a shell instead."""
+        """The step, changed to run in the container.
+
+        With `shell_name`, the container has that name and waits for a shell instead.
+        """
         container = self._container
         env = {"PYTHONUNBUFFERED": "1", **container.env, **step.env}
         hidden = {name: env.pop(name) for name in secrets if name in env}

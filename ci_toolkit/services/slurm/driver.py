@@ -48,7 +48,7 @@ class Driver:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise InputError(
-                        f"another process is driving {self._folder}. Stop it first."
+                        f"another process is already watching {self._folder}. Stop it first."
                     ) from None
             try:
                 self._submit([part for part, tries in self._state.tries.items() if not tries])

@@ -106,7 +106,7 @@ def new_state(
     links = {job.id: job.after for job in work.jobs}
     tasks_at_once = min(tasks_at_once, settings.chunks or tasks_at_once, MAX_PARTS)
     waves = settings.chunks // tasks_at_once if settings.chunks else WAVES
-    if work.coordinator:  # Its jobs are the chunks.
+    if work.coordinator:  # For a spread lane, the planned jobs are the chunks themselves.
         listed: list[tuple[str, ...]] = [(id,) for id in estimates]
     else:
         listed = shrinking_chunks(estimates, links, tasks_at_once, waves)
@@ -146,7 +146,7 @@ def share_of(task: Path) -> Share:
 
 
 def ended_jobs(task: Path) -> list[Result]:
-    """From the task's journal, which a kill leaves whole but for its last line."""
+    """The results in a task's events.jsonl. A kill can damage only its last line."""
     results = []
     with suppress(OSError, msgspec.DecodeError), (task / "events.jsonl").open("rb") as journal:
         for line in journal:

@@ -72,7 +72,7 @@ def not_failed(job: str) -> str:
 def required_check(
     entries: Sequence[Entry], jobs_of: Mapping[str, Sequence[str]], workflow: Workflow
 ) -> Table:
-    """It checks nothing out, so it is safe on any runner."""
+    """The `ci-passed` job. It checks nothing out, so it is safe on any runner."""
     env: Table = {"JOBS": len(entries)}
     for number, entry in enumerate(entries, 1):
         jobs = jobs_of[entry.id]

@@ -58,7 +58,7 @@ def as_yaml(content: Table) -> str:
 
 
 def text(words: str) -> str:
-    """So that GitHub takes no part of it for an expression."""
+    """Escapes text, so that GitHub takes no part of it for an expression."""
     return words.replace("${{", "${{ '${{' }}")
 
 

@@ -9,8 +9,10 @@ import subprocess
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from ci_toolkit.kinds.pipelines.jobs import fill_command
+from ci_toolkit.model.job import Cell, Job, Step
 from tests.harness import PROJECT, alive, need, overlap
 
 UNTIL = "until [ -e {source}/../../%s ]; do sleep 0.02; done"
@@ -236,6 +238,90 @@ def test_builds_run_only_so_far_ahead(repo):
         for result in run(repo, "--jobs", "4").values()
     ]
     assert max(sum(built <= now < ran for built, ran in times) for now, _ in times) == 2
+
+
+def started(results):
+    """Each step as `cell kind`, in the order in which they started."""
+    steps = [(s["start_s"], f"{id} {s['name']}") for id, r in results.items() for s in r["steps"]]
+    return [name for _, name in sorted(steps)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "deferred"), [("", True), ("build_ahead = 50\n", False), ("max_fail = 3\n", False)]
+)
+def test_with_no_times_known_checks_wait_for_the_builds(repo, keys, deferred):
+    # The second slot is taken until the last build begins, so the first one shows the order.
+    pipeline(
+        repo,
+        keys + steps(make="true", verify="true"),
+        a="est_time = 99\n" + steps(make=UNTIL % "go"),
+        b="",
+        c="",
+        d=steps(make="touch {source}/../../go", verify="true"),
+    )
+    order = started(run(repo, "--jobs", "2"))
+    assert (order.index("b verify") > order.index("d make")) == deferred
+
+
+def test_checks_stop_waiting_once_half_of_the_free_disk_is_used(tmp_path):
+    check = Step(name="verify", argv=(), cwd="", timeout=1, pool="build", stage="verify")
+
+    def can_wait(name, floor, left=(check,)):
+        cell = Cell("ex/a", "native", "cpu", str(tmp_path / name), defer_checks_above=floor)
+        hooks = cell.applied_to(Job(id="a", est_time=1, steps=left)).hooks
+        hooks.prepare()
+        return hooks.can_wait(left)
+
+    free = shutil.disk_usage(tmp_path).free
+    assert can_wait("roomy", free // 2) and not can_wait("full", free * 2)
+    assert not can_wait("more-to-run", 0, (check, replace(check, stage="run")))
+
+
+def test_stored_durations_order_and_split_a_run_that_has_no_history(repo):
+    config = "durations = 'times.json'\n" + steps(make="true", run="true")
+    pipeline(repo, config, a="", b="", c="", d=steps(make="sleep 1", run="true"))
+    run(repo, "--store-durations")
+    stored = json.loads((repo / "times.json").read_text())
+    assert stored["format"] == 1 and stored["steps"]["ex/d:native:cpu"][0] >= 1
+    times = {f"ex/{name}:native:cpu": [1, 1] for name in "abc"} | {"ex/d:native:cpu": [90, 9]}
+    repo.write("times.json", json.dumps({"format": 1, "steps": times}))
+    shutil.rmtree(repo / ".ci-toolkit")
+    assert "d make" in started(run(repo, "--jobs", "2"))[:2]
+    assert sorted(list(run(repo, "--part", f"{n}/2")) for n in (1, 2)) == [list("abc"), ["d"]]
+
+
+def test_storing_durations_keeps_what_did_not_pass_and_drops_what_is_gone(repo):
+    config = "durations = 'times.json'\n" + steps(run="test ! -e broken")
+    pipeline(repo, config, a="", b="", c="")
+    old = {f"ex/{name}:native:cpu": [77] for name in ("a", "b", "gone")}
+    repo.write("times.json", json.dumps({"format": 1, "steps": old}))
+    repo.write("ex/b/broken", "")
+    assert "merge --store" in repo.cli("pipeline", "p", "--part=1/2", "--store-durations", status=2)
+    for n in (1, 2):
+        repo.start("pipeline", "p", "--part", f"{n}/2", "--out", f"parts/{n}").communicate()
+    repo.cli("merge", "parts", "--store-durations", status=1)
+    new = json.loads((repo / "times.json").read_text())["steps"]
+    assert {id[3]: times == [77] for id, times in new.items()} == {
+        "a": False,
+        "b": True,
+        "c": False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("key", "content", "words"),
+    [
+        ("", "", "Add durations = "),
+        ("durations = 't'\n", '{"format": 1, "files": {}}', "not a pipeline's durations file"),
+        ("durations = 't'\n", '{"format": 1, "steps": {"a": [-1]}}', "not a pipeline's"),
+        ("durations = 't'\n", '{"format": 2}', "Upgrade ci-toolkit"),
+    ],
+)
+def test_a_wrong_durations_file_is_explained_and_left_alone(repo, key, content, words):
+    pipeline(repo, key + steps(run="true"), a="")
+    repo.write("t", content)
+    assert words in repo.cli("pipeline", "p", "--store-durations", status=2)
+    assert (repo / "t").read_text() == content
 
 
 def test_an_interrupt_in_mid_build_leaves_nothing_running(repo):

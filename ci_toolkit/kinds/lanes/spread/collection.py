@@ -87,7 +87,8 @@ class TestPlan:
         crew, tests = self._crew, self._selected(self.collected)
         crew.has_plan, crew.maxfail = True, self.facts.maxfail
         self._files.narrow(map(file_of, self.collected.keys() - set(tests)))
-        if self.facts.runs_tests or worker.saw_failure:  # Otherwise pytest only lists its tests.
+        # With --collect-only, pytest only lists the tests.
+        if self.facts.runs_tests or worker.saw_failure:
             self._ledger.plan(tests)
             self.skipped = worker.skipped if self._spread.only is None else []
         if not self.facts.runs_tests:

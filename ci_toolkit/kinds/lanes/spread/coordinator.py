@@ -1,4 +1,4 @@
-"""Runs a spread lane: hears the engine and the workers, and passes each piece of news on."""
+"""Runs a spread lane. It gets the engine's events and the workers' messages, and routes them."""
 
 import re
 from collections.abc import Sequence

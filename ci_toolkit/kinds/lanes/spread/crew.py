@@ -153,7 +153,7 @@ class Crew:
         return any(others) or any(queue.has_tests() for queue in shared)
 
     def _give_up_on_strays(self, needs: Needs) -> None:
-        """These are tests that only a worker that has gone had collected."""
+        """Gives up on the tests that no remaining worker has collected."""
         if not self.having(Phase.COLLECTING, needs=needs):
             able = [w.collected or () for w in self.having(Phase.TESTING, Phase.IDLE, needs=needs)]
             strays = self._ledger.queue(needs).remove_free(keep=able)

@@ -133,7 +133,10 @@ class Endings:
         self.troubles.append((verdict, log))
 
     def _left(self, worker: Worker, verdict: Verdict, result: Result) -> None:
-        """Its own report has no tests, so to the judge a clean worker is an empty one."""
+        """Handles a worker that exited by itself.
+
+        Its own report has no tests, so the judge calls a clean exit `empty`.
+        """
         if worker.poisoned and verdict.status is not Status.ERROR:
             return
         failed_as_expected = worker.saw_failure and result.exit_code == 1

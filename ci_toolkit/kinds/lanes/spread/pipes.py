@@ -14,7 +14,9 @@ _BLOCK = 1 << 20
 
 
 class PipeFolder:
-    """Open to a container's user, inside a folder that only we may enter."""
+    """The folder of the pipes. A container's user may write to it, but only we may enter its
+    parent.
+    """
 
     def __init__(self, parent: Path | None) -> None:
         with writing(parent or Path(tempfile.gettempdir())):
@@ -33,7 +35,7 @@ class Pipes:
         self._unread: list[bytes] = []
 
     def messages(self) -> list[list[Any]]:
-        """Those that have arrived whole."""
+        """The messages that have arrived whole."""
         try:
             self._unread.append(os.read(self.up, _BLOCK))
         except BlockingIOError:

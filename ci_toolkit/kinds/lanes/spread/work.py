@@ -33,7 +33,7 @@ _RECENT_PASSES = 5
 
 
 class Earlier(NamedTuple):
-    """What earlier runs say."""
+    """What is known from earlier runs."""
 
     records: Records
     #: The tests to run, if not all.
@@ -132,7 +132,7 @@ def spread_work(
 
 
 def in_chunks(work: Work, plan: RunPlan, count: int) -> Work:
-    """With a job for each Slurm task, which spreads its own files over its own devices."""
+    """The work with a job for each Slurm task, which spreads its own files over its own devices."""
     chunks, (job,) = split(plan.items, min(count, len(plan.items))), work.jobs
     times = chunks.est_times.items()
     return replace(
@@ -190,7 +190,7 @@ class _WorkerJobs:
 
 
 class _Estimates:
-    """The history knows this host, so it wins over the committed durations."""
+    """The expected times of files. The history is from this host, so it wins over `durations`."""
 
     def __init__(self, lane: Lane, root: Path, records: Records, backend: str) -> None:
         self._root, self._folder = root, root / lane.cwd
