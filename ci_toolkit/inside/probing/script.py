@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _ast
+import gc
 import sys
 from _frozen_importlib_external import SourceFileLoader
 from itertools import groupby, islice
@@ -20,6 +21,8 @@ _IMPORTS = (_ast.Import, _ast.ImportFrom)
 _DEFINITIONS = (*_IMPORTS, *definitions.FUNCTIONS, _ast.ClassDef)
 #: The compiler flags that `from __future__ import …` sets.
 _FUTURE = 0x1FE0000
+#: It is not round, so that it is unlikely to equal a module's own setting.
+_THRESHOLD_FOR_IMPORTS = 99_991
 _STARTS_NO_TEST = 'it starts none of its tests, and `launch = "script"` keeps pytest from doing so'
 
 
@@ -55,9 +58,10 @@ class Script:
         for role, code in self._pieces:
             if role == _DEFINES:
                 calls.stop()
+                _define(code, namespace)
             else:
                 self._watch(role)
-            exec(code, namespace)
+                exec(code, namespace)
 
     def is_for_pytest(self) -> bool:
         """Whether it has tests, none of which has begun, and no block that would start them."""
@@ -163,6 +167,18 @@ class Script:
             names = {node.id for node in _walk(holders) if isinstance(node, _ast.Name)}
             helpers |= names & {name for name in unrun if "::" not in name}
         return [name for name in unrun if name.partition("::")[0] not in helpers]
+
+
+def _define(code: CodeType, namespace: dict[str, Any]) -> None:
+    """Imports make many objects and little garbage, so the collector runs less often meanwhile."""
+    usual = gc.get_threshold()[0]
+    if usual:
+        gc.set_threshold(_THRESHOLD_FOR_IMPORTS)
+    try:
+        exec(code, namespace)
+    finally:
+        if gc.get_threshold()[0] == _THRESHOLD_FOR_IMPORTS:  # Otherwise a module has set its own.
+            gc.set_threshold(usual)
 
 
 def _is_forced() -> bool:

@@ -15,7 +15,6 @@ from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.record import with_settings
 from ci_toolkit.kinds.suites.items import SuiteFiles
 from ci_toolkit.kinds.suites.launch import Narrowing, Rerun, launch_mode
-from ci_toolkit.kinds.suites.packing import Packings
 from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.item import Item
@@ -161,6 +160,8 @@ class _JobBuilder:
         )
         self._packings = None
         if self.pool and suite.pack_by_memory:
+            from ci_toolkit.kinds.suites.packing import Packings
+
             self.pool = host.pools.with_sizes(backend, suite.device_memory_mb)
             self._packings = Packings(suite, host.root, host.figures)
         self.cpu_slots = 1 if self.pool else suite.jobs or (cpu_count() if suite.devices else 1)

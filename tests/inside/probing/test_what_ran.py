@@ -201,3 +201,11 @@ def test_a_scripts_own_profiler_is_left_alone(repo):
     )
     result = repo.run("s")["a.py"]
     assert (result["status"], result["unrun"]) == ("passed", [])
+
+
+@pytest.mark.parametrize("setting", ["pass", "gc.set_threshold(123)", "gc.set_threshold(0)"])
+def test_a_file_has_the_collector_that_plain_python_would_give_it(repo, setting):
+    repo.write("tuning.py", f"import gc\n{setting}")
+    repo.register("test_a.py", "import gc, tuning\nprint('threshold', gc.get_threshold())")
+    repo.run("s")
+    assert repo.cli("test_a.py", program="python3") in repo.log("test_a.py")
