@@ -4,9 +4,7 @@ Orders are tried out on outlines, which are jobs that say what they need and hav
 """
 
 import heapq
-import math
 import statistics
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -14,6 +12,7 @@ from msgspec.structs import replace
 from ci_toolkit.history import Records, key_of
 from ci_toolkit.model.item import Item, Urgency
 from ci_toolkit.model.job import Device, Job, Pool, Step
+from ci_toolkit.model.memory import RESERVE_MB
 from ci_toolkit.model.result import Status
 from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
 
@@ -82,37 +81,41 @@ def longest_first(
     if len(set(width.values()) - {0}) < 2 or len(jobs) > most:
         return ordered(0)
     orders = list(map(ordered, (0, 0.5, 1, 2, 8)))
-    if all(len(job.steps) == 1 and job.steps[0].packing for job in jobs if job.steps):
-        orders += (_large_beside_small(orders[0], firsts, slope) for slope in (1, 1.3))
+    packed = {step.pool if step.packing else None for job in jobs for step in job.steps}
+    for pool in (pool for pool in pools if packed == {pool.name}):
+        orders += (_large_beside_small(orders[0], pool, slack) for slack in (1, 1.5, 2))
     return min(orders, key=lambda order: simulate(order, pools, limit))
 
 
-def _large_beside_small(
-    longest: Sequence[Job], firsts: Mapping[str, Device], slope: float
-) -> list[Job]:
-    """For packed jobs. Takes large and small ones in turn, so that memory and places both fill up.
+def _large_beside_small(longest: Sequence[Job], pool: Pool, slack: float) -> list[Job]:
+    """The order in which packed jobs would start, if memory and places were both kept full.
 
-    The shortest small ones are kept for the end, where they fill the gaps.
+    The largest job that fits goes next, unless it takes more than `slack` times an even share of
+    the free memory, and so would leave places empty. One that needs half a device cannot help that.
     """
-    size: dict[str, float] = {}
-    fillers, places = [], 0
-    for job in (job for job in longest if job.steps and not job.exclusive):
-        packing, device = job.steps[0].packing, firsts[job.steps[0].pool]
-        assert packing
-        size[job.id] = min(packing.booking(device.model) or math.inf, device.memory_mb)
-        fillers += [job] if size[job.id] * packing.sharers <= device.memory_mb else []
-        places = max(places, packing.sharers)
-    last = fillers[-2 * places :]
-    rest = deque(
-        sorted((j for j in longest if j.id in size and j not in last), key=lambda j: size[j.id])
-    )
-    seconds = {job.id: job.steps[0].est_time for job in rest}
-    mean = sum(size[id] * own for id, own in seconds.items()) / (sum(seconds.values()) or 1)
-    order, lead = [job for job in longest if job.id not in size], 0.0
-    while rest:
-        order.append(job := rest.popleft() if lead > 0 else rest.pop())
-        lead += (size[job.id] - slope * mean) * seconds[job.id]
-    return order + last
+    device = pool.devices[0]
+    packings = {job.id: job.steps[0].packing for job in longest if job.steps and not job.exclusive}
+    usable = max(device.memory_mb - RESERVE_MB, 1)
+    size = {id: min(p.booking(device.model) or usable, usable) for id, p in packings.items() if p}
+    places = len(pool.devices) * max((p.sharers for p in packings.values() if p), default=1)
+    order = [job for job in longest if job.id not in size]
+    # Among the jobs that are too small to matter, the longest still go first.
+    least = usable * len(pool.devices) / places
+    waiting = sorted((j for j in longest if j.id in size), key=lambda j: -max(size[j.id], least))
+    running: list[tuple[float, float]] = []
+    now = 0.0
+    while waiting:
+        free = usable * len(pool.devices) - sum(megabytes for _, megabytes in running)
+        fitting = [job for job in waiting if size[job.id] <= free] if len(running) < places else []
+        if not fitting:
+            now, _ = heapq.heappop(running)
+            continue
+        share = slack * free / (places - len(running))
+        suitable = (job for job in fitting if not share < size[job.id] <= usable / 2)
+        order.append(job := next(suitable, None) or min(fitting, key=lambda job: size[job.id]))
+        waiting.remove(job)
+        heapq.heappush(running, (now + job.steps[0].est_time, size[job.id]))
+    return order
 
 
 def _width(step: Step, first_devices: Mapping[str, Device]) -> float:

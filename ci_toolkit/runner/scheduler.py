@@ -272,7 +272,8 @@ class Scheduler:
         leases = self._leases.get(device.key, ())
         if self._has_room(packing, device, leases):
             return -math.inf
-        moments = sorted(max(lease.until, now) for lease in leases)
+        # It may be now, since the last reading can still show a step that has just ended.
+        moments = [now, *sorted(max(lease.until, now) for lease in leases)]
         return next(
             moment
             for moment in moments

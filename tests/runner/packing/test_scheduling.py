@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.model.memory import RESERVE_MB, Figure, Packing
 from ci_toolkit.plan.order import longest_first, simulate
+from ci_toolkit.runner.packing.room import Level
 from ci_toolkit.runner.scheduler import Ready, Scheduler
 
 SIZES = {"small": 40_000, "large": 80_000}
@@ -93,6 +94,17 @@ def test_amounts_add_up_and_a_small_job_may_stay_beside_one_that_waits():
     jobs = [job(0, 50_000), job(1, 60_000), job(2, 5000, estimate=99), job(3, 15_000, estimate=99)]
     began = {start.ready.rank: now for now, start, _ in play(["large"], jobs, [10, 10, 99, 99])}
     assert began == {0: 0, 2: 0, 1: 10, 3: 20}
+
+
+def test_a_large_job_keeps_its_turn_while_the_reading_still_shows_one_that_has_ended():
+    scheduler = Scheduler([Pool("gpu", (Device("0", "0", model="large", memory_mb=80_000),))])
+    for rank, one in enumerate([job(0, 1000, 99), job(1, 70_000), job(2, 8000)]):
+        scheduler.submit(Ready(rank, one, 0))
+    scheduler.started(scheduler.next(0), 0)
+    scheduler.levels["0"] = Level(used=60_000)
+    assert scheduler.next(1) is None
+    scheduler.levels["0"] = Level(used=1000)
+    assert scheduler.next(1.2).ready.job.id == "1"
 
 
 @given(workloads())
