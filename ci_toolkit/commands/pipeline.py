@@ -104,10 +104,7 @@ def command(
         share=cluster.share,
         decide=passes.decide if passes else None,
     )
-    again = options.repeated(
-        {"--devices": device_ids, "--npu-slots": npu_slots, "--container": flags["container"]},
-        flags["allow_cpu"],
-    )
+    again = options.rerun_flags("archs", "modes", "folders", "keyword", "part")
     jobs = PipelineJobs(name, pipeline, cells, config.root, pools, config.settings.containers)
     work = jobs.work(plan(items, request, recent_records(config.root, items), jobs.order), again)
     if not dry_run:

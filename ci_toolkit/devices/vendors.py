@@ -261,8 +261,8 @@ def _checked(vendor: Vendor, given: str) -> str:
     malformed = [entry for entry in entries if not re.fullmatch(vendor.id_form, entry)]
     if malformed and given.strip() not in NO_DEVICES:
         raise InputError(
-            f"--devices (or CI_TOOLKIT_DEVICES) has {malformed[0]!r}, which is no {vendor.name} "
-            "device's id. List each id, with commas between them, as in 0,1,2,3."
+            f"--devices (or CI_TOOLKIT_DEVICES) has {malformed[0]!r}, which is not a valid "
+            f"{vendor.name} device id. List each id, with commas between them, as in 0,1,2,3."
         )
     return ",".join(entries)
 

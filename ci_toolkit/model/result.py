@@ -1,6 +1,7 @@
 """What happened. `Run` is the content of results.json."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,11 @@ MERGED = "merged"
 LONGEST_MESSAGE = 2000
 
 Outcome = Literal["passed", "failed", "error", "skipped"]
+
+
+def timestamp(moment: datetime) -> str:
+    """A time in UTC, as the results give it."""
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Status(StrEnum):

@@ -18,7 +18,7 @@ from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
 
 #: With more jobs than this the order hardly matters, and trying several would be felt.
 MOST_TO_SIMULATE = 600
-_RECENT_PASSES = 5
+RECENT_PASSES = 5
 
 
 def with_measured_times(items: Sequence[Item], records: Records) -> list[Item]:
@@ -30,7 +30,7 @@ def with_measured_times(items: Sequence[Item], records: Records) -> list[Item]:
             for record in records.get(key_of(item), ())
             if record.status.succeeded and len(record.steps) == len(item.step_times)
         ]
-        medians = map(statistics.median, zip(*passes[:_RECENT_PASSES], strict=True))
+        medians = map(statistics.median, zip(*passes[:RECENT_PASSES], strict=True))
         return replace(item, step_times=tuple(medians), measured=True) if passes else item
 
     return [measured(item) for item in items]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
 from ci_toolkit.model.job import IfAllSkipped, Job, Work
-from ci_toolkit.model.result import Cause, Reason, Run, Status, Verdict
+from ci_toolkit.model.result import Cause, Reason, Run, Status, Verdict, timestamp
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.runner.device_use import device_use, lower_bound
 from ci_toolkit.runner.engine import Engine
@@ -147,7 +147,7 @@ def unstarted(work: Work, run_id: str, host: str | None = None) -> Run:
         host=host or socket.gethostname(),
         commit=work.commit,
         planned=work.planned or {work.part: tuple(job.id for job in jobs)},
-        started=datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        started=timestamp(datetime.now(UTC)),
         warnings=work.warnings,
         results=tuple(
             JobProgress(job, 0).result(Verdict(Status.PENDING, None, "")) for job in jobs

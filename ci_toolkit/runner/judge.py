@@ -13,7 +13,7 @@ from ci_toolkit.stop import signal_name
 #: How pytest, and unittest from Python 3.12, say that they found no test.
 _NO_TESTS = 5
 #: A shell, and uv, report a command's death by signal n as 128 + n.
-_SHELL_SIGNAL = 128
+SHELL_SIGNAL = 128
 _MOST_NAMED = 10
 
 
@@ -35,7 +35,7 @@ def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
     if report.verdict:
         cut_short = report.verdict.cause in (Cause.TIME_LIMIT, Cause.OUT_OF_MEMORY)
         return report.verdict._replace(reason=report.verdict.reason + (during if cut_short else ""))
-    if report.exit_wait and ending.exit_code in (-signal.SIGALRM, _SHELL_SIGNAL + signal.SIGALRM):
+    if report.exit_wait and ending.exit_code in (-signal.SIGALRM, SHELL_SIGNAL + signal.SIGALRM):
         reason = f"{_tests_ended(report)}, but the process did not exit in {report.exit_wait:g} s"
         return Verdict(Status.TIMEOUT, Cause.NO_EXIT, reason)
     if ending.exit_code < 0:

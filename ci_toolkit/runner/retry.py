@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from ci_toolkit.model.job import Retry
 from ci_toolkit.model.result import Cause, Status, StepResult
+from ci_toolkit.runner.judge import SHELL_SIGNAL
 
 #: How many lines at the end of the log are looked at.
 TAIL_LINES = 200
 #: A server that the test started ran out of memory, and the test saw only a timeout.
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|(?:CUDA|HIP|NPU|XPU)(?: error:)? out of memory")
-#: A shell reports its command's death by signal n as 128 + n.
-_SHELL_SIGNAL = 128
 
 
 class NextAttempt(NamedTuple):
@@ -39,7 +38,7 @@ def next_attempt(
         return NoRetry("another attempt would leave out the same tests")
     if result.attempt >= retry.max_attempts:
         return NoRetry(f"it has had all of its {retry.max_attempts} attempt(s)")
-    if not 0 <= (result.exit_code or 0) <= _SHELL_SIGNAL:
+    if not 0 <= (result.exit_code or 0) <= SHELL_SIGNAL:
         return NoRetry("it was killed by a signal")
     if found := _OUT_OF_MEMORY.search(log_tail):
         return NoRetry(f"its log says {found[0]!r}")

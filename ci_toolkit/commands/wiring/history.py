@@ -16,7 +16,7 @@ from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Run
 from ci_toolkit.repo.paths import STATE_FOLDER, state_folder
 
-_RECENT_RUNS = 10
+RECENT_RUNS = 10
 
 
 def history_of(root: Path, warn: Callable[[str], None] = warn) -> History:
@@ -27,7 +27,7 @@ def history_of(root: Path, warn: Callable[[str], None] = warn) -> History:
 
 def recent_records(root: Path, items: Iterable[Item]) -> Records:
     """What `plan` needs to know about earlier runs of these items."""
-    return history_of(root).records({item.suite for item in items}, newest=_RECENT_RUNS)
+    return history_of(root).records({item.suite for item in items}, newest=RECENT_RUNS)
 
 
 def remember(run: Run, root: Path) -> None:

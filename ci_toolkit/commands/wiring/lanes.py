@@ -11,7 +11,7 @@ from click.core import ParameterSource
 from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options, reuse, slurm
-from ci_toolkit.commands.wiring.history import earlier_run, history_of
+from ci_toolkit.commands.wiring.history import RECENT_RUNS, earlier_run, history_of
 from ci_toolkit.commands.wiring.options import F
 from ci_toolkit.commands.wiring.output import say
 from ci_toolkit.devices.pools import DevicePools
@@ -32,7 +32,6 @@ from ci_toolkit.reports.junit import write_junit
 #: With these, pytest runs only some of a file's tests.
 NARROWING = ("-k", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise")
 _SPREAD_KEYS = ("jobs", "test_timeout", "enable_retry", "locks", "exclusive")
-_RECENT_RUNS = 10
 
 
 class LaneFlags(NamedTuple):
@@ -141,7 +140,7 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
     if lane.spread:
         from ci_toolkit.kinds.lanes.spread import work as spread
 
-        records = history_of(config.root).records([run.name], newest=_RECENT_RUNS)
+        records = history_of(config.root).records([run.name], newest=RECENT_RUNS)
         is_whole = not (run.narrowed or run.interactive or cluster.submitting)
         passes = reuse.session(
             config,

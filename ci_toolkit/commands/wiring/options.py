@@ -45,14 +45,6 @@ def override(settings: T, flags: Mapping[str, Any]) -> T:
         raise InputError(f"wrong value for {key.rstrip('`')}: {problem}. See --help.") from error
 
 
-def repeated(given: Mapping[str, object], allow_cpu: bool | None) -> list[str]:
-    """The flags that were given, as words for a rerun command."""
-    words = [
-        word for flag, value in given.items() if value is not None for word in (flag, str(value))
-    ]
-    return [*words, "--allow-cpu"] if allow_cpu else words
-
-
 def rerun_flags(*left_out: str) -> list[str]:
     """This command's flags that a rerun needs, whether they were typed or came from variables."""
     context, words = click.get_current_context(), []

@@ -31,7 +31,7 @@ MARK_VARIABLE = "CI_TOOLKIT_STEP"
 PRELOAD_LIMIT = 600.0
 _BLOCK = 1 << 16
 _CONTROL_DESCRIPTOR = 63
-_FOREVER = 1e9
+FOREVER = 1e9
 #: A running step takes about seven, so the usual limit of 1,024 would not do for a large host.
 _DESCRIPTORS = 8192
 
@@ -208,7 +208,7 @@ class Supervisor:
             argv=argv,
             cwd=warm.cwd,
             env={**dict(warm.env), **more_env},
-            timeout=_FOREVER,
+            timeout=FOREVER,
             grace=GRACE + 1.5,
             pass_descriptor=_CONTROL_DESCRIPTOR,
         )

@@ -13,7 +13,7 @@ from ci_toolkit.devices.host_memory import available_mb
 from ci_toolkit.model.events import Emit, Notice
 from ci_toolkit.model.job import Job, Pool
 from ci_toolkit.model.memory import Figure
-from ci_toolkit.model.result import Cause, Counts, DeviceUse, Status, StepResult
+from ci_toolkit.model.result import Cause, Counts, DeviceUse, Status, StepResult, timestamp
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.runner.host.supervisor import Supervisor
 from ci_toolkit.runner.packing.readings import Readings
@@ -122,7 +122,7 @@ class Packer:
             for device in stay.devices if ran_out else ():
                 for other in (stay, *self._on(device.key)):
                     other.suspect = True
-        at = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        at = timestamp(datetime.now(UTC))
         figure = None if job.narrowed else stay.figure(result, skipped, host_mb, at)
         if figure and not stay.shared and self._second_tries.get(job.id) is False:
             # Tests that also skip when it is alone were not skipped because it shared.

@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.model.job import Pool
-from ci_toolkit.runner.host.supervisor import Command, Ending, RunningStep, Supervisor
+from ci_toolkit.runner.host.supervisor import FOREVER, Command, Ending, RunningStep, Supervisor
 
 #: A reading is too old to rely on after this many seconds.
 STALE = 2.0
 _HUNG = 10.0
 _MOST_STARTS = 3
-_FOREVER = 1e9
 
 
 class Sampler:
@@ -46,7 +45,7 @@ class Sampler:
             self._heard_at, self._rest = self._now(), b""
             # On a pipe, a tool may hold its lines back until its buffer is full.
             command = Command(
-                argv=self._argv, cwd="/", env={}, timeout=_FOREVER, grace=0.2, terminal=True
+                argv=self._argv, cwd="/", env={}, timeout=FOREVER, grace=0.2, terminal=True
             )
             self._process = self._supervisor.start(command, [], self._hear, self._ended)
 

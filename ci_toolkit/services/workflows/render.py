@@ -15,6 +15,7 @@ DOWNLOAD = {"uses": "actions/download-artifact@v7"}
 RESTORE_CACHE = {"uses": "actions/cache/restore@v5"}
 SAVE_CACHE = {"uses": "actions/cache/save@v5"}
 PATHS_FILTER = {"uses": "dorny/paths-filter@v4"}
+IS_A_PULL_REQUEST = "github.event_name == 'pull_request'"
 HEADER = "# Written by `ci-toolkit workflow`. Change the config and run that again.\n"
 # Only three programs go on PATH, so that `python3` stays the tests' own.
 _INSTALL = """\

@@ -15,6 +15,7 @@ from ci_toolkit.services.workflows.passes import passes_of
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
     DOWNLOAD,
+    IS_A_PULL_REQUEST,
     PATHS_FILTER,
     UPLOAD,
     Table,
@@ -26,8 +27,7 @@ from ci_toolkit.services.workflows.render import (
 )
 
 OUT = "ci-results"
-_IS_A_PULL_REQUEST = "github.event_name == 'pull_request'"
-_PR_LABELS = expression(_IS_A_PULL_REQUEST, "toJSON(github.event.pull_request.labels.*.name) || ''")
+_PR_LABELS = expression(IS_A_PULL_REQUEST, "toJSON(github.event.pull_request.labels.*.name) || ''")
 _ATTEMPT = expression("github.run_attempt")
 #: The checkout is cleaned for each job, but a self-hosted runner keeps its tool cache.
 _HISTORY = "${{ runner.tool_cache }}/ci-toolkit/${{ github.repository }}/history.sqlite"
@@ -61,7 +61,7 @@ def tests_workflow(
         "name": workflow.name,
         "on": _triggers(workflow, entries),
         "permissions": {"contents": "read"},
-        "concurrency": {"group": group, "cancel-in-progress": expression(_IS_A_PULL_REQUEST)},
+        "concurrency": {"group": group, "cancel-in-progress": expression(IS_A_PULL_REQUEST)},
         "jobs": jobs,
     }
 
@@ -101,7 +101,7 @@ def _changes(entries: Sequence[Entry], workflow: Workflow) -> Table:
         "permissions": {"contents": "read", "pull-requests": "read"},
         # On other events the step is skipped, and everything runs.
         "outputs": {id: expression(f"steps.filter.outputs.{id} != 'false'") for id in filters},
-        "steps": [CHECKOUT, {"if": _IS_A_PULL_REQUEST, **filtering}],
+        "steps": [CHECKOUT, {"if": IS_A_PULL_REQUEST, **filtering}],
     }
 
 

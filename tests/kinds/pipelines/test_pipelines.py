@@ -240,6 +240,13 @@ def test_builds_run_only_so_far_ahead(repo):
     assert max(sum(built <= now < ran for built, ran in times) for now, _ in times) == 2
 
 
+def test_the_rerun_command_names_one_cell_and_repeats_the_flags_that_affect_it(repo):
+    pipeline(repo, steps(run="false"), a="", b="")
+    results = run(repo, "-k", "ex/a", "--part", "1/1", "--cpu-run-timeout", "7", status=1)
+    cell = "--example ex/a --arch native --mode cpu"
+    assert results["a"]["rerun"] == f"ci-toolkit pipeline p {cell} --cpu-run-timeout 7.0"
+
+
 def started(results):
     """Each step as `cell kind`, in the order in which they started."""
     steps = [(s["start_s"], f"{id} {s['name']}") for id, r in results.items() for s in r["steps"]]

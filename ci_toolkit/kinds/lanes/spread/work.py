@@ -22,6 +22,7 @@ from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.model.job import Job, Pool, Step, Work
 from ci_toolkit.plan import RunPlan, Share, split
+from ci_toolkit.plan.order import RECENT_PASSES
 from ci_toolkit.repo.durations import located, read_durations
 from ci_toolkit.repo.paths import shown, state_folder
 from ci_toolkit.runner.mask import Mask
@@ -29,7 +30,6 @@ from ci_toolkit.runner.probe_report import RootNames
 
 #: Where a container sees the pipes.
 _PIPES = "/tmp/ci-workers"
-_RECENT_PASSES = 5
 
 
 class Earlier(NamedTuple):
@@ -196,7 +196,7 @@ class _Estimates:
         self._root, self._folder = root, root / lane.cwd
         self._durations = read_durations(self._folder / lane.durations)
         self._measured = {
-            key.job: statistics.median(passes[:_RECENT_PASSES])
+            key.job: statistics.median(passes[:RECENT_PASSES])
             for key, own in records.items()
             if key.backend == backend
             and (passes := [r.duration_s for r in own if r.status.succeeded])
