@@ -43,6 +43,11 @@ def need(available, what):
         (pytest.fail if os.environ.get("CI_TOOLKIT_TESTS_NEED_ALL") else pytest.skip)(f"no {what}")
 
 
+def need_python(name):
+    """pyenv puts a version on PATH even where it is not switched on."""
+    need(not subprocess.run(f"{name} -V", shell=True, capture_output=True).returncode, name)
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -1,9 +1,12 @@
 """Vendor tools that fail, hang or tell too little, met through the command line."""
 
+import os
 import sys
 
 import pytest
 
+from ci_toolkit.runner.host.leases import Leases, release
+from ci_toolkit.runner.scheduler import LeaseRequest
 from tests.harness import alive, wait_until
 from tests.runner.test_output import read_until
 from tests.stand_ins import gpus
@@ -180,3 +183,13 @@ def test_a_lane_taken_out_of_its_container_asks_for_the_same_kind_of_device(repo
     repo.write("ci.toml", "[containers.tpu]\n[lanes.l]\ncontainer = 'tpu'\ndevices = 1")
     results = repo.run("l", "--container=", command="lane", env={"TPU_VISIBLE_CHIPS": "1"})
     assert results["l"]["devices"] == ["1"]
+
+
+def test_a_seat_that_was_given_back_is_free_though_a_starting_process_has_a_copy(tmp_path):
+    leases, request = Leases({"CI_TOOLKIT_LEASE_DIR": str(tmp_path)}), LeaseRequest("gpu", 2)
+    first = leases.acquire([request])
+    copies = list(map(os.dup, first))
+    leases.give_back(first)
+    second = leases.acquire([request])
+    assert not leases.has_sharer(request)
+    release([*copies, *second])

@@ -3,13 +3,12 @@
 import gzip
 import re
 import shutil
-import subprocess
 
 import pytest
 
 from ci_toolkit.reuse import store as stores
 from ci_toolkit.reuse.programs import why_untraceable
-from tests.harness import need
+from tests.harness import need_python
 from tests.stand_ins import gpus
 
 COUNTS = "open(os.environ['RUNS'], 'a').write(os.path.basename(__file__)[:-3] + ' ')\n"
@@ -266,7 +265,7 @@ def test_a_pipeline_runs_what_was_red_and_what_that_needs(project):
 
 
 def test_before_python_3_12_whole_files_are_traced(project):
-    need(not subprocess.run("python3.9 -V", shell=True).returncode, "python3.9")
+    need_python("python3.9")
     project.write("lib.py", "def f(): pass\ndef g(): pass")
     project.register("a.py", "import lib")
     flags = ["--reuse", "traced", "--python", "python3.9"]

@@ -3,13 +3,12 @@
 import os
 import random
 import re
-import shutil
 import sysconfig
 from contextlib import contextmanager
 
 import pytest
 
-from tests.harness import PROJECT, Repo, need
+from tests.harness import PROJECT, Repo, need_python
 from tests.reuse.hazards import HAZARDS, SUITES, path_of
 
 pytestmark = pytest.mark.xdist_group("hazards")
@@ -23,7 +22,7 @@ ALL = ("s", *SUITES)
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    need(shutil.which(PYTHON), PYTHON)
+    need_python(PYTHON)
     folder = tmp_path_factory.mktemp("hazards")
     repo, site = Repo(folder / "dépôt one", folder / "leases"), folder / "site-packages"
     site.mkdir()

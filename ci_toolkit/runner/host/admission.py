@@ -59,7 +59,7 @@ class Admission:
             # Another run holds this device, so its memory use is expected.
             self._memory.forget(own.name)
         elif busy := self._first_busy(start, now):
-            release(own)
+            self._leases.give_back(own)
             own = busy
         if isinstance(own, LeaseRequest):
             release([] if begun else locks)

@@ -8,6 +8,7 @@ the toolkit may run on the same host, so these names must not change.
 
 import fcntl
 import os
+import re
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,6 +29,7 @@ _LONGEST_HOLDER = 65536
 #: After a lease's file was deleted, its holder gets this long to take it again.
 _HOLD_OFF = 1.0
 _PATIENCE = 0.2
+_SEAT = re.compile(r"\.seat\d+$")
 
 
 class Holder(msgspec.Struct, frozen=True, kw_only=True):
@@ -74,10 +76,21 @@ class Leases:
             ahead = in_turn and not self.inherited and self._someone_is_ahead(request)
             taken = None if ahead else self._take(request)
             if taken is None or time.monotonic() < self._hold_off_until:
-                release([*held, *(taken or ())])
+                self.give_back([*held, *(taken or ())])
                 return request
             held += taken
         return held
+
+    def give_back(self, descriptors: Sequence[int]) -> None:
+        """Release leases that no step got.
+
+        A process that another thread is just starting has a copy of each descriptor. Its copy of a
+        seat would look like a sharer, so seats are unlocked and not only closed.
+        """
+        for descriptor in descriptors:
+            if _SEAT.search(self._locks[descriptor][0]):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        release(descriptors)
 
     def restore(self, descriptors: Iterable[int]) -> list[int]:
         """Lock a new file for each lease whose file was deleted, under the same descriptor."""
