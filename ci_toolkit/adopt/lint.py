@@ -44,9 +44,7 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
     groups = {
         "unreadable-registration": found.findings,
         "misspelled-argument": _near_misses(found.registrations),
-        "unregistered-file": replace(
-            found, unregistered=run_by_nothing(config, found)
-        ).unregistered_findings(),
+        "unregistered-file": _in_no_suite_or_lane(config, found),
         "unreached-test": (finding for source in sources for finding in unreached(*source)),
         "over-the-time-limit": _over_the_limit(config, live),
         "suite-in-no-workflow": _in_no_workflow(workflows, config, live),
@@ -61,6 +59,14 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
     }
     listed = {kind: own for kind, findings in groups.items() if (own := sorted(findings))}
     return dict(sorted(listed.items(), key=lambda group: (len(group[1]), group[1][0])))
+
+
+def _in_no_suite_or_lane(config: Config, found: Scan) -> list[Finding]:
+    files = run_by_nothing(config, found)
+    if found.registrations or not config.settings.lanes:
+        return replace(found, unregistered=files).unregistered_findings()
+    fix = "Add it to a lane's `tests`, or list it in [registry] exclude."
+    return [Finding(file, 1, "no lane runs this test file.", fix) for file in files]
 
 
 def in_test_areas(config: Config, found: Scan) -> list[str]:

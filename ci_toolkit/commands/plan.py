@@ -23,7 +23,7 @@ from ci_toolkit.services.github import MATRIX_LIMIT
 
 
 @click.command("plan")
-@click.argument("suite", shell_complete=options.complete_suite)
+@click.argument("suite", metavar="SUITE|LANE", shell_complete=options.complete_suite)
 @click.option("--parts", type=int, help="The number of parts.")
 @click.option(
     "--target-time", metavar="20m", help="Make the fewest parts that each end in this time."
@@ -68,7 +68,7 @@ def command(
     if is_suite or any(r.suite == suite for r in scan_configured(config).registrations):
         name, plan, items, notes = _of_suite(config, targets, flags)
     else:
-        name, plan, items, notes = suite, *_of_lane(config, suite, flags), ()
+        name, plan, items, notes = suite, *_of_lane(config, suite, flags)
     if github_output:
         _write_matrix(plan)
     if as_json:
@@ -109,7 +109,9 @@ def _of_suite(
     return found.name, plan, found.items(), (*found.notes, *filter(None, [found.why_none]))
 
 
-def _of_lane(config: Config, name: str, flags: dict[str, Any]) -> tuple[Plan, list[Item]]:
+def _of_lane(
+    config: Config, name: str, flags: dict[str, Any]
+) -> tuple[Plan, list[Item], tuple[str, ...]]:
     lane = options.override(
         config.settings.lanes[name],
         {"parts": flags["parts"], "durations": config.durations and str(config.durations)},
@@ -121,7 +123,12 @@ def _of_lane(config: Config, name: str, flags: dict[str, Any]) -> tuple[Plan, li
             files, lane, seconds_in(flags["target_time"]), flags["devices_per_host"] or 1
         )
     items = lane_items(name, lane, config.root, count, listed=True)
-    return split(items, count), items
+    advice = (
+        f"There is no {lane.durations}, so every file counts as 1 s and the parts may be uneven. "
+        f"Run `ci-toolkit lane {name} --store-durations`, and commit that file."
+    )
+    is_measured = (config.root / lane.cwd / lane.durations).exists()
+    return split(items, count), items, () if is_measured else (advice,)
 
 
 def _write_matrix(plan: Plan) -> None:

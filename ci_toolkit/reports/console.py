@@ -126,7 +126,9 @@ class Console:
         text = f"{result.status:<9} {place}{result.id} ({duration(result.duration_s)}){reason}"
         self._screen.line(text, style_of(result.status))
         timed = result.file and result.attempts and not (result.narrowed or result.shared)
-        if timed and result.status is not Status.CANCELLED:
+        # The line is for scrapers, so a spread lane leaves it out on a terminal.
+        for_a_person = result.parent and self._screen.terminal
+        if timed and result.status is not Status.CANCELLED and not for_a_person:
             self._screen.line(timing_line(result, self._root, self._run_id))
 
     def _beat(self) -> None:

@@ -61,6 +61,17 @@ def test_a_terminal_shows_what_each_device_runs(repo):
     os.close(ours), os.close(theirs)
 
 
+def test_a_spread_lane_prints_timing_lines_to_a_log_but_not_to_a_terminal(repo):
+    repo.write("test_a.py", "def test_it(): pass")
+    ours, theirs = pty.openpty()
+    toolkit, seen = repo.start("pytest", stdout=theirs, env={"TERM": "xterm"}), b""
+    while b"PASSED" not in seen:
+        seen += os.read(ours, 4096)
+    assert toolkit.wait(30) == 0 and b"filename=" not in seen
+    assert "filename=" in repo.cli("pytest")
+    os.close(ours), os.close(theirs)
+
+
 def test_any_bytes_reach_the_log_and_the_end_shows_the_tail_and_the_rerun(repo):
     repo.register(
         "my test.py", r"os.write(1, b'\xff\x00\x1b[31m<&]]>' + b'the cause'); sys.exit(1)"

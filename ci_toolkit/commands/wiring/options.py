@@ -209,7 +209,7 @@ def container(function: F) -> F:
 
 
 def device_ids(function: F) -> F:
-    text = "The devices to use.  [default: those of CUDA_VISIBLE_DEVICES or the like, or else all]"
+    text = "The devices to use, or `none`.  [default: CUDA_VISIBLE_DEVICES or the like, else all]"
     option = click.option(
         "--devices", "device_ids", metavar="0,1", envvar="CI_TOOLKIT_DEVICES", help=text
     )

@@ -85,3 +85,13 @@ def test_a_file_that_was_cut_short_keeps_its_longer_duration(repo):
     lane(repo, "--store-durations", "--", "-x")
     seconds = json.loads(stored.read_text())["files"]
     assert seconds["test_a.py"] < 50 and seconds["test_b.py"] == 60
+
+
+def test_plan_and_check_give_advice_that_fits_a_repository_of_lanes(repo):
+    repo.write("ci.toml", "[lanes.unit]\nignore = ['test_b.py']\nparts = 2")
+    for name in "abc":
+        repo.write(f"test_{name}.py", "def test_it(): pass")
+    assert "lane unit --store-durations" in repo.cli("plan", "unit")
+    repo.write(".test_durations", '{"test_a.py::test_it": 3}')
+    assert "--store-durations" not in repo.cli("plan", "unit")
+    assert "test_b.py:1: no lane runs this test file" in repo.cli("check", status=1)

@@ -46,6 +46,7 @@ class _File(Struct):
     visits: int = 0
     #: How many workers are in it now.
     visitors: int = 0
+    is_split: bool = False
     #: How a test's process ended, if it did.
     ending: Verdict | None = None
     notes: dict[str, None] = {}
@@ -110,6 +111,9 @@ class Files:
 
     def enter(self, name: str, worker: events.StepStarted, attempt: int) -> Visit:
         file = self._file(name)
+        if file.visitors and not file.is_split:
+            file.is_split = True
+            self._emit(events.Notice(f"{name} is split among workers, and its time is their sum"))
         file.visits += 1
         file.visitors += 1
         path = f"logs/{slug(name)}.{file.visits}.log"
