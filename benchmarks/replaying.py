@@ -75,7 +75,7 @@ def _faults(folder: Path) -> Iterator[None]:
         (folder / file, node.body[-1])
         for file in files
         for node in ast.walk(ast.parse((folder / file).read_bytes()))
-        if isinstance(node, ast.FunctionDef) and node.body[-1].lineno > node.lineno
+        if isinstance(node, ast.FunctionDef) and _begins_its_line(node.body[-1], folder / file)
     ]
     for path, statement in chance.sample(places, FAULTS):
         lines = (before := path.read_text()).splitlines(keepends=True)
@@ -83,6 +83,12 @@ def _faults(folder: Path) -> Iterator[None]:
         path.write_text("".join(lines))
         yield
         path.write_text(before)
+
+
+def _begins_its_line(statement: ast.stmt, path: Path) -> bool:
+    """Otherwise a line put above it would be a syntax error, and not a fault in one function."""
+    line = path.read_bytes().splitlines()[statement.lineno - 1]
+    return not (line[: statement.col_offset].strip() or getattr(statement, "decorator_list", ()))
 
 
 def _one_round(folder: Path, python: str) -> dict[str, float]:

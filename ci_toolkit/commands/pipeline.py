@@ -11,11 +11,11 @@ from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.kinds.pipelines.durations import durations_path, read_step_times, store_step_times
+from ci_toolkit.kinds.pipelines.durations import check_can_store, read_step_times, store_step_times
 from ci_toolkit.kinds.pipelines.examples import find_examples
 from ci_toolkit.kinds.pipelines.items import cell_items, lay_out
 from ci_toolkit.kinds.pipelines.jobs import HOST_MODES, PipelineJobs
-from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.model.errors import named
 from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, plan
@@ -80,12 +80,7 @@ def command(
     config, own_part = load_config(), Part.parse(part)
     pipeline = options.override(named("pipeline", name, config.settings.pipelines), flags)
     if store:
-        durations_path(name, pipeline, config.root)
-    if store and own_part.count > 1:
-        raise InputError(
-            "the durations file decides the parts, so one part must not change it. "
-            "Run all the parts, and then `ci-toolkit merge --store-durations`."
-        )
+        check_can_store(name, pipeline, config.root, own_part)
     cells = lay_out(pipeline, find_examples(name, pipeline, config.root), archs, modes)
     unchanged = Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
     items = cell_items(name, cells, unchanged, read_step_times(pipeline, config.root))

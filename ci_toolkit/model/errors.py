@@ -18,6 +18,13 @@ class InputError(ToolkitError):
     exit_status = 2
 
 
+class UnknownFormat(InputError):
+    """A file that a later release has written."""
+
+    def __init__(self, file: object, format: object) -> None:
+        super().__init__(f"{file} has format {format}. Upgrade ci-toolkit to read it.")
+
+
 class HostError(ToolkitError):
     """The environment failed: no device, no room on the disk, a service out of reach."""
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.result import RESULTS_FORMAT, Run
 from ci_toolkit.parsers.inputs import inputs
 from ci_toolkit.parsers.records import ForeignFile, MeasuredTiming, Record, Timing, epoch
@@ -70,7 +70,7 @@ def _decode(name: str, blocks: Iterable[bytes], kind: type[R]) -> R:
         if not isinstance(header.format, int) or not header.results:
             raise ForeignFile(f"{name} is JSON, but not ci-toolkit's results.json. Name a report.")
         if header.format > RESULTS_FORMAT:
-            raise InputError(f"{name} has format {header.format}. Upgrade ci-toolkit to read it.")
+            raise UnknownFormat(name, header.format)
         return run_with_causes(msgspec.json.decode(data, type=kind))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{name} is damaged: {error}. Fetch it again.") from error

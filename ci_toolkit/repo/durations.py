@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.memory import Figure
 from ci_toolkit.repo.reading import read_text
 
@@ -33,7 +33,7 @@ def read_durations(path: Path, suite: str | None = None) -> dict[str, float]:
             content = content["est"].get(suite, {})
         if isinstance(content, dict) and "format" in content:
             if content["format"] != FORMAT:
-                raise InputError(f"{path} has format {content['format']}. Upgrade ci-toolkit.")
+                raise UnknownFormat(path, content["format"])
             content = msgspec.convert(content, _Ours).files
         if isinstance(content, list):
             content = dict(msgspec.convert(content, list[tuple[str, float]]))

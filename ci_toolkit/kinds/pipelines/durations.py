@@ -8,8 +8,9 @@ import msgspec
 from ci_toolkit.kinds.pipelines.examples import find_examples
 from ci_toolkit.kinds.pipelines.items import lay_out
 from ci_toolkit.model.config import Pipeline, Seconds
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.result import Run, Status
+from ci_toolkit.partition import Part
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_text
 from ci_toolkit.repo.writing import write_whole
@@ -31,7 +32,7 @@ def read_step_times(pipeline: Pipeline, root: Path) -> dict[str, list[float]]:
     text = read_text(path)
     try:
         if (found := msgspec.json.decode(text, type=_Versioned).format) != FORMAT:
-            raise InputError(f"{path} has format {found}. Upgrade ci-toolkit.")
+            raise UnknownFormat(path, found)
         return msgspec.json.decode(text, type=_Durations).steps
     except msgspec.DecodeError as error:
         raise InputError(
@@ -40,7 +41,17 @@ def read_step_times(pipeline: Pipeline, root: Path) -> dict[str, list[float]]:
         ) from error
 
 
-def durations_path(name: str, pipeline: Pipeline, root: Path) -> Path:
+def check_can_store(name: str, pipeline: Pipeline, root: Path, part: Part) -> None:
+    """Refuses --store-durations before the run, and not after it."""
+    _durations_path(name, pipeline, root)
+    if part.count > 1:
+        raise InputError(
+            "the durations file decides the parts, so one part must not change it. "
+            "Run all the parts, and then `ci-toolkit merge --store-durations`."
+        )
+
+
+def _durations_path(name: str, pipeline: Pipeline, root: Path) -> Path:
     if not pipeline.durations:
         raise InputError(
             f"pipeline {name} names no file to store its times in. "
@@ -51,7 +62,7 @@ def durations_path(name: str, pipeline: Pipeline, root: Path) -> Path:
 
 def store_step_times(pipeline: Pipeline, root: Path, run: Run) -> str:
     """Returns what was done. Cells that did not pass keep their times, unless they are gone."""
-    path = durations_path(run.name, pipeline, root)
+    path = _durations_path(run.name, pipeline, root)
     times = read_step_times(pipeline, root) | {
         result.id: [step.duration_s for step in result.steps]
         for result in run.results

@@ -5,7 +5,7 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -35,6 +35,13 @@ _QUEUED_PER_RUNNER = 8
 #: Without measured times the order cannot keep that queue level, so it needs more room.
 _QUEUED_WITHOUT_TIMES = 20
 _PLACEHOLDER = r"(?<!\$)\{(arch|mode|source|build)\}"
+
+
+class _Backlog(NamedTuple):
+    """How much built work may wait."""
+
+    per_runner: int
+    defer_checks_above: int | None = None
 
 
 class PipelineJobs:
@@ -67,28 +74,25 @@ class PipelineJobs:
         self._runners: dict[str | None, ContainerRunner] = {}
         self._setup: list[Step] = []
         self._limit = 1 if pipeline.jobs == 1 else None
-        self._queued_per_runner = _QUEUED_PER_RUNNER
-        self._defer_checks_above: int | None = None
 
     def order(self, items: Sequence[Item]) -> list[str]:
         # Cells that are equally long go in the order of their names, as they are laid out.
         position = {id: number for number, id in enumerate(self._cells)}
         items = sorted(items, key=lambda item: position[item.id])
-        pools = self._pools(items)
-        outlines = [self._outline(item) for item in items]
+        pools, backlog = self._pools(items), self._backlog(items)
+        outlines = [self._outline(item, backlog) for item in items]
         return [job.id for job in feed_first(outlines, pools, self._limit)]
 
     def work(self, plan: RunPlan, rerun_flags: Sequence[str] = ()) -> Work:
         pools = self._pools(plan.items)
-        if 2 * sum(item.measured for item in plan.items) < sum(not i.skip for i in plan.items):
-            self._allow_for_unknown_times()
+        backlog = self._backlog(plan.items)
         setup = self._setup_jobs() if any(not item.skip for item in plan.items) else ()
         return Work(
             setup=setup,
             name=self._name,
             kind="pipeline",
             root=str(self._root),
-            jobs=tuple(self._job(item, rerun_flags) for item in plan.items),
+            jobs=tuple(self._job(item, backlog, rerun_flags) for item in plan.items),
             pools=pools,
             rules=combined_rules([replace(self._pipeline, secrets=self._secrets)]),
             limit=self._limit,
@@ -100,14 +104,15 @@ class PipelineJobs:
             warnings=tuple(self._device_pools.warnings),
         )
 
-    def _allow_for_unknown_times(self) -> None:
-        """A long build may come last. So builds go first, and the checks are left to run beside it.
-
-        That keeps more build folders on the disk, and finds failed checks later.
+    def _backlog(self, items: Sequence[Item]) -> _Backlog:
+        """With few measured times, a long build may come last. So builds go first, and the checks
+        are left to run beside it. That keeps more build folders, and finds failed checks later.
         """
-        self._queued_per_runner = _QUEUED_WITHOUT_TIMES
-        if not (self._pipeline.build_ahead or self._pipeline.max_fail or self._limit):
-            self._defer_checks_above = shutil.disk_usage(self._root).free // 2
+        if 2 * sum(item.measured for item in items) >= sum(not item.skip for item in items):
+            return _Backlog(_QUEUED_PER_RUNNER)
+        if self._pipeline.build_ahead or self._pipeline.max_fail or self._limit:
+            return _Backlog(_QUEUED_WITHOUT_TIMES)
+        return _Backlog(_QUEUED_WITHOUT_TIMES, shutil.disk_usage(self._root).free // 2)
 
     def _pools(self, items: Sequence[Item]) -> tuple[Pool, ...]:
         for mode in (item.backend for item in items if not item.skip):
@@ -158,18 +163,11 @@ class PipelineJobs:
             )
         return self._runners[key]
 
-    def _outline(self, item: Item) -> Job:
+    def _outline(self, item: Item, backlog: _Backlog) -> Job:
         """The job with the pools, locks and times that the scheduler needs, and no command yet."""
         pipeline, cell = self._pipeline, self._cells[item.id]
-        job = Job(
-            id=item.id,
-            est_time=item.est_time,
-            suite=self._name,
-            backend=cell.mode,
-            notes=item.notes,
-        )
+        job = item.bare_job()
         if item.skip:
-            job = replace(job, skip=item.skip.text, skip_cause=item.skip.cause)
             return Cell(cell.folder, cell.arch, cell.mode).applied_to(job)
         source = str(self._root / cell.folder)
         apart = not cell.example.in_source and any(s.kind in _OUT_OF_SOURCE for s in cell.steps)
@@ -177,7 +175,7 @@ class PipelineJobs:
         timed = zip(cell.steps, item.step_times, strict=True)
         steps = tuple(self._step_outline(step, cell.mode, build, time) for step, time in timed)
         runners = len((self._devices.get(cell.mode) or self._host_runs).devices)
-        queued = self._queued_per_runner * runners
+        queued = backlog.per_runner * runners
         return Cell(
             example=cell.folder,
             arch=cell.arch,
@@ -186,7 +184,7 @@ class PipelineJobs:
             keep=pipeline.keep_artifacts or cell.example.keep_artifacts,
             after=item.after,
             ahead=pipeline.build_ahead or len(self._builds.devices) + queued,
-            defer_checks_above=self._defer_checks_above,
+            defer_checks_above=backlog.defer_checks_above,
         ).applied_to(replace(job, steps=steps, locks=() if apart else (f"folder {source}",)))
 
     def _step_outline(self, step: PipelineStep, mode: str, cwd: str, seconds: float) -> Step:
@@ -214,8 +212,8 @@ class PipelineJobs:
         command = step.command.lstrip()
         return stage == "run" or any(re.search(p, command) for p in self._pipeline.device_commands)
 
-    def _job(self, item: Item, rerun_flags: Sequence[str]) -> Job:
-        job, cell = self._outline(item), self._cells[item.id]
+    def _job(self, item: Item, backlog: _Backlog, rerun_flags: Sequence[str]) -> Job:
+        job, cell = self._outline(item, backlog), self._cells[item.id]
         narrowing = ["--example", cell.folder, "--arch", cell.arch, "--mode", cell.mode]
         rerun = shlex.join(["ci-toolkit", "pipeline", self._name, *narrowing, *rerun_flags])
         steps = (self._step(outline, cell.steps[n], cell) for n, outline in enumerate(job.steps))

@@ -121,16 +121,9 @@ class SuiteJobs:
         return self._builders[key]
 
     def _outline(self, item: Item, cpu: Pool) -> Job:
-        job = Job(
-            id=item.id,
-            est_time=item.est_time,
-            file=item.path,
-            suite=item.suite,
-            backend=item.backend,
-            notes=item.notes,
-        )
+        job = item.bare_job(item.path)
         if item.skip:
-            return replace(job, skip=item.skip.text, skip_cause=item.skip.cause)
+            return job
         builder = self._builder(item)
         # The run's own limit is the highest of its suites', so a lower one needs a group.
         if builder.suite.jobs and builder.suite.jobs != self._limit():

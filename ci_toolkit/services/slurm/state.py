@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ci_toolkit.model.config import Slurm
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.job import IfAllSkipped, Work
 from ci_toolkit.model.result import Result, Run
 from ci_toolkit.parsers.released import result_with_cause
@@ -136,7 +136,7 @@ def load_state(folder: Path) -> State:
             f"{folder / FILE} cannot be resumed: {error}. Start the run again."
         ) from error
     if state.format != FORMAT:
-        raise InputError(f"{folder / FILE} has format {state.format}. Upgrade ci-toolkit.")
+        raise UnknownFormat(folder / FILE, state.format)
     return state
 
 
