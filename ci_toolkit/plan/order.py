@@ -18,6 +18,8 @@ from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
 
 #: With more jobs than this the order hardly matters, and trying several would be felt.
 MOST_TO_SIMULATE = 600
+#: Estimates are not exact enough to tell an order that is this near from a better one.
+_NEAR_THE_BOUND = 1.005
 RECENT_PASSES = 5
 
 
@@ -84,7 +86,22 @@ def longest_first(
     packed = {step.pool if step.packing else None for job in jobs for step in job.steps}
     for pool in (pool for pool in pools if packed == {pool.name}):
         orders += (_large_beside_small(orders[0], pool, slack) for slack in (1, 1.5, 2))
-    return min(orders, key=lambda order: simulate(order, pools, limit))
+    good_enough = _NEAR_THE_BOUND * _busy_time(jobs, pools, width)
+    times: list[float] = []
+    for order in orders:
+        times.append(simulate(order, pools, limit))
+        if times[-1] <= good_enough:
+            break
+    return orders[times.index(min(times))]
+
+
+def _busy_time(jobs: Sequence[Job], pools: Sequence[Pool], width: Mapping[str, float]) -> float:
+    """The wall time if the fullest pool never had a device idle. No order is quicker."""
+    work = dict.fromkeys((pool.name for pool in pools), 0.0)
+    for job in jobs:
+        for step in job.steps:
+            work[step.pool] += step.est_time * width[job.id] / step.seats
+    return max(work[pool.name] / len(pool.devices) for pool in pools if pool.devices)
 
 
 def _large_beside_small(longest: Sequence[Job], pool: Pool, slack: float) -> list[Job]:

@@ -29,6 +29,7 @@ from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
 from ci_toolkit.runner.host.memory import MemoryGuard
+from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.host.supervisor import Command, Ending, RunningStep, Supervisor
 from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import Mask
@@ -53,7 +54,14 @@ _WITHOUT_PROBE = (
 
 
 class Engine:
-    def __init__(self, work: Work, out: Path, env: Mapping[str, str], emit: Emit) -> None:
+    def __init__(
+        self,
+        work: Work,
+        out: Path,
+        env: Mapping[str, str],
+        emit: Emit,
+        parent: ColdParent | None = None,
+    ) -> None:
         self._began = time.monotonic()
         self._emit = emit
         self._pools = {pool.name: pool for pool in work.pools}
@@ -61,7 +69,7 @@ class Engine:
         self._scheduler = Scheduler(work.pools, work.limit)
         self._memory = MemoryGuard(work.rules, emit)
         self._admission = Admission(self._pools, work.rules, env, self._memory, emit)
-        self._supervisor = Supervisor(env)
+        self._supervisor = Supervisor(env, parent)
         self.packer = Packer(self._scheduler, self._supervisor, self.now, emit, self._dispatch_soon)
         root, mask = Path(work.root).absolute(), Mask.of(work, env)
         self._context = RunContext(

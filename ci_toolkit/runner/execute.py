@@ -18,6 +18,7 @@ from ci_toolkit.model.result import Cause, Reason, Run, Status, Verdict, timesta
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.runner.device_use import device_use, lower_bound
 from ci_toolkit.runner.engine import Engine
+from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.progress import JobProgress
 from ci_toolkit.stop import on_stop_signal
 
@@ -40,10 +41,12 @@ def execute(
     run_id: str | None = None,
     on_signal: Callable[[], None] = lambda: None,
     host: str | None = None,
+    parent: ColdParent | None = None,
 ) -> Execution:
     """Run `work` with its logs under `out`. A stop signal ends it early, with results.
 
-    `host` is the name that the results give this host, if that is not its own.
+    `host` is the name that the results give this host, if that is not its own. `parent` is a
+    parent of keepers that has been started ahead, with the same `env`.
     """
     work = replace(work, jobs=tuple(j.cell.applied_to(j) if j.cell else j for j in work.jobs))
     _check_dependencies(work.jobs)
@@ -67,7 +70,7 @@ def execute(
             engine.interrupt(number)
             on_signal()
 
-    engine = Engine(work, out.absolute(), dict(os.environ if env is None else env), relay)
+    engine = Engine(work, out.absolute(), dict(os.environ if env is None else env), relay, parent)
     with on_stop_signal(interrupt):
         with ExitStack() as stack:
             if work.coordinator:

@@ -113,6 +113,14 @@ def test_a_row_of_locked_files_starts_early():
     assert simulate(longest_first(jobs, [pool]), [pool]) == 10
 
 
+@pytest.mark.parametrize(("longest", "rest"), [(7, 14), (10_000, 15)])
+def test_longest_first_gives_way_only_to_an_order_that_is_clearly_quicker(longest, rest):
+    pool = Pool.of_slots("p", 2)
+    shapes = [(longest, 2), (4, 1), (5, 1), (6, 1), (5, 2)]
+    jobs = [job(n, seconds, width) for n, (seconds, width) in enumerate(shapes)]
+    assert simulate(longest_first(jobs, [pool]), [pool]) == longest + rest
+
+
 def test_a_job_waits_for_others_and_a_group_keeps_to_its_limit():
     group = Group("servers", 2)
     jobs = [job("late", 1, after=("a", "c")), *(job(id, 5, group=group) for id in "abc")]

@@ -9,6 +9,8 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import click
+
 from ci_toolkit.commands.wiring.history import history_listener
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.commands.wiring.publishing import results_folder, summarise, write_page
@@ -23,12 +25,25 @@ from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.spool import Spool
 from ci_toolkit.runner import Execution, execute
 from ci_toolkit.runner.execute import new_run_id
+from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.host.terminal import terminal_restored
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.services.slurm import node_name
 
 #: After a stop signal, a console that nobody reads is given up on after this long.
 _CONSOLE_PATIENCE = 5.5
+_PARENT = "ci_toolkit.parent"
+
+
+def start_parent() -> None:
+    """The keepers' parent takes as long to start as a run takes to plan, so both happen at once."""
+    context = click.get_current_context()
+    context.meta[_PARENT] = ColdParent(os.environ)
+
+    @context.call_on_close
+    def end_if_unused() -> None:
+        if parent := context.meta.pop(_PARENT, None):
+            parent.end(patience=1)
 
 
 def run_work(
@@ -104,7 +119,8 @@ def run_here(
             finally:
                 console(event)
 
-        return execute(work, folder, emit, None, run_id, output.hurry, node_name())
+        parent = click.get_current_context().meta.pop(_PARENT, None)
+        return execute(work, folder, emit, None, run_id, output.hurry, node_name(), parent)
 
 
 def _heartbeat() -> float:

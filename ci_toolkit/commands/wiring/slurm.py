@@ -129,9 +129,10 @@ def flags(command: Callable[..., int]) -> Callable[..., int]:
             raise InputError(
                 "--detach needs --slurm, and --slurm takes no --devices: Slurm grants them."
             )
-        return command(
-            cluster=SlurmOptions(slurm and not task, detach, Path(task) if task else None), **others
-        )
+        cluster = SlurmOptions(slurm and not task, detach, Path(task) if task else None)
+        if not (cluster.submitting or others["dry_run"]):
+            execution.start_parent()
+        return command(cluster=cluster, **others)
 
     return with_options
 

@@ -178,6 +178,10 @@ def _define(code: CodeType, namespace: dict[str, Any]) -> None:
         exec(code, namespace)
     finally:
         if gc.get_threshold()[0] == _THRESHOLD_FOR_IMPORTS:  # Otherwise a module has set its own.
+            if gc.get_count()[0] > usual and not gc.get_freeze_count():
+                # This moves them to the oldest generation, where two collections would put them.
+                gc.freeze()
+                gc.unfreeze()
             gc.set_threshold(usual)
 
 

@@ -8,12 +8,10 @@ import os
 import resource
 import selectors
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Literal
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -22,6 +20,7 @@ from msgspec.structs import asdict, replace
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.keeping import wire
 from ci_toolkit.model.job import WarmStart
+from ci_toolkit.runner.host.parents import ColdParent, Parent
 from ci_toolkit.runner.host.terminal import output_terminal
 
 #: Seconds from TERM to KILL.
@@ -73,42 +72,8 @@ class Ending(msgspec.Struct, frozen=True):
     host_mb: float = 0
 
 
-class _Parent:
-    """A process that forks keepers, and its idle keepers' channels."""
-
-    def __init__(self, control: socket.socket) -> None:
-        self.control = control
-        self.idle: list[socket.socket] = []
-
-    def hand(self, message: dict[str, Any], descriptors: Sequence[int]) -> socket.socket:
-        """Give a command to a keeper. Raises OSError if this parent is dead."""
-        while True:
-            channel, was_idle = (
-                (self.idle.pop(), True) if self.idle else (self._new_keeper(), False)
-            )
-            try:
-                wire.send(channel, message, descriptors)
-                return channel
-            except OSError as error:
-                channel.close()
-                if not (was_idle and isinstance(error, ConnectionError)):
-                    raise
-
-    def _new_keeper(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs, ExitStack() as on_failure:
-            on_failure.enter_context(ours)
-            wire.send(self.control, {}, [theirs.fileno()])
-            on_failure.pop_all()
-        return ours
-
-    def close(self) -> None:
-        for channel in (*self.idle, self.control):
-            channel.close()
-
-
 class RunningStep(msgspec.Struct):
-    parent: _Parent
+    parent: Parent
     channel: socket.socket
     pipe: int
     on_output: Callable[[bytes], None]
@@ -121,17 +86,17 @@ class RunningStep(msgspec.Struct):
 
 
 class Supervisor:
-    def __init__(self, env: Mapping[str, str]) -> None:
+    def __init__(self, env: Mapping[str, str], parent: ColdParent | None = None) -> None:
         self._selector = selectors.DefaultSelector()
         self._running: dict[socket.socket, RunningStep] = {}
-        self._warm: dict[WarmStart, _Parent] = {}
+        self._warm: dict[WarmStart, Parent] = {}
         self._stuck = False
         self.stopping = False
         self._env = env
         self._marks = (f"{os.getpid()}-{os.urandom(4).hex()}-{n}" for n in itertools.count())
         #: The pid of the keeper behind each channel, which it tells when it starts.
         self._keepers: WeakKeyDictionary[socket.socket, int] = WeakKeyDictionary()
-        self._cold = self._new_parent()
+        self._cold = parent or ColdParent(env)
         # Only now, so that steps get the limit that we were given.
         self._file_limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if 0 < soft < _DESCRIPTORS:
@@ -218,7 +183,7 @@ class Supervisor:
         if obstacle:
             ours.close()
         else:
-            self._warm[warm] = _Parent(ours)
+            self._warm[warm] = Parent(ours)
         return obstacle
 
     def wait(self, seconds: float) -> None:
@@ -238,7 +203,7 @@ class Supervisor:
 
     def close(self, patience: float) -> None:
         """Closes every channel, and waits up to `patience` seconds for the processes to exit."""
-        for parent in (*self._warm.values(), self._cold):
+        for parent in self._warm.values():
             parent.close()
         for step in self._running.values():
             step.channel.close()
@@ -246,28 +211,11 @@ class Supervisor:
                 os.close(step.pipe)
         self._selector.close()
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(min(patience, 1) if self._stuck else patience)
-
-    def _new_parent(self) -> _Parent:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            quiet = subprocess.DEVNULL
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", START_SCRIPT, "parent", str(theirs.fileno())],
-                stdin=quiet,
-                stdout=quiet,
-                stderr=quiet,
-                env=self._env,
-                pass_fds=[theirs.fileno()],
-                # Out of reach of signals to our group, so that it outlives us to clean up.
-                start_new_session=True,
-            )
-        return _Parent(ours)
+        self._cold.end(min(patience, 1) if self._stuck else patience)
 
     def _hand_out(
         self, command: Command, descriptors: Sequence[int], warm: WarmStart | None
-    ) -> tuple[_Parent, socket.socket]:
+    ) -> tuple[Parent, socket.socket]:
         """If a parent was killed, the files go on cold, or under a new parent."""
         if warm and (parent := self._warm.get(warm)):
             with suppress(ConnectionError):
@@ -275,9 +223,8 @@ class Supervisor:
                 return parent, parent.hand(asdict(forked), descriptors)
         with suppress(ConnectionError):
             return self._cold, self._cold.hand(asdict(command), descriptors)
-        self._cold.close()
-        self._process.poll()
-        self._cold = self._new_parent()
+        self._cold.end(patience=0)
+        self._cold = ColdParent(self._env)
         return self._cold, self._cold.hand(asdict(command), descriptors)
 
     def _lost(self, step: RunningStep) -> Ending:

@@ -213,3 +213,14 @@ assert Tree(step.pid, Wakeup(), adopting=False).end(1) == []
 """
     pids = subprocess.check_output([sys.executable, "-c", script], timeout=60).split()
     assert len(pids) == 3 and not any(alive(int(pid)) for pid in pids)
+
+
+@linux_only
+def test_a_run_that_is_refused_while_it_plans_leaves_no_process(repo):
+    repo.register("test_a.py")
+    program = """
+        import psutil
+        from ci_toolkit.cli import dispatch
+        print("status", dispatch(["run", "nothing"]), psutil.Process().children())
+    """
+    assert "status 2 []" in repo.cli(repo.write("drive.py", program), program="python3")

@@ -209,3 +209,21 @@ def test_a_file_has_the_collector_that_plain_python_would_give_it(repo, setting)
     repo.register("test_a.py", "import gc, tuning\nprint('threshold', gc.get_threshold())")
     repo.run("s")
     assert repo.cli("test_a.py", program="python3") in repo.log("test_a.py")
+
+
+@pytest.mark.parametrize("freezes", [True, False])
+def test_what_a_files_imports_freeze_stays_frozen_and_their_garbage_is_collected(repo, freezes):
+    source = f"""
+        import gc, weakref
+        {"gc.freeze()" * freezes}
+        class Node: pass
+        kept = [[] for _ in range(5000)]
+        node = Node()
+        node.itself, dead = node, weakref.ref(node)
+        del node
+    """
+    repo.write("tuning.py", source)
+    body = "import gc, tuning\ngc.collect()\nprint(gc.get_freeze_count() > 1000, tuning.dead())"
+    repo.register("test_a.py", body)
+    repo.run("s")
+    assert f"{freezes} None" in repo.log("test_a.py")

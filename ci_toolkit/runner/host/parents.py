@@ -1,0 +1,71 @@
+"""Our side of the processes that fork keepers."""
+
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ci_toolkit.inside import START_SCRIPT
+from ci_toolkit.inside.keeping import wire
+
+
+class Parent:
+    """A process that forks keepers, and its idle keepers' channels."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self.control = control
+        self.idle: list[socket.socket] = []
+
+    def hand(self, message: dict[str, Any], descriptors: Sequence[int]) -> socket.socket:
+        """Give a command to a keeper. Raises OSError if this parent is dead."""
+        while True:
+            channel, was_idle = (
+                (self.idle.pop(), True) if self.idle else (self._new_keeper(), False)
+            )
+            try:
+                wire.send(channel, message, descriptors)
+                return channel
+            except OSError as error:
+                channel.close()
+                if not (was_idle and isinstance(error, ConnectionError)):
+                    raise
+
+    def _new_keeper(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            wire.send(self.control, {}, [theirs.fileno()])
+            on_failure.pop_all()
+        return ours
+
+    def close(self) -> None:
+        for channel in (*self.idle, self.control):
+            channel.close()
+
+
+class ColdParent(Parent):
+    """The parent that preloads nothing. Its steps inherit `env`."""
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        with theirs:
+            quiet = subprocess.DEVNULL
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", START_SCRIPT, "parent", str(theirs.fileno())],
+                stdin=quiet,
+                stdout=quiet,
+                stderr=quiet,
+                env=env,
+                pass_fds=[theirs.fileno()],
+                # Out of reach of signals to our group, so that it outlives us to clean up.
+                start_new_session=True,
+            )
+
+    def end(self, patience: float) -> None:
+        """Closes its channels, and waits up to `patience` seconds for it to exit."""
+        self.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
