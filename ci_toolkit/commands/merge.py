@@ -61,6 +61,7 @@ def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool
 def _store_durations(merged: Run, config: Config) -> None:
     from ci_toolkit.kinds.lanes.durations import store_durations
     from ci_toolkit.kinds.lanes.items import expected_files
+    from ci_toolkit.kinds.lanes.plain import PLAIN_NAME, plain_lane
     from ci_toolkit.kinds.pipelines.durations import store_step_times
 
     if merged.kind == "pipeline":
@@ -71,5 +72,5 @@ def _store_durations(merged: Run, config: Config) -> None:
         raise InputError(
             f"{merged.name} is not a lane or a pipeline. For a suite, use update-est-times --from."
         )
-    lane = named("lane", merged.name, config.settings.lanes)
+    lane = named("lane", merged.name, {PLAIN_NAME: plain_lane(config), **config.settings.lanes})
     say(store_durations(lane, config.root, set(expected_files(lane, config.root)), merged, False))

@@ -8,10 +8,8 @@ import click
 from ci_toolkit.commands.wiring import lanes, options
 from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.config import load_config
+from ci_toolkit.kinds.lanes.plain import PLAIN_NAME, plain_lane
 from ci_toolkit.kinds.lanes.steps import LaneRun
-from ci_toolkit.model.config import A_YEAR, Lane
-
-NAME = "pytest"
 
 
 class _Command(RunCommand):
@@ -39,15 +37,9 @@ def command(passed_on: tuple[str, ...], **flags: Any) -> int:
     config, own = load_config(), lanes.LaneFlags.taken_from(flags)
     python = flags["python"] or _default_python()
     flags["python"] = os.path.abspath(python) if "/" in python else python
-    plain = Lane(
-        spread=True,
-        cwd=os.path.relpath(os.getcwd(), config.root),
-        timeout=A_YEAR,
-        secrets=config.settings.defaults.secrets,
-    )
     run = LaneRun(
-        name=NAME,
-        lane=lanes.configured(NAME, plain, flags),
+        name=PLAIN_NAME,
+        lane=lanes.configured(PLAIN_NAME, plain_lane(config), flags),
         pytest_args=passed_on,
         rerun=["ci-toolkit", "pytest", *options.rerun_flags()],
         narrowed=lanes.is_narrowed(passed_on),

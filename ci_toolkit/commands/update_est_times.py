@@ -14,6 +14,7 @@ from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.est_time import Estimate, Samples, durations_files, estimate, rewritten
 from ci_toolkit.est_time.report import console_lines, pull_request_body
+from ci_toolkit.kinds.lanes.plain import PLAIN_NAME
 from ci_toolkit.model.config import Config, EstTimes
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.parsers import Timing, read_records
@@ -74,7 +75,7 @@ def command(
     if rules.min_samples > rules.window:
         raise InputError(f"--window {rules.window} is below --min-samples. Change one of them.")
     samples = Samples([*scan_configured(config).checked(), *durations_files.lane_files(config)])
-    other_lanes = {"pytest", *config.settings.lanes} - samples.suites
+    other_lanes = {PLAIN_NAME, *config.settings.lanes} - samples.suites
 
     def is_wanted(timing: Timing) -> bool:
         return timing.suite not in other_lanes

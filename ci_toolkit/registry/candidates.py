@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ci_toolkit.model.config import Registry
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.repo.generated import is_environment
 from ci_toolkit.repo.git import git
 from ci_toolkit.repo.globs import file_matcher, is_glob, matcher
 
@@ -34,7 +35,7 @@ def candidate_files(
     def in_environment(folder: str) -> bool:
         if not folder:
             return False
-        return in_environment(os.path.dirname(folder)) or (root / folder / "pyvenv.cfg").exists()
+        return in_environment(os.path.dirname(folder)) or is_environment(f"{root}/{folder}")
 
     return sorted(
         file

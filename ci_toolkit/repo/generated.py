@@ -18,6 +18,9 @@ CACHES = frozenset(
 _ENVIRONMENT_SIGNS = ("pyvenv.cfg", "conda-meta")
 
 
+def is_environment(folder: str) -> bool:
+    return any(os.path.exists(f"{folder}/{sign}") for sign in _ENVIRONMENT_SIGNS)
+
+
 def is_generated(folder: str) -> bool:
-    is_environment = any(os.path.exists(f"{folder}/{sign}") for sign in _ENVIRONMENT_SIGNS)
-    return is_environment or os.path.basename(folder) in CACHES
+    return is_environment(folder) or os.path.basename(folder) in CACHES

@@ -1,5 +1,6 @@
 """Writes files whole or not at all, and turns a failure into an error for the user."""
 
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.errors import HostError, InputError
 
 
 @contextmanager
@@ -42,3 +43,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_whole(path: Path, data: bytes) -> None:
     with replacing(path) as stream:
         stream.write(data)
+
+
+def lock_alone(descriptor: int, if_taken: str) -> None:
+    """Locks a file or folder until it is closed. `if_taken` is the error if another process has."""
+    with suppress(OSError):  # Some shared file systems have no locks.
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(if_taken) from None

@@ -1,6 +1,5 @@
 """Takes a --out folder for one run, so that nobody can read another run's verdict in it."""
 
-import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ import click
 
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run
-from ci_toolkit.repo.writing import writing
+from ci_toolkit.repo.writing import lock_alone, writing
 from ci_toolkit.services.slurm import TASK_VARIABLE
 
 #: Holds the results of --failed-from, which taking the same folder as --out would remove.
@@ -49,12 +48,6 @@ def take(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
         click.get_current_context().find_root().call_on_close(lambda: os.close(descriptor))
-        with suppress(OSError):  # Some shared file systems cannot lock a folder.
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another run is writing to {folder}. Give each run its own --out."
-                ) from None
+        lock_alone(descriptor, f"another run is writing to {folder}. Give each run its own --out.")
         for name in _VERDICT_FILES:
             (folder / name).unlink(missing_ok=True)

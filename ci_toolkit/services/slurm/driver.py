@@ -1,18 +1,16 @@
 """Submits the chunks, watches them, and resubmits what was lost. It cancels only its own jobs."""
 
-import fcntl
 import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.result import Cause, Reason, Run
-from ci_toolkit.repo.writing import write_whole, writing
+from ci_toolkit.repo.writing import lock_alone, write_whole, writing
 from ci_toolkit.services.slurm import client
 from ci_toolkit.services.slurm.chunks import as_part, settled, was_lost
 from ci_toolkit.services.slurm.state import LONGEST_ARRAY, State, Submission, Todo, ended_jobs
@@ -43,13 +41,8 @@ class Driver:
             self._folder.mkdir(parents=True, exist_ok=True)
             lock = (self._folder / "slurm.lock").open("w")
         with lock, on_stop_signal(self._interrupt):
-            with suppress(OSError):  # Some shared file systems have no locks.
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError(
-                        f"another process is already watching {self._folder}. Stop it first."
-                    ) from None
+            taken = f"another process is already watching {self._folder}. Stop it first."
+            lock_alone(lock.fileno(), taken)
             try:
                 self._submit([part for part, tries in self._state.tries.items() if not tries])
             except HostError:

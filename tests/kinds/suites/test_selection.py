@@ -11,6 +11,8 @@ def test_the_scan_runs_nothing_and_sees_what_git_sees(repo):
         repo.register(ignored)
     repo.write(".gitignore", "build/")
     repo.write("env/pyvenv.cfg", "")
+    repo.register("conda/lib/test_d.py")
+    repo.write("conda/conda-meta/history", "")
     repo.write("test/test_plain.py", "def test_a(): ...")
     (entry,) = repo.json("list", cwd="test")
     assert entry.items() >= {"file": "test/test_a.py", "line": 2, "disabled": None}.items()

@@ -242,6 +242,16 @@ def test_parts_add_up_and_plan_shows_them(repo):
     assert "part 1/3 is missing" in repo.cli("merge", "parts", status=1)
 
 
+def test_merge_stores_the_durations_of_parts_that_ran_with_no_config(repo):
+    for name in "ab":
+        repo.write(f"test_{name}.py", "def test_it(): pass")
+    for n in (1, 2):
+        repo.cli("pytest", "--jobs", 1, "--part", f"{n}/2", "--out", f"parts/{n}")
+    repo.cli("merge", "parts", "--store-durations")
+    stored = json.loads((repo / ".test_durations").read_text())
+    assert list(stored["files"]) == ["test_a.py", "test_b.py"]
+
+
 def test_pytest_cov_gives_one_complete_report(repo):
     repo.write(
         "lib/logic.py", "def a():\n    return 1\ndef b():\n    return 2\ndef c():\n    return 3"
