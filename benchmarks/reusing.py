@@ -47,6 +47,9 @@ def tracing(scratch: Path) -> Rows:
 
 def deciding(folder: Path) -> Rows:
     """One file really runs. The others get copies of its pass, as if they had used as much."""
+    if subprocess.run([PYTHON, "-c", "import sys; sys.monitoring"], capture_output=True).returncode:
+        yield "deciding", "not measured: set BENCHMARK_PYTHON to an interpreter from 3.12 on"
+        return
     repository(folder, f"[defaults]\nreuse = 'traced'\npython = '{PYTHON}'\nenv.PYTHONPATH = '.'")
     (folder / ".gitignore").write_text("__pycache__\n")
     source = "".join(f"def f{n}(x):\n    return x + {n}  # {'x' * 400}\n" for n in range(20))
