@@ -44,6 +44,9 @@ def act(repo):
     store, ran = repo.root.parent / "store", repo.root.parent / "ran"
     store.mkdir()
     ran.mkdir()
+    # act can lose what a failing step printed last, so the check's shell writes it to a file.
+    said, profile = repo.root.parent / "said", repo.root.parent / "profile"
+    profile.write_text(f'if [ "$GITHUB_JOB" = ci-passed ]; then exec >>"{said}"; fi')
     repo.write("ci.toml", CONFIG)
     repo.write("noxfile.py", NOXFILE)
     repo.git("remote", "add", "origin", "https://github.com/o/r")
@@ -72,6 +75,8 @@ def act(repo):
         repo.commit()
         for file in ran.iterdir():
             file.unlink()
+        said.write_text("")
+        variables["BASH_ENV"] = profile
         (store.parent / "event.json").write_text(json.dumps(payload or {}))
         command = [
             *(shutil.which("act"), event, "--json", "-e", store.parent / "event.json"),
@@ -97,8 +102,7 @@ def act(repo):
                 and jobs.get(line["jobID"]) != "failure"
             ):
                 jobs[line["jobID"]] = line["jobResult"]
-        said = "".join(line["msg"] for line in lines if line.get("jobID") == "ci-passed")
-        return {file.name for file in ran.iterdir()}, jobs, said
+        return {file.name for file in ran.iterdir()}, jobs, said.read_text()
 
     run.store, run.ran = store, ran
     return run
