@@ -62,7 +62,7 @@ class Admission:
             self._leases.give_back(own)
             own = busy
         if isinstance(own, LeaseRequest):
-            release([] if begun else locks)
+            self._leases.give_back([] if begun else locks)
             return own
         self._job_locks[job.id] = locks
         self.stop_waiting()

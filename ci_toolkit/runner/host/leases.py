@@ -8,7 +8,6 @@ the toolkit may run on the same host, so these names must not change.
 
 import fcntl
 import os
-import re
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -29,7 +28,6 @@ _LONGEST_HOLDER = 65536
 #: After a lease's file was deleted, its holder gets this long to take it again.
 _HOLD_OFF = 1.0
 _PATIENCE = 0.2
-_SEAT = re.compile(r"\.seat\d+$")
 
 
 class Holder(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,6 +60,8 @@ class Leases:
         #: The name and mode of each descriptor that was given out, and each name's last file.
         self._locks: dict[int, tuple[str, int]] = {}
         self._inodes: dict[str, int] = {}
+        #: The descriptors that share their lock with a running step.
+        self._copies: set[int] = set()
         self._hold_off_until = 0.0
         self._make_folder()
 
@@ -81,16 +81,16 @@ class Leases:
             held += taken
         return held
 
-    def give_back(self, descriptors: Sequence[int]) -> None:
-        """Release leases that no step got.
+    def give_back(self, descriptors: Iterable[int]) -> None:
+        """Release locks that no step got.
 
-        A process that another thread is just starting has a copy of each descriptor. Its copy of a
-        seat would look like a sharer, so seats are unlocked and not only closed.
+        A process that another thread is just starting has a copy of each descriptor. That copy
+        would look like another run's lease, so the files are unlocked and not only closed.
         """
         for descriptor in descriptors:
-            if _SEAT.search(self._locks[descriptor][0]):
+            if descriptor not in self._copies:
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
-        release(descriptors)
+            os.close(descriptor)
 
     def restore(self, descriptors: Iterable[int]) -> list[int]:
         """Lock a new file for each lease whose file was deleted, under the same descriptor."""
@@ -120,6 +120,7 @@ class Leases:
     def copy(self, descriptor: int) -> int:
         """The same lease, which lasts until its last copy is closed."""
         self._locks[copy := os.dup(descriptor)] = self._locks[descriptor]
+        self._copies.add(copy)
         return copy
 
     def descriptor_of(self, name: str, among: Iterable[int]) -> int:
@@ -165,7 +166,7 @@ class Leases:
                 self._first_for[request.name] = descriptor
 
     def leave_line(self) -> None:
-        release(self._first_for.values())
+        self.give_back(self._first_for.values())
         self._first_for.clear()
 
     def holders(self) -> Iterator[Holder]:
@@ -187,13 +188,13 @@ class Leases:
         for number in range(request.seats):
             if (seat := self._lock(f"{name}.seat{number}", fcntl.LOCK_EX)) is not None:
                 return [lease, seat]
-        os.close(lease)
+        self.give_back([lease])
         return None
 
     def is_locked(self, name: str) -> bool:
         descriptor = self._lock(name, fcntl.LOCK_SH)
         if descriptor is not None:
-            os.close(descriptor)
+            self.give_back([descriptor])
         return descriptor is None
 
     def _lock(self, name: str, mode: int) -> int | None:
@@ -214,6 +215,7 @@ class Leases:
                 f"writable for all users, or set {FOLDER_VARIABLE} for every runner on this host."
             ) from error
         self._locks[descriptor] = (name, mode)
+        self._copies.discard(descriptor)
         return descriptor
 
     def _make_folder(self) -> None:

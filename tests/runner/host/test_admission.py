@@ -1,14 +1,18 @@
 """Two runs ask one lease folder for steps. Only the memory readings are stand-ins."""
 
+import os
+from types import SimpleNamespace
+
 import pytest
 
 from ci_toolkit.model.config import HostRules
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Job, Pool, Step
+from ci_toolkit.runner.host import leases
 from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
 from ci_toolkit.runner.host.memory import MemoryGuard, Reading
-from ci_toolkit.runner.scheduler import Ready, Start
+from ci_toolkit.runner.scheduler import LeaseRequest, Ready, Start
 from tests.harness import wait_until
 
 CPU = Pool.of_slots("cpu", 2)
@@ -128,3 +132,26 @@ def test_a_waiting_run_is_served_first_and_gives_up_at_its_limit(new_run):
         waiter.admission.wait_for(start(), {waiter.answer}, 30)
     holder.end()
     assert (holder.ask(start()), waiter.ask(start())) == ("gpu-0", None)
+
+
+@pytest.mark.parametrize(
+    "wanted", [start(), start(seats=2), start(locks=("port",)), start(exclusive=True)]
+)
+def test_a_run_does_not_wait_for_itself_while_the_vendors_tool_starts(new_run, monkeypatch, wanted):
+    """Until it has started, the tool's process keeps open whatever the run closes."""
+    still_open = []
+    lingering = SimpleNamespace(**vars(os) | {"close": still_open.append})
+    monkeypatch.setattr(leases, "os", lingering)
+    run = new_run()
+    assert run.ask(wanted) is None and run.notices == []
+    run.end()
+    for descriptor in still_open:
+        os.close(descriptor)
+
+
+def test_a_packed_step_keeps_its_lease_when_a_copy_is_given_back(tmp_path):
+    own, other = (leases.Leases({"CI_TOOLKIT_LEASE_DIR": str(tmp_path)}) for _ in range(2))
+    (held,) = own.acquire([request := LeaseRequest("gpu-0", 1)])
+    own.give_back([own.copy(held)])
+    assert other.acquire([request]) == request
+    release([held])
