@@ -146,6 +146,6 @@ class Admission:
                 own.append(leased.descriptor)
                 ports.append(leased.variables())
         except HostError:
-            release(own)
+            self._leases.give_back(own)
             raise
         return StepLeases(own, locks, ports[0] | self._leases.for_nested_run(requests), ports)
