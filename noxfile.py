@@ -31,6 +31,7 @@ def lowest(session):
     pinned = [requirement.replace(">=", "==") for requirement in declared]
     plugins = ["hypothesis", "pytest-cov", "pytest-xdist==3.6.1"]
     session.install("-q", "-e", ".", *pinned, *plugins)
+    # `.ci/run` counts on kinds/suites being here, and may skip that folder later.
     tests = ["commands/test_front_ends.py", "kinds/suites", "plan", "repo", "config", "released"]
     session.run("pytest", "-q", "-n", "4", *(f"tests/{path}" for path in tests), *session.posargs)
 
