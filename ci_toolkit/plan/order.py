@@ -86,7 +86,7 @@ def longest_first(
     packed = {step.pool if step.packing else None for job in jobs for step in job.steps}
     for pool in (pool for pool in pools if packed == {pool.name}):
         orders += (_large_beside_small(orders[0], pool, slack) for slack in (1, 1.5, 2))
-    good_enough = _NEAR_THE_BOUND * _busy_time(jobs, pools, width)
+    good_enough = _NEAR_THE_BOUND * _busy_time(jobs, pools)
     times: list[float] = []
     for order in orders:
         times.append(simulate(order, pools, limit))
@@ -95,12 +95,16 @@ def longest_first(
     return orders[times.index(min(times))]
 
 
-def _busy_time(jobs: Sequence[Job], pools: Sequence[Pool], width: Mapping[str, float]) -> float:
-    """The wall time if the fullest pool never had a device idle. No order is quicker."""
+def _busy_time(jobs: Sequence[Job], pools: Sequence[Pool]) -> float:
+    """The wall time if the fullest pool never had a place free. No order is quicker.
+
+    Memory does not count: a large job and several small ones can take less than their portions.
+    """
     work = dict.fromkeys((pool.name for pool in pools), 0.0)
     for job in jobs:
         for step in job.steps:
-            work[step.pool] += step.est_time * width[job.id] / step.seats
+            places = step.packing.sharers if step.packing else step.seats
+            work[step.pool] += step.est_time * step.width / places
     return max(work[pool.name] / len(pool.devices) for pool in pools if pool.devices)
 
 

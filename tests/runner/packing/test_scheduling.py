@@ -120,3 +120,10 @@ def test_the_order_has_every_job_once_and_is_no_worse_than_longest_first(workloa
     assert simulate(order, pools) <= simulate(
         sorted(jobs, key=lambda j: (-j.est_time, j.id)), pools
     )
+
+
+def test_orders_are_tried_until_one_fills_the_places_though_large_jobs_take_more_than_a_place():
+    shapes = [(1000, 20), (60_000, 20), (1000, 10), (1000, 30), (60_000, 20)]
+    jobs = [job(n, peak, seconds, sharers=2) for n, (peak, seconds) in enumerate(shapes)]
+    pools = [Pool("gpu", (Device("0", "0", model="large", memory_mb=80_000),))]
+    assert simulate(longest_first(jobs, pools), pools) == 50
