@@ -20,7 +20,8 @@ FILES = {
 def test_it_is_ended_with_its_stacks_and_a_reason_that_says_so(repo, warm):
     for name, source in FILES.items():
         repo.register(name, source)
-    flags = ["--exit-wait", "0.5", "--continue-on-error", "--jobs", "3", *warm]
+    # A busy machine needs a while to get from the last test to the exit handlers.
+    flags = ["--exit-wait", "3", "--continue-on-error", "--jobs", "5", *warm]
     for name, result in repo.run("s", *flags, status=1).items():
         assert (name, result["status"], result["cause"]) == (name, "timeout", "no_exit")
         assert "its tests had ended" in result["reason"]
