@@ -27,6 +27,7 @@ files = ["{tests}"]
 backend = "cpu"
 launch = "pytest"
 python = "{python}"
+env.PYTHONPATH = "{path}"
 continue_on_error = true
 """
 
@@ -38,7 +39,7 @@ def measure(scratch: Path) -> Rows:
         return
     folder = scratch / "checkout"
     subprocess.run(["git", "clone", "-q", source, folder], check=True)
-    (folder / "ci.toml").write_text(CONFIG.format(tests=TESTS, python=python))
+    (folder / "ci.toml").write_text(CONFIG.format(tests=TESTS, python=python, path=_path(folder)))
     (folder / ".git/info/exclude").write_text(".testmondata*\n__pycache__\n")
     first, *commits = _git(
         folder, "rev-list", "--first-parent", "--reverse", f"-{COMMITS + 1}", "HEAD"
@@ -114,6 +115,7 @@ def _ours(folder: Path, mode: str) -> tuple[dict[str, tuple[float, str]], float]
     """The run that tells the truth has a store of its own, so that the other learns nothing."""
     out, passes = folder.parent / "out", folder.parent / f"passes-{mode}"
     command = ["ci-toolkit", "run", "s", "--reuse", mode, "--out", str(out)]
+    (out / "results.json").unlink(missing_ok=True)
     wall = _timed(folder, command, CI_TOOLKIT_PASSES=str(passes))
     results = json.loads((out / "results.json").read_text())["results"]
     return {r["id"]: (r["duration_s"], r["status"]) for r in results}, wall
@@ -123,7 +125,10 @@ def _pytest(
     folder: Path, python: str, *flags: str
 ) -> tuple[dict[tuple[str, str], tuple[float, bool]], float]:
     report = folder.parent / "junit.xml"
-    wall = _timed(folder, [python, "-m", "pytest", TESTS, "-q", f"--junitxml={report}", *flags])
+    # pytest writes no report if a conftest.py fails, and the last one must not count in its place.
+    report.write_text("<testsuites/>")
+    command = [python, "-m", "pytest", TESTS, "-q", f"--junitxml={report}", *flags]
+    wall = _timed(folder, command, PYTHONPATH=_path(folder))
     return {
         (case.get("classname", ""), case.get("name", "")): (
             float(case.get("time", 0)),
@@ -133,12 +138,14 @@ def _pytest(
     }, wall
 
 
+def _path(folder: Path) -> str:
+    """Only the tests get it, since the project may be one that the toolkit itself imports."""
+    return f"{folder}/src:{folder}"
+
+
 def _timed(folder: Path, command: list[str], **variables: str) -> float:
-    env, began = (
-        {**os.environ, "PYTHONPATH": f"{folder}/src:{folder}", **variables},
-        time.perf_counter(),
-    )
-    subprocess.run(command, cwd=folder, env=env, stdout=subprocess.DEVNULL)
+    began = time.perf_counter()
+    subprocess.run(command, cwd=folder, env=os.environ | variables, stdout=subprocess.DEVNULL)
     return time.perf_counter() - began
 
 
