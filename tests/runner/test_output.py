@@ -130,7 +130,7 @@ def test_a_gigabyte_of_output_takes_under_100_mb(repo):
         "run", "s", "--out", "out", stdout=subprocess.DEVNULL, env={"TOKEN": "xyz123"}
     )
     repo.write("pid.new", str(toolkit.pid)).rename(repo / "pid")
-    assert toolkit.wait(900) == 1
+    assert toolkit.wait(800) == 1
     log = repo / "out" / repo.results()["a.py"]["log"]
     size = log.stat().st_size
     log.unlink()
