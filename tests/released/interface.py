@@ -1,7 +1,7 @@
 """Describes the public interface of whichever ci_toolkit is imported, as plain values.
 
-`interface.json` is this description of commit 8980ecb. To freeze a later release, run
-`python -m tests.released.interface > tests/released/interface.json` on that release.
+`interfaces/` has this description of each release. To freeze another, run
+`python -m tests.released.interface > tests/released/interfaces/COMMIT.json` on that release.
 """
 
 import enum

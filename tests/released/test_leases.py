@@ -1,4 +1,4 @@
-"""Runners are upgraded one by one, so the released version and this one share hosts."""
+"""Runners are upgraded one by one, so the released versions and this one share hosts."""
 
 import contextlib
 import fcntl
@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from tests.harness import PROJECT
+from tests.harness import PROJECT, need
+from tests.released.comparing import RELEASES
 from tests.stand_ins.nvidia import NVIDIA_SMI
 
-RELEASE = "8980ecb"
 #: What a job holds, the config and devices that ask for it, and the files that the release locks.
 LEASES = {
     "a discovered GPU": ("", "0", ["GPU-aa11-3813d613da.lease"]),
@@ -48,11 +48,10 @@ def test_the_lease_files_keep_their_names(repo, held):
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
-@pytest.fixture(scope="module")
-def released_source(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=PROJECT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this copy of the project does not have commit {RELEASE}")
+@pytest.fixture(scope="module", params=RELEASES)
+def released_source(request, tmp_path_factory):
+    archive = subprocess.run(["git", "archive", request.param], cwd=PROJECT, capture_output=True)
+    need(not archive.returncode, f"commit {request.param} in this copy of the project")
     folder = tmp_path_factory.mktemp("released")
     subprocess.run(["tar", "-x", "ci_toolkit"], input=archive.stdout, cwd=folder, check=True)
     return folder

@@ -1,4 +1,4 @@
-"""Commit 8980ecb wrote the files in `stored/`. Every later version must read each of them whole."""
+"""Commit 8980ecb wrote `stored/8980ecb`. Every later version must read each file whole."""
 
 import contextlib
 import json
@@ -8,38 +8,18 @@ import tomllib
 import zipfile
 from pathlib import Path
 
-import msgspec
 import pytest
 
-from ci_toolkit.model.result import Result, Run
 from ci_toolkit.parsers import parse
+from tests.released.comparing import assert_events_are_whole, assert_results_are_whole, like
 from tests.stand_ins.github import TOKEN, GitHub
 
-STORED = Path(__file__).with_name("stored")
-
-
-def like(stored, now):
-    """`now` without the fields that were added after `stored` was written."""
-    if isinstance(stored, dict) and isinstance(now, dict):
-        return {key: like(value, now[key]) for key, value in stored.items() if key in now}
-    if isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
-        return list(map(like, stored, now))
-    return now
-
-
-def read_back(text, kind):
-    return json.loads(msgspec.json.encode(msgspec.json.decode(text, type=kind)))
+STORED = Path(__file__).with_name("stored") / "8980ecb"
 
 
 @pytest.mark.parametrize("run", ["suite", "stopped", "pipeline", "lane-part-1", "cloud"])
 def test_results_keep_every_field_and_give_a_report(repo, run):
-    text = (STORED / run / "results.json").read_text()
-    stored = json.loads(text)
-    assert like(stored, read_back(text, Run)) == stored
-    shutil.copytree(STORED / run, repo / "out")
-    repo.cli("report", "out")
-    page = (repo / "out/report.html").read_text()
-    assert all(result["id"] in page for result in stored["results"])
+    assert_results_are_whole(repo, STORED / run)
 
 
 def test_results_are_merged_and_parsed(repo):
@@ -57,11 +37,7 @@ def test_results_are_merged_and_parsed(repo):
 
 
 def test_events_keep_every_field():
-    lines = (STORED / "suite/events.jsonl").read_text().splitlines()
-    assert len(lines) == 12
-    for line in lines:
-        stored = json.loads(line)
-        assert like(stored, read_back(line, Result) | {"format": 1}) == stored
+    assert_events_are_whole(STORED / "suite", count=12)
 
 
 def test_the_history_answers_and_keeps_its_rows_when_runs_are_added(repo):
