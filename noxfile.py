@@ -24,14 +24,13 @@ def tests(session):
     session.run(sys.executable, "-m", "pytest", "-n", "4", "--dist", "loadgroup", *session.posargs)
 
 
-@nox.session(default=False)
+@nox.session(default=False, venv_backend="uv|virtualenv")
 def lowest(session):
     """Run the front-end and selection tests on the lowest version of each dependency."""
     declared = tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]
     pinned = [requirement.replace(">=", "==") for requirement in declared]
     plugins = ["hypothesis", "pytest-cov", "pytest-xdist==3.6.1"]
     session.install("-q", "-e", ".", *pinned, *plugins)
-    # `.ci/run` counts on kinds/suites being here, and may skip that folder later.
     tests = ["commands/test_front_ends.py", "kinds/suites", "plan", "repo", "config", "released"]
     session.run("pytest", "-q", "-n", "4", *(f"tests/{path}" for path in tests), *session.posargs)
 

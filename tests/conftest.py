@@ -4,11 +4,6 @@ import hypothesis
 import pytest
 
 from tests.harness import Repo
-from tests.time_budget import (  # noqa: F401
-    pytest_addoption,
-    pytest_collection_modifyitems,
-    pytest_runtest_setup,
-)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -96,7 +96,6 @@ def test_hostile_names_and_output_stay_text(repo, opened):
     assert page.locator("img, [onclick], h1 ~ h1").count() == 0
 
 
-@pytest.mark.long
 def test_10000_jobs_sort_and_filter_by_keyboard(repo, opened):
     jobs = [
         result(

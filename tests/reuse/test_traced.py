@@ -1,7 +1,6 @@
 """Breaks one thing at a time in a project full of hazards. No failure may be missed."""
 
 import os
-import random
 import re
 import sysconfig
 from contextlib import contextmanager
@@ -12,10 +11,7 @@ from tests.harness import PROJECT, Repo, need_python
 from tests.reuse.hazards import HAZARDS, SUITES, path_of
 
 pytestmark = pytest.mark.xdist_group("hazards")
-#: How many edits are also checked by running everything. By hand: FULL_RUNS=99 PYTHON=python3.11
-FULL_RUNS = int(os.environ.get("FULL_RUNS", "1"))
 PYTHON = os.environ.get("PYTHON", "python3.12")
-IN_FULL = random.Random(1).sample(sorted(HAZARDS), min(FULL_RUNS, len(HAZARDS)))
 BLIND = {name for name, hazard in HAZARDS.items() if hazard.blind}
 ALL = ("s", *SUITES)
 
@@ -46,7 +42,7 @@ def project(tmp_path_factory):
     repo.cli(
         "-m", "compileall", "-q", ".", program=PYTHON
     )  # Bytecode is opened in place of source.
-    repo.run(*ALL)
+    assert {result["status"] for result in repo.run(*ALL).values()} == {"passed"}
     yield repo
     repo.end_what_was_started()
 
@@ -97,11 +93,11 @@ def test_no_failure_is_missed(project, name, tmp_path):
         if PYTHON == "python3.12":
             expected = {name} if hazard.edit[0].startswith("local") else {name} | BLIND
             assert runs == (HAZARDS.keys() if hazard.runs_all else expected)
-        if name in IN_FULL:
-            elsewhere = {"CI_TOOLKIT_PASSES": str(tmp_path)}
-            results = project.run(*ALL, "--reuse", "off", status=1, env=elsewhere)
-            assert {id for id, r in results.items() if r["status"] != "passed"} == {path_of(name)}
-    if name in IN_FULL and name in SUITES:
+        # Another store, since a failure would end the pass that the other cases count on.
+        flags = {"status": 1, "env": {"CI_TOOLKIT_PASSES": str(tmp_path)}}
+        (result,) = project.run(path_of(name), "--reuse", "off", **flags).values()
+        assert result["status"] == "failed" and "Error" in project.log(path_of(name))
+    if name in SUITES:
         project.run(name, "--reuse", "off")  # Its set-up has built the edit.
 
 

@@ -118,7 +118,6 @@ def test_results_are_kept_current_while_the_run_goes_on(repo):
 
 
 @linux_only
-@pytest.mark.long
 def test_a_gigabyte_of_output_takes_under_100_mb(repo):
     measure = "mark('peak', open(f'/proc/{toolkit}/status').read())"
     flood = "for _ in range(1024): os.write(1, b'x' * 2**20)"

@@ -5,7 +5,7 @@ import importlib.util
 
 import pytest
 
-from tests.harness import CUES, alive
+from tests.harness import CUES, alive, need
 
 HEAVY = """
 import logging, multiprocessing, os, random, tempfile
@@ -94,8 +94,7 @@ def test_files_give_the_same_results_warm_and_cold(repo):
     ],
 )
 def test_each_fork_draws_its_own_random_numbers(repo, module, draw):
-    if not importlib.util.find_spec(module.partition(".")[0]):
-        pytest.skip(f"{module} is not installed")
+    need(importlib.util.find_spec(module.partition(".")[0]), module)
     for name in "ab":
         repo.register(
             f"{name}.py", f"assert {module!r} in sys.modules\nimport {module}\nprint({draw})"

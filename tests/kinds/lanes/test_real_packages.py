@@ -40,7 +40,6 @@ def found_by_lane(repo, *arguments):
     return Counter((c["id"], c["status"]) for r in repo.results().values() for c in r["cases"])
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("package", PACKAGES)
 def test_a_lane_gives_the_same_tests_and_outcomes_as_plain_pytest(repo, package):
     need(spec := importlib.util.find_spec(package), package)

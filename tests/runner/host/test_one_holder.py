@@ -108,7 +108,6 @@ def test_a_nested_run_asks_only_for_the_devices_of_its_job(repo):
     assert repo.wait_for("inner") == "3"
 
 
-@pytest.mark.long
 def test_soak_of_four_runs_with_a_flaky_tool_and_random_kills(repo):
     seed = os.environ.get("SOAK_SEED", "1")
     chance = random.Random(seed)

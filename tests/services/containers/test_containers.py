@@ -253,7 +253,6 @@ def test_no_engine_no_image_and_no_node_each_have_their_own_message(repo, tpu):
     assert "no device node" in repo.cli("lane", "tpu-tests", status=3)
 
 
-@pytest.mark.long
 def test_an_image_is_pulled_by_its_policy_with_progress(repo, engine, tpu, tmp_path):
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as archive:
