@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+#: A shell, and uv, report a command's death by signal n as 128 + n.
+SHELL_SIGNAL = 128
 
 
 @contextmanager

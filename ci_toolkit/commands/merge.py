@@ -72,5 +72,5 @@ def _store_durations(merged: Run, config: Config) -> None:
         raise InputError(
             f"{merged.name} is not a lane or a pipeline. For a suite, use update-est-times --from."
         )
-    lane = named("lane", merged.name, {PLAIN_NAME: plain_lane(config), **config.settings.lanes})
+    lane = named("lane", merged.name, {PLAIN_NAME: plain_lane(config)[0], **config.settings.lanes})
     say(store_durations(lane, config.root, set(expected_files(lane, config.root)), merged, False))

@@ -10,8 +10,9 @@ from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.kinds.pipelines.durations import check_can_store, read_step_times, store_step_times
+from ci_toolkit.kinds.pipelines.durations import check_can_store, store_step_times
 from ci_toolkit.kinds.pipelines.examples import find_examples
 from ci_toolkit.kinds.pipelines.items import cell_items, lay_out
 from ci_toolkit.kinds.pipelines.jobs import HOST_MODES, PipelineJobs
@@ -20,6 +21,7 @@ from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
+from ci_toolkit.repo.durations import read_step_times
 from ci_toolkit.repo.paths import state_folder
 
 
@@ -83,8 +85,10 @@ def command(
         check_can_store(name, pipeline, config.root, own_part)
     cells = lay_out(pipeline, find_examples(name, pipeline, config.root), archs, modes)
     unchanged = Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
-    items = cell_items(name, cells, unchanged, read_step_times(pipeline, config.root))
+    times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
+    items = cell_items(name, cells, unchanged, times)
     pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
+    pools.warnings += without_effect(config, {name: pipeline}, options.typed_flags())
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):
         if npu_slots:
             pools.limit(mode, npu_slots)
@@ -96,7 +100,7 @@ def command(
         if_none=f"no cell of {name} matches -k or --example. --dry-run lists them all.",
         part=own_part,
         failed=failed,
-        share=cluster.share,
+        chunk=cluster.chunk,
         decide=passes.decide if passes else None,
     )
     again = options.rerun_flags("archs", "modes", "folders", "keyword", "part")

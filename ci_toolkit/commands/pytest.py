@@ -7,6 +7,7 @@ import click
 
 from ci_toolkit.commands.wiring import lanes, options
 from ci_toolkit.commands.wiring.out_folder import RunCommand
+from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.kinds.lanes.plain import PLAIN_NAME, plain_lane
 from ci_toolkit.kinds.lanes.steps import LaneRun
@@ -35,11 +36,16 @@ def command(passed_on: tuple[str, ...], **flags: Any) -> int:
       ci-toolkit pytest tests -m "not slow" --test-timeout 300
     """
     config, own = load_config(), lanes.LaneFlags.taken_from(flags)
-    python = flags["python"] or _default_python()
-    flags["python"] = os.path.abspath(python) if "/" in python else python
+    lane, source = plain_lane(config)
+    if source:
+        stdout_screen().line(source)
+    if "/" in (flags["python"] or ""):
+        flags["python"] = os.path.abspath(flags["python"])
+    if not (lane.python or lane.uv or lane.container):
+        flags["python"] = flags["python"] or _default_python()
     run = LaneRun(
         name=PLAIN_NAME,
-        lane=lanes.configured(PLAIN_NAME, plain_lane(config), flags),
+        lane=lanes.configured(PLAIN_NAME, lane, flags),
         pytest_args=passed_on,
         rerun=["ci-toolkit", "pytest", *options.rerun_flags()],
         narrowed=lanes.is_narrowed(passed_on),

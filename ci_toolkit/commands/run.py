@@ -11,18 +11,19 @@ from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import stdout_screen, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history.records import records_in
-from ci_toolkit.kinds.suites.desk import for_a_person, for_repeats
 from ci_toolkit.kinds.suites.items import Targets, find_files
 from ci_toolkit.kinds.suites.jobs import Host, SuiteJobs
+from ci_toolkit.kinds.suites.overrides import for_debugging, for_repeats
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.reports.rates import failure_rates
-from ci_toolkit.runner.quarantine import in_force
+from ci_toolkit.rules.quarantine import in_force
 
 #: These choose the files or say when to stop, and so do not matter to a rerun of one file.
 _CHOOSING = (
@@ -121,10 +122,8 @@ class _Command(RunCommand):
     type=float,
     help="Seconds added to the time limit when retry is on.  [default: 600]",
 )
-@click.option("--auto-partition-id", type=int, help="As --part, but counting from 0.")
-@click.option(
-    "--auto-partition-size", type=int, help="The number of parts, with --auto-partition-id."
-)
+@click.option("--auto-partition-id", type=int, cls=options.Alias, help="As --part, from 0.")
+@click.option("--auto-partition-size", type=int, cls=options.Alias, help="The number of parts.")
 def command(
     targets: tuple[str, ...],
     suites: tuple[str, ...],
@@ -182,11 +181,12 @@ def command(
         name: options.override(config.settings.suite(name), _as_keys(flags))
         for name in {registration.suite for registration in found.by_id.values()}
     }
+    pools.warnings += without_effect(config, settings, options.typed_flags())
     if repeat:
         settings = {name: for_repeats(name, suite) for name, suite in settings.items()}
     if interactive:
         settings = {
-            name: for_a_person(suite, cluster.submitting) for name, suite in settings.items()
+            name: for_debugging(suite, cluster.submitting) for name, suite in settings.items()
         }
     changes = Changes(config.root, changed_since, warn)
     unchanged = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
@@ -199,7 +199,7 @@ def command(
         if_none=f"-k {keyword!r} matches no file of {found.name}. See `ci-toolkit list`.",
         part=own_part,
         failed=failed or bool(failed_from),
-        share=cluster.share,
+        chunk=cluster.chunk,
         decide=passes.decide if passes else None,
         edited=changes.recent() if len(items) > 1 else (),
     )

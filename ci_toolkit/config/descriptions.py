@@ -1,17 +1,18 @@
-"""Reads the string under each key in `model/config.py`, which Python itself does not keep.
+"""Reads the string under each key of the config, which Python itself does not keep.
 
 `Meta(description=…)` would keep it, but would make every run build some 300 more types.
 """
 
 import ast
 import inspect
+from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
 
-from ci_toolkit.model import config
+from ci_toolkit.model import config, shared_keys
 
 
 def description(table: type, field: str) -> str:
@@ -31,10 +32,21 @@ def described_schema(table: type) -> dict[str, Any]:
 
 @cache
 def _all() -> dict[tuple[str, str], str]:
+    shared = {
+        f"keys.{ast.unparse(key.targets[0])}": text
+        for key, text in _with_strings(ast.parse(inspect.getsource(shared_keys)).body)
+        if isinstance(key, ast.Assign)
+    }
     classes = (n for n in ast.parse(inspect.getsource(config)).body if isinstance(n, ast.ClassDef))
     return {
-        (table.name, ast.unparse(key.target)): " ".join(ast.literal_eval(text.value).split())
+        (table.name, ast.unparse(key.target)): text or shared.get(ast.unparse(key.annotation), "")
         for table in classes
-        for key, text in pairwise(table.body)
-        if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
+        for key, text in _with_strings(table.body)
+        if isinstance(key, ast.AnnAssign)
     }
+
+
+def _with_strings(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, str]]:
+    for statement, following in zip_longest(body, body[1:]):
+        text = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
+        yield statement, " ".join(text.split())

@@ -4,7 +4,7 @@ import re
 import tomllib
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar, get_origin
 
 import msgspec
 from msgspec import inspect
@@ -55,6 +55,7 @@ class Document:
         self.fail(keys, f"{problem[0].lower()}{problem[1:]}{hint}. See docs/config.md.")
 
     def _members(self, value: Any, kind: Any, keys: Keys) -> list[tuple[Any, Any]]:
+        kind = kind.__args__[0] if get_origin(kind) is Annotated else kind
         if isinstance(kind, UnionType) and NoneType in kind.__args__:
             kind = kind.__args__[0]
         info = inspect.type_info(kind)

@@ -17,6 +17,7 @@ from ci_toolkit.repo.reading import read_text
 
 #: The program is spelled with a hyphen and the package with an underscore, so people write both.
 _OUR_NAME = re.compile(r"ci[-_]?toolkit", re.I)
+_RUNNABLE = ("suites", "lanes", "pipelines")
 _NO_CONFIG = msgspec.convert({"containers": PRESETS}, Settings)
 
 
@@ -25,7 +26,7 @@ def load_config(start: Path | None = None) -> Config:
     start = (start or Path.cwd()).resolve()
     for folder in (start, *start.parents):
         if document := _document_in(folder):
-            return Config(folder, _settings(document), document.path)
+            return _config(folder, document)
         if (folder / ".git").exists():
             return Config(folder, _NO_CONFIG)
     return Config(start, _NO_CONFIG)
@@ -73,27 +74,32 @@ def _document_in(folder: Path) -> Document | None:
     return Document(shared, under=("tool", names[0])) if names else None
 
 
-def _settings(document: Document) -> Settings:
+def _config(root: Path, document: Document) -> Config:
     # Checked as written first, so that a fault is reported where it stands.
     document.convert(document.table, Settings)
+    lanes = {name: _extended(document, [name]) for name in document.table.get("lanes", {})}
+    written = {
+        f"{kind}.{name}": tuple(keys)
+        for kind in _RUNNABLE
+        for name, keys in (document.table | {"lanes": lanes}).get(kind, {}).items()
+    }
     # Its default is 1 too, so only here can packing tell whether jobs_per_device was set.
     for own in (document.table.get("defaults", {}), *document.table.get("suites", {}).values()):
         if "jobs_per_device" in own:
             own.setdefault("max_sharers", own["jobs_per_device"])
-    table = with_defaults(document.table)
-    table["lanes"] = {name: _extended(document, [name]) for name in table.get("lanes", {})}
-    containers = {name: {} for name in PRESETS} | table.get("containers", {})
+    table = with_defaults(document.table) | {"lanes": lanes}
+    containers: dict[str, Any] = {name: {} for name in PRESETS} | table.get("containers", {})
     table["containers"] = {
         name: layered(PRESETS.get(own.get("preset", name), {}), own)
         for name, own in containers.items()
     }
     settings = document.convert(table, Settings)
-    for kind in ("suites", "lanes", "pipelines"):
+    for kind in _RUNNABLE:
         for name, own in table.get(kind, {}).items():
             if own.get("container") and own["container"] not in containers:
                 advice = nearest(own["container"], containers)
                 document.fail((kind, name, "container"), f"there is no such container. {advice}")
-    return _with_globs(settings, document.table)
+    return Config(root, _with_globs(settings, document.table), document.path, written=written)
 
 
 def _extended(document: Document, chain: list[str]) -> dict[str, Any]:

@@ -10,15 +10,9 @@ from ci_toolkit.est_time.samples import ANY_BACKEND, Samples
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.repo.durations import (
-    by_file,
-    encode_durations,
-    located,
-    read_durations,
-    read_figures,
-)
+from ci_toolkit.repo.durations import by_file, read_durations, with_times
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes
 
@@ -58,22 +52,11 @@ def edits(
         if one.changed and (place := place_of(one.registration, config)):
             name = os.path.relpath(config.root / one.registration.file, place[1])
             changes.setdefault(place[0], {})[name] = one.new
-    measured: dict[Path, dict[str, list[Figure]]] = {}
+    measured: dict[Path, dict[str, list[MemoryProfile]]] = {}
     for key, own in samples.figures.items():
         if place := place_of(samples.registrations[key], config):
             measured.setdefault(place[0], {}).setdefault(key.job, []).extend(own)
     for path in dict.fromkeys([*changes, *measured]):
-        new, before = changes.get(path, {}), read_figures(path)
-        figures = dict(before)
-        for file, own in measured.get(path, {}).items():
-            by_age = sorted([*before.get(file, ()), *own], key=lambda figure: figure.at)
-            figures[file] = list({figure.model: figure for figure in by_age}.values())
-        if not new and figures == before:
-            continue
-        kept: dict[str, float] = {}
-        for test, seconds in read_durations(path).items():
-            if not any(located([(test, seconds)], new)):
-                file = test.partition("::")[0]
-                kept[file] = kept.get(file, 0) + seconds
-        old = read_bytes(path) if path.exists() else b""
-        yield shown(path, config.root), old, encode_durations(kept | new, figures)
+        new = with_times(path, changes.get(path, {}), measured.get(path, {}))
+        if path in changes or new != with_times(path, {}, {}):
+            yield shown(path, config.root), read_bytes(path) if path.exists() else b"", new

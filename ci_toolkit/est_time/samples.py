@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 
 from ci_toolkit.history import Key
-from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.parsers.records import MeasuredTiming, Timing
 
@@ -31,7 +31,7 @@ class Samples:
         self.suites = {key.suite for key in self.registrations}
         #: How many timings could not be used, by (path, why).
         self.unused: Counter[tuple[str, str]] = Counter()
-        self.figures: dict[Key, list[Figure]] = {}
+        self.figures: dict[Key, list[MemoryProfile]] = {}
         self._keys: dict[str, list[Key]] = {}
         self._by_name: dict[str, set[str]] = {}
         for key in self.registrations:

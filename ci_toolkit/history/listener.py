@@ -10,18 +10,16 @@ class HistoryListener:
         self._history = history
         #: Set while jobs can be recorded. After trouble, only the end of the run is tried again.
         self._run: Run | None = None
-        self._ids: set[str] = set()
 
     def __call__(self, event: events.Event) -> None:
         match event:
             case events.RunStarted(run):
                 # Every job is pending until it has ended.
                 self._run = run if self._history.note(run, run.results) else None
-                self._ids = {result.id for result in run.results}
             case events.JobsFound(_, _, pending) if self._run:
                 if not self._history.note(self._run, pending):
                     self._run = None
-            case events.JobEnded(result) if self._run and (result.parent or result.id in self._ids):
+            case events.JobEnded(result, is_setup=False) if self._run:
                 if not self._history.note(self._run, [result]):
                     self._run = None
             case events.RunEnded(run):

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 
 from ci_toolkit.history.records import Key, key_of
-from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.result import Result, Run
 
 _TABLES = (
@@ -24,7 +24,7 @@ DELETE FROM shared_runs_1 WHERE (job, suite, backend) = (?1, ?2, ?3) AND run_id 
 """
 
 #: A file has one figure for each model of device.
-Figures = dict[Key, list[Figure]]
+Figures = dict[Key, list[MemoryProfile]]
 
 
 def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> None:
@@ -46,7 +46,7 @@ def figures(database: sqlite3.Connection) -> Figures:
     found: Figures = {}
     for *key, _, text in _rows(database, "memory_1"):
         with suppress(msgspec.DecodeError, TypeError):  # Its file is measured again.
-            figure = msgspec.json.decode(text, type=Figure)
+            figure = msgspec.json.decode(text, type=MemoryProfile)
             found.setdefault(Key(*key), []).append(figure)
     return found
 

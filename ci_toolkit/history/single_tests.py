@@ -26,8 +26,8 @@ DELETE FROM test_runs_1 WHERE suite = :suite AND test = :test AND run_id <= (
     ORDER BY run_id DESC LIMIT 1 OFFSET {KEPT_PER_TEST})
 """
 
-#: The tests of a file that are not known to pass.
-Unsettled = dict[str, Literal["failed", "pending"]]
+#: The tests that are not known to pass. One is `absent` if its file has since run without it.
+Unsettled = dict[str, Literal["failed", "pending", "absent"]]
 
 
 class TestKey(NamedTuple):
@@ -37,11 +37,11 @@ class TestKey(NamedTuple):
 
 def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> None:
     """Records the runs of flaky and quarantined tests only, since a lane may have 50,000 tests."""
-    worth_noting = [r for r in results if (r.parent and r.file) or any(map(_is_watched, r.cases))]
+    worth_noting = [r for r in results if r.by_test or any(map(_is_watched, r.cases))]
     for table in _TABLES if worth_noting else ():
         database.execute(table)
     for result in worth_noting:
-        if result.parent:
+        if result.by_test:
             _settle(database, result)
         for case in filter(_is_watched, result.cases):
             key = TestKey(result.suite, case.test)
@@ -50,11 +50,11 @@ def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> N
             database.execute(_TRIM, key._asdict())
 
 
-def unsettled(database: sqlite3.Connection, suite: str) -> set[str]:
+def unsettled(database: sqlite3.Connection, suite: str) -> Unsettled:
     if not _exists(database):
-        return set()
+        return {}
     rows = database.execute("SELECT job, tests FROM unsettled_tests_1 WHERE suite = ?", [suite])
-    return {test for job, tests in rows for test in _decoded(job, tests)}
+    return {test: state for job, tests in rows for test, state in _decoded(job, tests).items()}
 
 
 def outcomes(database: sqlite3.Connection) -> dict[TestKey, list[str]]:
@@ -67,14 +67,19 @@ def outcomes(database: sqlite3.Connection) -> dict[TestKey, list[str]]:
 
 
 def after(earlier: Unsettled, result: Result) -> Unsettled:
-    """A skip hides no failure. A run of the whole file also drops the tests that are gone."""
+    """Only a test's own pass clears its failure.
+
+    A test that was not collected is kept too, since options, markers and devices all decide that.
+    """
     skipped = {case.test for case in result.cases if case.status == "skipped"}
     ran = {case.test for case in result.cases}
-    whole = not (result.narrowed or result.unrun)
+    is_whole = not (result.narrowed or result.unrun)
     tests: Unsettled = dict.fromkeys(result.unrun, "pending")
     for test, state in earlier.items():
-        if (test in skipped and state == "failed") or (test not in ran and not whole):
+        if (test in skipped and state != "pending") or (test not in ran and not is_whole):
             tests[test] = state
+        elif test not in ran and test != result.id:  # The file itself has now been collected.
+            tests[test] = "absent"
     return tests | {case.test: "failed" for case in result.cases if case.failing}
 
 

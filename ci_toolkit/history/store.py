@@ -70,31 +70,22 @@ class History:
                     found.setdefault(Key(*map(str, row[:3])), []).append(self._record(row))
             return found
 
-        with closing(self):
-            return (self._use(read) if self._path.exists() else None) or {}
+        return self._read(read) or {}
 
-    def unsettled_tests(self, suite: str) -> set[str] | None:
+    def unsettled_tests(self, suite: str) -> single_tests.Unsettled | None:
         """The tests of a spread lane that have failed or not run. None if that cannot be read."""
-        with closing(self):
-            return (
-                self._use(lambda database: single_tests.unsettled(database, suite))
-                if self._path.exists()
-                else None
-            )
+        return self._read(lambda database: single_tests.unsettled(database, suite))
 
     def test_outcomes(self) -> dict[single_tests.TestKey, list[str]]:
         """Of the tests that were flaky or in quarantine, newest first."""
-        with closing(self):
-            return (self._use(single_tests.outcomes) if self._path.exists() else None) or {}
+        return self._read(single_tests.outcomes) or {}
 
     def figures(self) -> memory.Figures:
-        with closing(self):
-            return (self._use(memory.figures) if self._path.exists() else None) or {}
+        return self._read(memory.figures) or {}
 
     def shared_runs(self) -> set[tuple[Key, str]]:
         """Each job with the id of a run in which it was packed beside others."""
-        with closing(self):
-            return (self._use(memory.shared_runs) if self._path.exists() else None) or set()
+        return self._read(memory.shared_runs) or set()
 
     def add(self, run: Run) -> None:
         """Record all of a run's results, in place of what `note` has recorded for them."""
@@ -102,10 +93,7 @@ class History:
         def write(database: sqlite3.Connection) -> None:
             database.execute("PRAGMA synchronous = NORMAL")
             with database:
-                results = _recorded(run, run.results)
-                database.executemany(_ADD, (_row(run, result) for result in results))
-                single_tests.note(database, run, run.results)
-                memory.note(database, run, run.results)
+                results = _write(database, run, run.results)
                 alike = (
                     key_of(r)._asdict() | {"status": record_of(run, r).status.value}
                     for r in results
@@ -120,9 +108,7 @@ class History:
 
         def write(database: sqlite3.Connection) -> bool:
             with database:
-                database.executemany(_ADD, (_row(run, r) for r in _recorded(run, results)))
-                single_tests.note(database, run, results)
-                memory.note(database, run, results)
+                _write(database, run, results)
             return True
 
         return bool(self._use(write, again=True))
@@ -139,6 +125,10 @@ class History:
             self._warn(f"{self._path}: a damaged record of {row[0]} is not used ({error}).")
             # Nothing is known about that run, so it must not count as a pass.
             return Record(str(row[4]), "", Status.PENDING, 0, 0, [])
+
+    def _read(self, action: Callable[[sqlite3.Connection], T]) -> T | None:
+        with closing(self):
+            return self._use(action) if self._path.exists() else None
 
     def _use(self, action: Callable[[sqlite3.Connection], T], again: bool = False) -> T | None:
         try:
@@ -174,10 +164,19 @@ class History:
         return database
 
 
+def _write(database: sqlite3.Connection, run: Run, results: Sequence[Result]) -> list[Result]:
+    """Returns the results that got a row."""
+    recorded = _recorded(run, results)
+    database.executemany(_ADD, (_row(run, result) for result in recorded))
+    single_tests.note(database, run, results)
+    memory.note(database, run, results)
+    return recorded
+
+
 def _recorded(run: Run, results: Sequence[Result]) -> list[Result]:
     """A pass of some tests says nothing about their file. An ordinary lane's files get records."""
     kept = [result for result in results if result.status.at_fault or not result.narrowed]
-    lanes = (r for r in kept if run.kind == "lane" and r.status.succeeded and not r.parent)
+    lanes = (r for r in kept if run.kind == "lane" and r.status.succeeded and not r.by_test)
     files = [
         replace(lane, id=file, duration_s=seconds, steps=())
         for lane in lanes

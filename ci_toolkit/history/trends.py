@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ci_toolkit.history.records import Key, Record
 from ci_toolkit.history.single_tests import TestKey
-from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.result import Status
 
 _RECENT = 3
@@ -98,7 +98,7 @@ class LargeFile(NamedTuple):
     peak_mb: float
 
 
-def largest_files(figures: Mapping[Key, list[Figure]]) -> list[LargeFile]:
+def largest_files(figures: Mapping[Key, list[MemoryProfile]]) -> list[LargeFile]:
     found = (
         LargeFile(key.job, key.suite, figure.model, figure.peak_mb)
         for key, own in figures.items()

@@ -105,16 +105,15 @@ def _each_once(model: Run, parts: dict[str, Run], problems: list[str]) -> tuple[
                 )
             )
     planned = {id: name for name, ids in model.planned.items() for id in ids}
-    # A spread lane's files stand in for the job that found them.
-    parents = {result.parent for run in parts.values() for result in run.results}
+    reported = {result.planned_id for run in parts.values() for result in run.results}
     results = []
-    for id in sorted((planned.keys() - parents) | entries.keys()):
+    for id in sorted((planned.keys() - reported) | entries.keys()):
         found = entries.get(id, [])
         if len(found) > 1:
             problems.append(
                 f"{id} ran {len(found)} times, in parts {' and '.join(str(r.part) for r in found)}"
             )
-        elif found and (found[0].parent or id) not in planned:
+        elif found and found[0].planned_id not in planned:
             problems.append(f"{id} ran in part {found[0].part}, but is in no part of the plan")
         elif not found:
             reason = f"it ran nowhere; it was planned for part {planned[id]}"

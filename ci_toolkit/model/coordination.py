@@ -50,7 +50,7 @@ class Coordinator(Protocol):
     def expects_more(self) -> bool:
         """Whether the run must go on although no job is left."""
 
-    def hear(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         """Gets the engine's events in place of the listeners, and decides which to pass on."""
 
     def finish(self) -> list[Result]:

@@ -45,6 +45,8 @@ class StepEnded(Struct, frozen=True):
 
 class JobEnded(Struct, frozen=True):
     result: Result
+    #: It only prepared the run, so it is not among the run's results.
+    is_setup: bool = False
 
 
 class Notice(Struct, frozen=True):
@@ -90,6 +92,6 @@ Emit = Callable[[Event], None]
 class Observer(Protocol):
     """Follows a run, and may add to what it says at the end."""
 
-    def hear(self, event: Event) -> None: ...
+    def on_event(self, event: Event) -> None: ...
 
     def finish(self, run: Run, interrupted: bool) -> Sequence[Notice]: ...

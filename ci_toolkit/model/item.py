@@ -50,6 +50,8 @@ class Item(Struct, frozen=True, kw_only=True):
     urgency: Urgency = Urgency.USUAL
     #: Why it must run, where passes are reused.
     notes: tuple[str, ...] = ()
+    #: The tests of a file that pytest has collected.
+    tests: tuple[str, ...] = ()
 
     def bare_job(self, file: str = "") -> Job:
         """Its job, with no step yet."""

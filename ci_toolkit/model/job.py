@@ -130,6 +130,8 @@ class Step(Struct, frozen=True, kw_only=True):
     packing: Packing | None = None
     #: Where its Python processes record what they use, as the tracer's variable gives it.
     trace: str = ""
+    #: It gets its tests from a coordinator, which reports them and decides what runs again.
+    worker: bool = False
 
 
 def exporting(commands: Sequence[Step]) -> list[Step]:

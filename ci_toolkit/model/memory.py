@@ -8,7 +8,7 @@ _MARGIN, _MARGIN_MB = 1.05, 256
 RESERVE_MB = 1024
 
 
-class Figure(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class MemoryProfile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a file needed while it had its devices alone."""
 
     #: The device's model.
@@ -35,7 +35,7 @@ class Packing(Struct, frozen=True, kw_only=True):
     sharers: int
     declared_mb: float | None = None
     #: The measured figures, by the device's model.
-    figures: dict[str, Figure] = {}
+    figures: dict[str, MemoryProfile] = {}
     digest: str = ""
 
     def booking(self, model: str) -> float | None:

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.memory import MemoryProfile
+from ci_toolkit.model.test_ids import file_of
 
 RESULTS_FORMAT = 1
 #: The `part` of a run that was merged from parts.
@@ -183,6 +184,10 @@ class StepResult(Struct, frozen=True, kw_only=True):
     portion: float = 1
 
     @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.status, self.cause, self.reason)
+
+    @property
     def device_s(self) -> float:
         return self.duration_s * len(self.slots) * self.portion / self.seats
 
@@ -211,14 +216,16 @@ class Result(Struct, frozen=True, kw_only=True):
     unrun: tuple[str, ...] = ()
     #: What else a reader should know, such as why it was not retried.
     notes: tuple[str, ...] = ()
-    #: The planned job that it was found by, as a spread lane finds its files.
+    #: The planned job that it stands in for, if it is not in the plan itself.
     parent: str | None = None
+    #: Its tests were scheduled one by one, so each of them is either in `cases` or in `unrun`.
+    by_test: bool = False
     #: Only some of its tests were asked for, so it says nothing about the file as a whole.
     narrowed: bool = False
     #: The files that its attempts have left in their artifact folders.
     artifacts: tuple[str, ...] = ()
     #: What this run has learnt about its memory.
-    memory: Figure | None = None
+    memory: MemoryProfile | None = None
     failing_step: str | None = None
     example: str | None = None
     arch: str | None = None
@@ -235,6 +242,14 @@ class Result(Struct, frozen=True, kw_only=True):
     run_id: str | None = None
 
     @property
+    def verdict(self) -> Verdict:
+        return Verdict(self.status, self.cause, self.reason)
+
+    @property
+    def planned_id(self) -> str:
+        return self.parent or self.id
+
+    @property
     def shared(self) -> bool:
         """Its last attempt was packed beside others, so its duration is no fair sample."""
         return bool(self.steps) and self.steps[-1].shared
@@ -242,7 +257,7 @@ class Result(Struct, frozen=True, kw_only=True):
     def seconds_by_file(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
         for case in self.cases:
-            file = case.test.partition("::")[0]
+            file = file_of(case.test)
             seconds[file] = seconds.get(file, 0) + case.duration_s
         return seconds
 

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.result import Case, Counts, Outcome
 
 _BEST_TO_WORST: tuple[Outcome, ...] = ("passed", "skipped", "failed", "error")
@@ -32,7 +32,7 @@ class Timing(Struct, frozen=True):
 class MeasuredTiming(Timing, frozen=True, kw_only=True):
     """From a run that has learnt something about the file's memory."""
 
-    memory: Figure
+    memory: MemoryProfile
 
 
 #: Counts stand for the tests that a report counts and does not name.

@@ -1,6 +1,7 @@
-"""Gives a cause to results that version 0.1.0 wrote, which have only a reason in words.
+"""Fills in the fields that the results of earlier releases lack.
 
-This is the only place that reads those words, and its patterns describe that version alone.
+Commit 8980ecb gave a reason in words and no cause. This is the only place that reads those words,
+and its patterns describe that release alone.
 """
 
 import re
@@ -51,12 +52,15 @@ _WORDING: dict[Status, list[tuple[str, Cause]]] = {
 }
 
 
-def run_with_causes(run: R) -> R:
+def upgraded_run(run: R) -> R:
     cause = run.cause or (_cause_of(Status.CANCELLED, run.reason) if run.reason else None)
-    return replace(run, cause=cause, results=tuple(map(result_with_cause, run.results)))
+    return replace(run, cause=cause, results=tuple(map(upgraded_result, run.results)))
 
 
-def result_with_cause(result: Result) -> Result:
+def upgraded_result(result: Result) -> Result:
+    # At commit 3b2758a, only a spread lane gave its files a parent.
+    if result.parent and result.file and not result.by_test:
+        result = replace(result, by_test=True)
     if result.cause or result.status is Status.PASSED:
         return result
     return replace(_with_cause(result), steps=tuple(map(_with_cause, result.steps)))

@@ -10,7 +10,7 @@ from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.result import RESULTS_FORMAT, Run
 from ci_toolkit.parsers.inputs import inputs
 from ci_toolkit.parsers.records import ForeignFile, MeasuredTiming, Record, Timing, epoch
-from ci_toolkit.parsers.released import run_with_causes
+from ci_toolkit.parsers.released import upgraded_run
 from ci_toolkit.repo.reading import as_utf8
 
 LARGEST = 2**30
@@ -71,6 +71,6 @@ def _decode(name: str, blocks: Iterable[bytes], kind: type[R]) -> R:
             raise ForeignFile(f"{name} is JSON, but not ci-toolkit's results.json. Name a report.")
         if header.format > RESULTS_FORMAT:
             raise UnknownFormat(name, header.format)
-        return run_with_causes(msgspec.json.decode(data, type=kind))
+        return upgraded_run(msgspec.json.decode(data, type=kind))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InputError(f"{name} is damaged: {error}. Fetch it again.") from error

@@ -1,6 +1,6 @@
 """The last stage of a plan: in which order should the items start? Pure.
 
-Orders are tried out on outlines, which are jobs that say what they need and have no command yet.
+Orders are tried out on drafts, which are jobs that say what they need and have no command yet.
 """
 
 import heapq

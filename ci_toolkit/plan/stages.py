@@ -1,7 +1,7 @@
 """The one `plan()`, for suites, lanes and pipelines. It does no I/O of its own.
 
 Only the items and the request decide the parts, so every host makes the same ones. The history and
-the host's devices act after the split.
+the host's devices act after the split. A spread lane calls it again once its tests are collected.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -10,19 +10,20 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ci_toolkit.history import Records
+from ci_toolkit.history import Records, Unsettled
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.partition import Part, Plan, partition_linked
+from ci_toolkit.plan.failed import not_known_to_pass, with_failed_tests
 from ci_toolkit.plan.order import with_measured_times, with_urgency
-from ci_toolkit.plan.reuse import not_known_to_pass, with_passes_reused
+from ci_toolkit.plan.reuse import with_passes_reused
 from ci_toolkit.plan.select import select, with_awaited
 
 #: Gives the ids of a part's items in the order in which they should start.
 Order = Callable[[Sequence[Item]], Sequence[str]]
 
 
-class Share(NamedTuple):
+class Chunk(NamedTuple):
     """Items that another process has planned for this one, under a part name of its own."""
 
     part: str
@@ -36,7 +37,9 @@ class PlanRequest(Struct, frozen=True, kw_only=True):
     if_none: str = "nothing is selected."
     part: Part = Part()
     failed: bool = False
-    share: Share | None = None
+    #: The only tests to run, for items that list their tests.
+    failed_tests: Unsettled | None = None
+    chunk: Chunk | None = None
     #: Says whether a stored pass holds for an item. None from it means that reuse is off.
     decide: Callable[[Item], Decision | None] | None = None
     #: The files that are new or changed.
@@ -64,10 +67,11 @@ def plan(
     partition = split(selected, request.part.count)
     part, planned = str(request.part), partition.parts
     own = _with_ids(selected, planned[part])
-    if share := request.share:
-        part, planned, own = share.part, {share.part: share.ids}, _share_of(own, share)
+    if chunk := request.chunk:
+        part, planned, own = chunk.part, {chunk.part: chunk.ids}, _chunk_of(own, chunk)
     elif request.failed:
         own = with_awaited(own, not_known_to_pass(selected, records or {}) & set(planned[part]))
+    own = own if request.failed_tests is None else with_failed_tests(own, request.failed_tests)
     own = with_passes_reused(own, request.decide) if request.decide else own
     own = with_urgency(with_measured_times(own, records or {}), records or {}, request.edited)
     ordered = _with_ids(own, order(own)) if order else own
@@ -89,11 +93,11 @@ def _with_ids(items: Sequence[Item], ids: Sequence[str]) -> list[Item]:
     return [by_id[id] for id in ids]
 
 
-def _share_of(items: Sequence[Item], share: Share) -> list[Item]:
-    ids = set(share.ids)
+def _chunk_of(items: Sequence[Item], chunk: Chunk) -> list[Item]:
+    ids = set(chunk.ids)
     if missing := ids - {item.id for item in items}:
         raise InputError(f"{min(missing)} is gone. Leave the checkout as it is while it is run.")
-    # What an item waits for outside the share has been done by an earlier process.
+    # What an item waits for outside the chunk has been done by an earlier process.
     return [
         replace(item, after=tuple(id for id in item.after if id in ids))
         for item in items

@@ -127,8 +127,8 @@ class Console:
         self._screen.line(text, style_of(result.status))
         timed = result.file and result.attempts and not (result.narrowed or result.shared)
         # The line is for scrapers, so a spread lane leaves it out on a terminal.
-        for_a_person = result.parent and self._screen.terminal
-        if timed and result.status is not Status.CANCELLED and not for_a_person:
+        is_unwanted = self._work.coordinator and self._screen.terminal
+        if timed and result.status is not Status.CANCELLED and not is_unwanted:
             self._screen.line(timing_line(result, self._root, self._run_id))
 
     def _beat(self) -> None:

@@ -54,7 +54,7 @@ def _suite(run: Run, result: Result, cases: list[Case], out: Path) -> Element:
     for case in cases:
         # A spread lane's file replaces pytest's own, so its tests are named as there.
         group, separator, own = printable(case.id).partition("::")
-        group, own = (group, own) if result.parent and separator else (name, printable(case.id))
+        group, own = (group, own) if result.by_test and separator else (name, printable(case.id))
         names = {"classname": group, "name": own, **file}
         element = SubElement(suite, "testcase", names, time=str(case.duration_s))
         element.tail = "\n"

@@ -68,9 +68,8 @@ def _count(run: Run) -> str:
     """For a lane, as for pytest, it is tests that are counted."""
     if run.kind != "lane" or not (tests := tally_of_tests(run.results)):
         return tally(run.results)
-    # The file of a spread lane has an outcome for each test that is not in `unrun`.
     cut_short = any(
-        r.unrun if r.parent and r.file else not r.status.green and r.cause is not Cause.TESTS_FAILED
+        r.unrun if r.by_test else not r.status.green and r.cause is not Cause.TESTS_FAILED
         for r in run.results
     )
     if reused := sum(result.status is Status.REUSED for result in run.results):

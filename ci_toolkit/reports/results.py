@@ -34,9 +34,7 @@ class ResultFiles:
                 self._results.pop(parent, None)
                 self._results |= {result.id: result for result in pending}
                 self._stale = True
-            case events.JobEnded(result) if self._run and (
-                result.parent or result.id in self._results
-            ):
+            case events.JobEnded(result, is_setup=False) if self._run:
                 self._results[result.id] = result
                 self._stale = True
                 entry = {"format": RESULTS_FORMAT, "run_id": self._run.run_id}

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.model import events
-from ci_toolkit.model.config import Config, ReuseMode
+from ci_toolkit.model.config import Config
 from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.model.shared_keys import ReuseMode
 from ci_toolkit.repo.paths import STATE_FOLDER, slug, state_folder
 from ci_toolkit.reuse.checkout import Checkout, Unknown
 from ci_toolkit.reuse.decide import Decider
@@ -93,7 +94,7 @@ class Session:
             return ""
         return f"{self._trace_file(name)}\n{self._checkout.top}/"
 
-    def hear(self, event: events.Event) -> None:
+    def on_event(self, event: events.Event) -> None:
         match event:
             case events.RunStarted(run) if self._checkout:
                 state_folder(self._config.root)
@@ -102,7 +103,7 @@ class Session:
                 self._recorder = Recorder(self._checkout, self._store, run)
             case events.StepStarted(job) if job.backend:  # A set-up job has no pass.
                 self._began.setdefault(job.id, time.time_ns())
-            case events.JobEnded(result) if result.backend and result.suite in self._policies:
+            case events.JobEnded(result, is_setup=False) if result.suite in self._policies:
                 self._ended(result)
 
     def finish(self, run: Run, interrupted: bool) -> list[events.Notice]:
@@ -113,7 +114,7 @@ class Session:
         if not interrupted and all(
             r.file and r.status is not Status.CANCELLED for r in run.results
         ):
-            for result in (result for result in run.results if result.parent):
+            for result in (result for result in run.results if result.by_test):
                 self._store_if_clean(result)
         self._recorder.close(_PATIENCE_AFTER_SIGNAL if interrupted else None)
         shutil.rmtree(self._traces, ignore_errors=True)
@@ -130,7 +131,7 @@ class Session:
             if self._recorder or any(self._store.passes(name)):
                 with suppress(OSError):
                     self._store.add_failure(name)
-        elif not result.parent:
+        elif not result.by_test:
             self._store_if_clean(result)
 
     def _store_if_clean(self, result: Result) -> None:

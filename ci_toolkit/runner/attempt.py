@@ -30,7 +30,9 @@ from ci_toolkit.model.job import (
 )
 from ci_toolkit.model.result import Cause, Reason, Status, StepResult, Verdict
 from ci_toolkit.repo.paths import slug
-from ci_toolkit.runner import quarantine
+from ci_toolkit.repo.reading import tail
+from ci_toolkit.rules import quarantine
+from ci_toolkit.rules.retry import TAIL_LINES, AttemptEnd
 from ci_toolkit.runner.artifacts import ArtifactFolder
 from ci_toolkit.runner.exports import Exports
 from ci_toolkit.runner.host.admission import StepLeases
@@ -164,8 +166,8 @@ class Attempt:
             secrets=self._run.secrets,
         )
 
-    def take_in(self, ending: Ending, stopped: Reason | None) -> None:
-        """A process has ended. `stopped` is why the run ended it, if it did."""
+    def process_ended(self, ending: Ending, stopped: Reason | None) -> None:
+        """`stopped` is why the run ended the process, if it did."""
         if self._outcome is None:
             self._outcome, self.host_mb = self._judged(ending, stopped), ending.host_mb
         elif self._follow_up:
@@ -251,6 +253,10 @@ class Attempt:
             reason = self._run.mask.text(str(fault))
             return replace(result, status=Status.ERROR, cause=Cause.ENVIRONMENT, reason=reason)
         return result
+
+    def end(self, result: StepResult) -> AttemptEnd:
+        log = tail(self._run.out / self.log, TAIL_LINES)
+        return AttemptEnd(result.verdict, self.report.failures, log, result.exit_code)
 
     def _read_report(self) -> None:
         self.report = read_probe(Path(self._probe_file), self._run.mask)

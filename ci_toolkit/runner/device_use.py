@@ -34,8 +34,8 @@ def lower_bound(results: Sequence[Result], pools: Sequence[Pool]) -> float:
 
 
 def _serial_time(result: Result) -> float:
-    """The file of a spread lane can be split by test, and no further."""
-    if result.parent:
+    """The time that no number of devices can shorten."""
+    if result.by_test:
         return max((case.duration_s for case in result.cases), default=0)
     return sum(step.duration_s for step in result.steps)
 

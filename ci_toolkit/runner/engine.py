@@ -24,7 +24,7 @@ from ci_toolkit.model.result import (
     Verdict,
     verdict_of_skip,
 )
-from ci_toolkit.repo.reading import tail
+from ci_toolkit.rules.retry import why_not_retried
 from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
@@ -35,7 +35,6 @@ from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.packing.packer import Packer, alone
 from ci_toolkit.runner.progress import JobProgress
-from ci_toolkit.runner.retry import TAIL_LINES, NoRetry, next_attempt
 from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
 from ci_toolkit.stop import signal_name
 
@@ -77,6 +76,7 @@ class Engine:
         )
         self._prepared: list[Hooks] = []
         self._awaited = {id for job in work.jobs for id in job.after}
+        self._setup_ids = {job.id for job in work.setup}
         self._open: dict[str, JobProgress] = {}
         self._running: dict[str, tuple[Attempt, StepLeases]] = {}
         self._processes: dict[str, RunningStep] = {}
@@ -126,10 +126,14 @@ class Engine:
         self._loop()
         return self._results
 
-    def coordinate(self, coordinator: Coordinator) -> list[Result]:
-        """Run the jobs that `coordinator` adds. The methods of `JobControl` are for it."""
+    def coordinate(self, coordinator: Coordinator, planned: Sequence[Job]) -> list[Result]:
+        """Run the workers that `coordinator` adds. The methods of `JobControl` are for it.
+
+        `planned` does not run. Its steps say in which pools the workers book memory.
+        """
+        self.packer.begin(planned, self._pools)
         emit = self._emit
-        self._emit = self._context.emit = coordinator.hear
+        self._emit = self._context.emit = coordinator.on_event
         coordinator.begin(self, self._context.out, emit)
         self._loop(coordinator.expects_more)
         return coordinator.finish()
@@ -311,7 +315,8 @@ class Engine:
         attempt, leases = self._running[job.id]
         self._processes.pop(job.id, None)
         # A signal may have reached the step as well, so how it ended then says nothing.
-        attempt.take_in(ending, self.halted if ending.end == "stopped" or self.signal else None)
+        stopped = self.halted if ending.end == "stopped" or self.signal else None
+        attempt.process_ended(ending, stopped)
         if attempt.has_follow_up:
             self._launch(attempt, leases, attempt.follow_up, None)
             return
@@ -321,9 +326,7 @@ class Engine:
         self._scheduler.ended(attempt.start)
         self._admission.ended(attempt.start)
         self._dispatch_soon()
-        result, figure, trouble = self.packer.ended(
-            job, attempt.finish(self.now()), attempt.report, attempt.host_mb, self._context.out
-        )
+        result, figure, rerun_reason = self.packer.ended(attempt, attempt.finish(self.now()))
         progress = self._open[job.id]
         progress.memory = figure or progress.memory
         progress.steps.append(result)
@@ -333,15 +336,15 @@ class Engine:
         self._announce_stop()
         self._emit(StepEnded(job, result))
         following = attempt.start.ready.position + 1
-        if trouble:
-            self._run_again_alone(progress, trouble)
+        if rerun_reason:
+            self._run_again_alone(progress, rerun_reason)
         elif result.status is Status.PASSED and following < len(job.steps):
             self._submit(progress, following)
         elif not self._retry_later(progress, attempt, result):
-            self._end(progress, Verdict(result.status, result.cause, result.reason))
+            self._end(progress, result.verdict)
 
-    def _run_again_alone(self, progress: JobProgress, trouble: str) -> None:
-        job, text = progress.job, f"while it shared its device: {trouble}"
+    def _run_again_alone(self, progress: JobProgress, rerun_reason: str) -> None:
+        job, text = progress.job, f"while it shared its device: {rerun_reason}"
         progress.notes.append(f"attempt {progress.attempt} does not count, since {text}")
         self._emit(Notice(f"{job.id} runs again alone, since {text}"))
         self._release(job, passed=False)
@@ -354,18 +357,15 @@ class Engine:
         job = progress.job
         if not job.retry or not result.status.at_fault:
             return False
-        log_tail = tail(self._context.out / result.log, TAIL_LINES)
         retry = replace(job.retry, max_attempts=job.retry.max_attempts + len(progress.discounted))
-        again = next_attempt(retry, result, attempt.report.failures, log_tail)
-        again = NoRetry(self.halted.text) if self.halted else again
-        if isinstance(again, NoRetry):
-            progress.notes.append(f"not retried: {again.why}")
+        why_not = why_not_retried(retry, result.attempt, attempt.end(result))
+        if why_not := self.halted.text if self.halted else why_not:
+            progress.notes.append(f"not retried: {why_not}")
             return False
         self._release(job, passed=False)
-        heapq.heappush(
-            self._delayed, (self.now() + again.wait, progress.rank, job.id, again.number)
-        )
-        when = f"attempt {again.number} of {retry.max_attempts} in {again.wait:g} s"
+        number = result.attempt + 1
+        heapq.heappush(self._delayed, (self.now() + retry.wait, progress.rank, job.id, number))
+        when = f"attempt {number} of {retry.max_attempts} in {retry.wait:g} s"
         self._emit(Notice(f"{job.id} failed ({result.reason}); {when}"))
         return True
 
@@ -375,12 +375,12 @@ class Engine:
         self._end(self._open[ready.job.id], Verdict(Status.ERROR, Cause.NO_DEVICE, reason))
 
     def _end(self, progress: JobProgress, verdict: Verdict) -> None:
-        job, status = progress.job, verdict.status
+        job, result = progress.job, progress.result(verdict, self._device_pools)
+        status = result.status
         del self._open[job.id]
         self._release(job, passed=status.succeeded)
-        result = progress.result(verdict, self._device_pools)
         self._results.append(result)
-        self._emit(JobEnded(result))
+        self._emit(JobEnded(result, is_setup=job.id in self._setup_ids))
         if result.unrun and status.green:
             self._emit(Notice(f"{job.id}: {unrun_text(result.unrun)}", warning=True))
         for warning in progress.report.warnings:

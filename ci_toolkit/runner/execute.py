@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
 from ci_toolkit.model.job import IfAllSkipped, Job, Work
-from ci_toolkit.model.result import Cause, Reason, Run, Status, Verdict, timestamp
+from ci_toolkit.model.result import Cause, Reason, Run, Status, timestamp
 from ci_toolkit.repo.writing import writing
+from ci_toolkit.rules.verdict import PENDING
 from ci_toolkit.runner.device_use import device_use, lower_bound
 from ci_toolkit.runner.engine import Engine
 from ci_toolkit.runner.host.parents import ColdParent
@@ -60,7 +61,7 @@ def execute(
             warnings.append(event.text)
         try:
             if work.observer:
-                work.observer.hear(event)
+                work.observer.on_event(event)
             emit(event)
         except HostError as fault:
             engine.fail(fault)
@@ -80,7 +81,7 @@ def execute(
             _set_up(engine, work.setup)
             setting_up = engine.now() if work.setup else 0.0
             if work.coordinator and not engine.halted:
-                ended = engine.coordinate(work.coordinator)
+                ended = engine.coordinate(work.coordinator, work.jobs)
             else:
                 ended = engine.run(work.jobs)
             results = tuple(sorted(ended, key=lambda result: result.id))
@@ -152,9 +153,7 @@ def unstarted(work: Work, run_id: str, host: str | None = None) -> Run:
         planned=work.planned or {work.part: tuple(job.id for job in jobs)},
         started=timestamp(datetime.now(UTC)),
         warnings=work.warnings,
-        results=tuple(
-            JobProgress(job, 0).result(Verdict(Status.PENDING, None, "")) for job in jobs
-        ),
+        results=tuple(JobProgress(job, 0).result(PENDING) for job in jobs),
     )
 
 

@@ -6,15 +6,13 @@ from collections.abc import Collection
 from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.model.job import Evidence, Step
 from ci_toolkit.model.result import Cause, Counts, Status, Verdict
+from ci_toolkit.rules.verdict import NO_TEST, first_line, some_of, verdict_of
 from ci_toolkit.runner.host.supervisor import Ending
 from ci_toolkit.runner.probe_report import ProbeReport
-from ci_toolkit.stop import signal_name
+from ci_toolkit.stop import SHELL_SIGNAL, signal_name
 
 #: How pytest, and unittest from Python 3.12, say that they found no test.
 _NO_TESTS = 5
-#: A shell, and uv, report a command's death by signal n as 128 + n.
-SHELL_SIGNAL = 128
-_MOST_NAMED = 10
 
 
 def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
@@ -42,6 +40,8 @@ def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
         return _failure(step, Cause.CRASH, f"killed by {signal_name(-ending.exit_code)}{during}")
     if step.evidence is not Evidence.NONE:
         verdict = _judge_tests(ending.exit_code, report, during)
+        if step.worker and verdict == NO_TEST:  # Its coordinator has the tests that it ran.
+            return Verdict(Status.PASSED, None, f"exit status {ending.exit_code}")
         if step.named_tests and (missing := _not_found(step.named_tests, verdict, report)):
             return Verdict(Status.EMPTY, Cause.NO_TESTS, f"it has no test {some_of(missing)}")
         if step.fail_on_unrun and report.unrun and verdict.status.green:
@@ -66,20 +66,18 @@ def _not_found(named: Collection[str], verdict: Verdict, report: ProbeReport) ->
     return [t for t in named if not (any(map(matcher((t,), False), ran)) or matcher(ran, False)(t))]
 
 
-def _only_quarantined_failed(code: int, report: ProbeReport) -> bool:
-    """The failures must also have kept no other test from running."""
+def _nothing_else_went_wrong(code: int, report: ProbeReport) -> bool:
+    """Whether the failed tests are all that went wrong, and kept no other test from running."""
     complete = report.sessions == report.finished_sessions and not report.stopped_early
-    plain = not report.uncaught and {code, *report.statuses} <= {0, 1}
-    return complete and plain and not any(case.red for case in report.cases)
+    return complete and not report.uncaught and {code, *report.statuses} <= {0, 1}
 
 
 def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
-    counts = Counts.of(report.cases)
+    verdict, counts = verdict_of(report.cases), Counts.of(report.cases)
     exited = f"exit status {code}"
-    if counts.failed or counts.error:
-        if _only_quarantined_failed(code, report):
-            failed = some_of([case.test for case in report.cases if case.failing])
-            return Verdict(Status.QUARANTINED, Cause.TESTS_FAILED, f"{counts}: {failed}")
+    if verdict.cause is Cause.TESTS_FAILED:
+        if verdict.status is Status.QUARANTINED and _nothing_else_went_wrong(code, report):
+            return verdict
         dropped = "" if code else ", yet the file dropped that result"
         if report.sessions > report.finished_sessions:
             reason = f"{exited}: {counts}, before its tests had ended{during}"
@@ -112,16 +110,12 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
         return Verdict(Status.PASSED, None, reason)
     if code and (code != _NO_TESTS or counts.passed):
         return Verdict(Status.FAILED, Cause.EXIT_STATUS, exited)
-    if counts.passed:
+    if verdict.status is Status.FLAKY:  # A plugin's reruns are within one attempt of ours.
         return Verdict(Status.PASSED, None, str(counts))
-    if counts.skipped:
-        reason = f"every test skipped itself: {first_line(report.cases[0].message)}"
-        return Verdict(Status.SKIPPED, Cause.SKIPPED_ITSELF, reason)
-    if report.tests_in_other_parts:
-        return Verdict(
-            Status.SKIPPED, Cause.DESELECTED, "the selected tests are all in other parts"
-        )
-    return Verdict(Status.EMPTY, Cause.NO_TESTS, "it ran no test")
+    if verdict == NO_TEST and report.tests_in_other_parts:
+        reason = "the selected tests are all in other parts"
+        return Verdict(Status.SKIPPED, Cause.DESELECTED, reason)
+    return verdict
 
 
 def unrun_text(tests: Collection[str]) -> str:
@@ -140,12 +134,3 @@ def _progress(report: ProbeReport) -> str:
 def _tests_ended(report: ProbeReport) -> str:
     counts = str(Counts.of(report.cases))
     return f"its tests had ended ({counts})" if counts else "its tests had ended"
-
-
-def some_of(tests: Collection[str]) -> str:
-    more = f" and {len(tests) - _MOST_NAMED} more" if len(tests) > _MOST_NAMED else ""
-    return ", ".join(list(tests)[:_MOST_NAMED]) + more
-
-
-def first_line(text: str) -> str:
-    return text.strip().partition("\n")[0][:200] or "no reason given"

@@ -2,7 +2,6 @@
 
 import ast
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -11,14 +10,13 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.inside.probing.messages import CaseEnded, Exceptions
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Step
 from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, Status, Verdict
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.runner.mask import Mask
 
-#: For each exception of a chain, the names of its class and bases, and its message.
-Exceptions = list[tuple[list[str], str]]
 #: Most lines shorter than this are the same for every file, so they are parsed once.
 _SHORT = 32
 
@@ -121,12 +119,12 @@ class RootNames:
         return next((shown(f / file, root) for f in above if os.path.isfile(f / file)), file)
 
 
-def case_in(fields: Sequence[Any], mask: Mask) -> tuple[Case, list[str]]:
-    """The case in the fields of a `case` record, and the texts of its failure."""
-    id, test, status, seconds, exceptions, file, line, flaky = fields
-    place = (mask.text(file), line, mask.text(test))
-    case = Case(mask.text(id), status, round(seconds, 4), _message(exceptions, mask), *place, flaky)
-    return case, failure_texts(exceptions, mask) if case.failing else []
+def case_in(ended: CaseEnded, mask: Mask) -> tuple[Case, list[str]]:
+    """The case, and the texts of its failure."""
+    message, seconds = _message(ended.exceptions, mask), round(ended.seconds, 4)
+    place = (mask.text(ended.file), ended.line, mask.text(ended.test))
+    case = Case(mask.text(ended.id), ended.status, seconds, message, *place, ended.flaky)
+    return case, failure_texts(ended.exceptions, mask) if case.failing else []
 
 
 def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
@@ -140,7 +138,7 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
         case ("dropped", id):
             report.running.pop(mask.text(id), None)
         case ("case", *fields):
-            case, failure = case_in(fields, mask)
+            case, failure = case_in(CaseEnded(*fields), mask)
             report.cases.append(case)
             report.running.pop(case.id, None)
             if case.failing:

@@ -6,8 +6,10 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ci_toolkit.model.job import Job
-from ci_toolkit.model.memory import Figure
-from ci_toolkit.model.result import Case, Counts, Result, Status, StepResult, Verdict
+from ci_toolkit.model.memory import MemoryProfile
+from ci_toolkit.model.result import Result, Status, StepResult, Verdict
+from ci_toolkit.rules.retry import after_retry
+from ci_toolkit.rules.verdict import result_of
 from ci_toolkit.runner.log import stage_log
 from ci_toolkit.runner.probe_report import ProbeReport
 
@@ -23,7 +25,7 @@ class JobProgress(Struct):
     artifacts: list[str] = []
     #: The report of the last step that ran tests.
     report: ProbeReport = field(default_factory=ProbeReport)
-    memory: Figure | None = None
+    memory: MemoryProfile | None = None
     #: The attempts that went wrong while they shared a device, and so say nothing.
     discounted: list[int] = []
 
@@ -39,51 +41,37 @@ class JobProgress(Struct):
         self.attempt = number
 
     def result(self, verdict: Verdict, device_pools: Collection[str] = ()) -> Result:
-        job, (status, cause, reason) = self.job, verdict
+        job = self.job
         last = [step for step in self.steps if step.attempt == self.steps[-1].attempt]
+        earlier = [s for s in self.steps[: -len(last)] if s.attempt not in self.discounted]
+        cases = after_retry((case for step in earlier for case in step.cases), self.report.cases)
+        if earlier and verdict.status.green:
+            failure = earlier[-1].verdict
+            if verdict.status is Status.SKIPPED or any(case.red for case in cases):
+                reason = f"{failure.reason}; attempt {self.attempt} skipped what had failed"
+                verdict = failure._replace(reason=reason)
+            elif verdict.status is Status.PASSED:
+                reason = f"passed on attempt {self.attempt}, after: {failure.reason}"
+                verdict = Verdict(Status.FLAKY, None, reason)
+        failing = last[-1] if last and last[-1].status.at_fault else None
+        if failing and len(job.steps) > 1 and failing.status is verdict.status:
+            verdict = verdict._replace(reason=f"{failing.name}: {verdict.reason}")
         held = (slot for step in last if step.pool in device_pools for slot in step.slots)
-        if status is Status.PASSED and self.attempt > 1 + len(self.discounted):
-            earlier = self.steps[-len(last) - 1].reason
-            status, reason = Status.FLAKY, f"passed on attempt {self.attempt}, after: {earlier}"
-        if status.at_fault and last and len(job.steps) > 1 and last[-1].status is status:
-            reason = f"{last[-1].name}: {reason}"
-        result = Result(
-            id=job.id,
-            file=job.file,
-            suite=job.suite,
-            backend=job.backend,
-            status=status,
-            reason=reason,
-            cause=cause,
+        result = result_of(
+            job,
+            verdict,
+            self.steps,
+            last,
+            cases,
             exit_code=last[-1].exit_code if last else None,
-            est_time=job.est_time,
-            start_s=last[0].start_s if last else None,
-            duration_s=round(sum((step.duration_s for step in last), 0.0), 3),
-            wait_s=round(sum((step.wait_s for step in self.steps), 0.0), 3),
             devices=tuple(dict.fromkeys(held)),
-            attempts=last[-1].attempt if last else 0,
             log=last[-1].log if last else None,
-            rerun=job.rerun,
-            counts=Counts.of(self.report.cases),
-            steps=tuple(self.steps),
-            cases=self._cases(),
             unrun=tuple(self.report.unrun),
             notes=(*job.notes, *self.notes),
-            narrowed=job.narrowed,
             artifacts=tuple(self.artifacts),
             memory=self.memory,
-            failing_step=last[-1].name if last and last[-1].status.at_fault else None,
+            failing_step=failing.name if failing else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
             **self.report.fields,
         )
         return job.hooks.complete(result) if job.hooks else result
-
-    def _cases(self) -> tuple[Case, ...]:
-        counted = (step for step in self.steps if step.attempt not in self.discounted)
-        failed_before = {case.test for step in counted for case in step.cases if case.failing}
-        return tuple(
-            replace(case, flaky=True)
-            if case.status == "passed" and case.test in failed_before
-            else case
-            for case in self.report.cases
-        )

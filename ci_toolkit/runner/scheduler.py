@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.model.memory import Packing
-from ci_toolkit.runner.packing.room import Level, has_room, host_need
+from ci_toolkit.runner.packing.room import MemoryUse, has_room, host_need
 
 HOST = "host"
 ANY_NUMBER = 0
@@ -84,7 +84,7 @@ class Scheduler:
         #: The jobs that have a place in each group.
         self._groups: dict[str, set[str]] = {}
         #: For packed steps: what is known of each device's memory, and the host's room for them.
-        self.levels: dict[str, Level] = {}
+        self.levels: dict[str, MemoryUse] = {}
         self.host_mb = math.inf
 
     def submit(self, ready: Ready) -> None:
@@ -248,7 +248,7 @@ class Scheduler:
         others = [lease.packing for lease in leases if lease.packing]
         if len(others) < len(leases):
             return False
-        level, present = self.levels.get(device.key, Level()), self._leases.get(device.key, ())
+        level, present = self.levels.get(device.key, MemoryUse()), self._leases.get(device.key, ())
         on_host = sum(lease.host_mb for lease in self._leases[HOST])
         if leases is not present:
             level = level._replace(used=0)

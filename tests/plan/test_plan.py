@@ -5,7 +5,7 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Cause, Reason, Status
 from ci_toolkit.partition import Part
-from ci_toolkit.plan import PlanRequest, Share, plan
+from ci_toolkit.plan import PlanRequest, Chunk, plan
 
 
 def item(id, seconds, **more):
@@ -46,7 +46,7 @@ RUNS = history(
         ({"keyword": "o", "part": Part(2, 2)}, ["short"]),
         ({"failed": True}, ["user", "base"]),
         ({"failed": True, "part": Part(1, 2)}, []),
-        ({"failed": True, "share": Share("3/7", ("long",))}, ["long"]),
+        ({"failed": True, "chunk": Chunk("3/7", ("long",))}, ["long"]),
     ],
 )
 def test_a_plan_selects_then_splits_then_reuses_then_orders(asked, ids):
@@ -69,8 +69,8 @@ def test_an_item_that_only_this_host_skips_keeps_its_weight():
     assert parts(skip=skip) == parts() != parts(skip=skip, weightless=True)
 
 
-def test_a_share_has_its_own_part_and_does_not_wait_for_what_was_done_elsewhere():
-    planned = plan(ITEMS, PlanRequest(share=Share("3/7", ("user",))))
+def test_a_chunk_has_its_own_part_and_does_not_wait_for_what_was_done_elsewhere():
+    planned = plan(ITEMS, PlanRequest(chunk=Chunk("3/7", ("user",))))
     assert (planned.part, planned.planned) == ("3/7", {"3/7": ("user",)})
     assert [(one.id, one.after) for one in planned.items] == [("user", ())]
 
@@ -80,7 +80,7 @@ def test_a_share_has_its_own_part_and_does_not_wait_for_what_was_done_elsewhere(
     [
         ({"keyword": "zzz", "if_none": "no such file"}, "no such file"),
         ({"failed": True}, "earlier run"),
-        ({"share": Share("1/1", ("renamed",))}, "renamed is gone"),
+        ({"chunk": Chunk("1/1", ("renamed",))}, "renamed is gone"),
     ],
 )
 def test_a_plan_that_cannot_be_made_says_why(asked, words):

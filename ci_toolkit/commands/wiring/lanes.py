@@ -1,24 +1,23 @@
 """What `lane` and `pytest` share: their flags, and the way from a lane to its verdict."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import click
-from click.core import ParameterSource
 from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options, reuse, slurm
 from ci_toolkit.commands.wiring.history import RECENT_RUNS, earlier_run, history_of
-from ci_toolkit.commands.wiring.options import F
 from ci_toolkit.commands.wiring.output import say
+from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.history import Records
+from ci_toolkit.history import Records, Unsettled
 from ci_toolkit.kinds.lanes.durations import store_durations
 from ci_toolkit.kinds.lanes.items import expected_files, lane_items, narrowed_to_paths
-from ci_toolkit.kinds.lanes.jobs import lane_work, outline
+from ci_toolkit.kinds.lanes.jobs import draft_work, lane_work
 from ci_toolkit.kinds.lanes.steps import LaneRun
 from ci_toolkit.model.config import A_YEAR, Config, Lane
 from ci_toolkit.model.errors import InputError
@@ -26,12 +25,13 @@ from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Cause, Reason, Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, RunPlan, plan
-from ci_toolkit.plan.reuse import failed_tests, failed_tests_in
+from ci_toolkit.plan.failed import failed_tests, failed_tests_in
 from ci_toolkit.reports.junit import write_junit
 
 #: With these, pytest runs only some of a file's tests.
 NARROWING = ("-k", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise")
-_SPREAD_KEYS = ("jobs", "test_timeout", "enable_retry", "locks", "exclusive")
+_SPREAD_KEYS = ("jobs", "test_timeout", "enable_retry", "locks", "exclusive", "reuse")
+_SPREAD_FLAGS = (*_SPREAD_KEYS, "devices_per_worker", "failed", "failed_from", "reuse_audit")
 
 
 class LaneFlags(NamedTuple):
@@ -54,34 +54,31 @@ class LaneFlags(NamedTuple):
         return cls(*map(flags.pop, cls._fields))
 
 
-def flags(function: F) -> F:
-    store = "Write the measured times to the durations file, which balances the parts."
-    shared: Callable[[F], F] = options.together(
-        options.part,
-        options.device_ids,
-        options.setting(
-            "--devices-per-worker",
-            type=int,
-            help="The devices for each pytest worker.  [default: 1]",
-        ),
-        options.setting("--jobs", type=int, help="Start at most this many pytest workers."),
-        options.setting(
-            "--test-timeout", type=float, help="The time limit for each test, in seconds."
-        ),
-        options.retry,
-        reuse.flags,
-        options.failed,
-        options.failed_from,
-        options.interactive,
-        options.durations_file,
-        click.option("--store-durations", "store", is_flag=True, help=store),
-        options.lease_timeout,
-        options.unrun_and_exit_wait,
-        cast(Callable[[F], F], slurm.flags),
-        options.out,
-        options.dry_run,
-    )
-    return shared(function)
+flags = options.together(
+    options.part,
+    options.device_ids,
+    options.setting(
+        "--devices-per-worker", type=int, help="The devices for each pytest worker.  [default: 1]"
+    ),
+    options.setting("--jobs", type=int, help="Start at most this many pytest workers."),
+    options.setting("--test-timeout", type=float, help="The time limit for each test, in seconds."),
+    options.retry,
+    reuse.flags,
+    options.failed,
+    options.failed_from,
+    options.interactive,
+    options.durations_file,
+    click.option(
+        *("--store-durations", "store"),
+        is_flag=True,
+        help="Write the measured times to the durations file, which balances the parts.",
+    ),
+    options.lease_timeout,
+    options.unrun_and_exit_wait,
+    slurm.flags,
+    options.out,
+    options.dry_run,
+)
 
 
 def configured(name: str, lane: Lane, flags: Mapping[str, Any]) -> Lane:
@@ -90,29 +87,17 @@ def configured(name: str, lane: Lane, flags: Mapping[str, Any]) -> Lane:
     del keys["devices_per_worker"]
     if lane.spread if keys.get("spread") is None else keys["spread"]:
         return options.override(lane, keys)
-    context = click.get_current_context()
-    only_spread = (
-        *_SPREAD_KEYS,
-        "devices_per_worker",
-        "failed",
-        "failed_from",
-        "reuse",
-        "reuse_audit",
-    )
     # A variable such as CI_TOOLKIT_JOBS may be set for a whole workflow, and meant for its suites.
-    typed = [
-        k for k in only_spread if context.get_parameter_source(k) is ParameterSource.COMMANDLINE
-    ]
+    typed = [name for name in _SPREAD_FLAGS if name in options.typed_flags()]
     if keys.get("spread") is None:
-        typed += (key for key in _SPREAD_KEYS if getattr(lane, key))
-        typed += ["reuse"] if lane.reuse != "off" else []
+        typed += (key for key in _SPREAD_KEYS if getattr(lane, key) != getattr(Lane(), key))
     if typed:
         raise InputError(
             f"lane {name} is one pytest process, so {typed[0]} would do nothing. "
             "Add --spread, or set spread = true."
         )
     return options.override(
-        lane, {key: keys[key] for key in keys if key not in (*only_spread, "devices")}
+        lane, {key: keys[key] for key in keys if key not in (*_SPREAD_FLAGS, "devices")}
     )
 
 
@@ -122,7 +107,7 @@ def is_narrowed(words: Sequence[str], by: tuple[str, ...] = NARROWING) -> bool:
 
 def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
     if own.interactive or options.opens_a_debugger(run.pytest_args):
-        run = _interactive(run, own)
+        run = _for_debugging(run, own)
     if path := options.with_durations_file(config, own.durations_file, [None]).durations:
         run = replace(run, lane=replace(run.lane, durations=str(path)))
     lane, cluster, part = run.lane, own.cluster, Part.parse(own.part)
@@ -136,6 +121,7 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
     )
     planned = plan(items, PlanRequest(part=part))
     pools = DevicePools(own.device_ids, os.environ, own.dry_run or cluster.submitting)
+    pools.warnings += without_effect(config, {run.name: lane}, options.typed_flags())
     in_chunks = None
     if lane.spread:
         from ci_toolkit.kinds.lanes.spread import work as spread
@@ -152,17 +138,20 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
             is_whole,
             run.pytest_args,
         )
-        only = _failed(run, planned, config, own, records)
-        earlier = spread.Earlier(records, only, passes.decide if passes else None, own.dry_run)
-        if earlier.only is not None and not earlier.only:
+        request = PlanRequest(
+            failed_tests=_failed(run, planned, config, own, records),
+            chunk=cluster.chunk,
+            decide=passes.decide if passes else None,
+        )
+        if request.failed_tests == {}:
             run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
-        work = spread.spread_work(run, planned, config, pools, earlier, cluster.share)
+        work = spread.spread_work(run, planned, config, pools, records, request, own.dry_run)
         work = reuse.listening(work, passes)
         in_chunks = partial(spread.in_chunks, work, planned)
     else:
         work = lane_work(run, planned, config, pools)
-        if share := cluster.share:
-            work = replace(work, part=share.part, planned={share.part: share.ids})
+        if chunk := cluster.chunk:
+            work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
 
     def afterwards(ended: Run, folder: Path) -> None:
         _write_own_junit(work, run, config, ended, folder)
@@ -174,7 +163,7 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
     return cluster.run_work(work, config, own.out, own.dry_run, width, afterwards, in_chunks)
 
 
-def _interactive(run: LaneRun, own: LaneFlags) -> LaneRun:
+def _for_debugging(run: LaneRun, own: LaneFlags) -> LaneRun:
     """Changes the lane for a debugger: one process, and no time limits."""
     if run.lane.container or own.cluster.submitting:
         raise InputError(
@@ -187,10 +176,10 @@ def _interactive(run: LaneRun, own: LaneFlags) -> LaneRun:
 
 def _failed(
     run: LaneRun, planned: RunPlan, config: Config, own: LaneFlags, records: Records
-) -> set[str] | None:
+) -> Unsettled | None:
     if own.failed_from:
         return failed_tests_in(earlier_run(own.failed_from, run.name))
-    if not own.failed or not (jobs := outline(run, planned, config).jobs):
+    if not own.failed or not (jobs := draft_work(run, planned, config).jobs):
         return None
     if own.cluster.submitting:
         raise InputError("the tasks of --slurm cannot share one history. Use --failed-from DIR.")

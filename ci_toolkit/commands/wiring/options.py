@@ -27,6 +27,21 @@ _ONCE = (
 )
 
 
+class WithAliases(click.Option):
+    """Only its first spelling is shown by --help."""
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        record = super().get_help_record(ctx)
+        return record and (record[0].replace(", ".join(self.opts), self.opts[0]), record[1])
+
+
+class Alias(click.Option):
+    """It is left out of --help. Unlike a hidden option, it is still a flag of its invoke task."""
+
+    def get_help_record(self, ctx: click.Context) -> None:
+        return None
+
+
 def setting(*names: str, help: str, **details: Any) -> Callable[[F], F]:
     """A flag that stands for the config key of its last name, as CI_TOOLKIT_<KEY> does too."""
     key = names[-1].partition("/")[0].lstrip("-").replace("-", "_")
@@ -43,6 +58,16 @@ def override(settings: T, flags: Mapping[str, Any]) -> T:
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
         raise InputError(f"wrong value for {key.rstrip('`')}: {problem}. See --help.") from error
+
+
+def typed_flags() -> dict[str, str]:
+    """The flags on the command line, by the names of their parameters."""
+    context = click.get_current_context()
+    return {
+        option.name: option.opts[0]
+        for option in context.command.params
+        if option.name and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
+    }
 
 
 def rerun_flags(*left_out: str) -> list[str]:
@@ -63,7 +88,7 @@ def rerun_flags(*left_out: str) -> list[str]:
     return words
 
 
-def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -72,48 +97,8 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     return apply
 
 
-def as_json(function: F) -> F:
-    return click.option("--json", "as_json", is_flag=True, help="Print JSON only.")(function)
-
-
-def dry_run(function: F) -> F:
-    text = "Show what would be done, and do nothing."
-    return click.option("--dry-run", is_flag=True, help=text)(function)
-
-
-def part(function: F) -> F:
-    text = "Run part I of N, counting from 1."
-    return click.option("--part", metavar="I/N", help=text)(function)
-
-
-def keyword(function: F) -> F:
-    text = "Select only the names that contain this text or match this glob."
-    return click.option("-k", "--keyword", metavar="PATTERN", help=text)(function)
-
-
-def failed(function: F) -> F:
-    text = "Run only what did not pass last time in this checkout."
-    return click.option("--failed", is_flag=True, help=text)(function)
-
-
-def failed_from(function: F) -> F:
-    text = "Run only what did not pass in this results folder."
-    return click.option("--failed-from", type=Path, metavar="DIR", help=text)(function)
-
-
-def interactive(function: F) -> F:
-    text = "Give the tests the terminal, for breakpoint() and --pdb."
-    return click.option("--interactive", is_flag=True, help=text)(function)
-
-
 def opens_a_debugger(arguments: Iterable[str]) -> bool:
     return not {"--pdb", "--trace"}.isdisjoint(arguments)
-
-
-def durations_file(function: F) -> F:
-    text = "Use the measured times in this file instead of the estimates."
-    names = ("--durations-file", "--partition-model-file", "durations_file")
-    return click.option(*names, type=Path, metavar="FILE", help=text)(function)
 
 
 def with_durations_file(config: Config, path: Path | None, suites: Iterable[str | None]) -> Config:
@@ -147,96 +132,6 @@ def labels_asked_for(typed: str | None, config: Config) -> Labels | None:
     return Labels(frozenset(own), typed=False)
 
 
-def retry(function: F) -> F:
-    flags: Callable[[F], F] = together(
-        setting(
-            "--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors."
-        ),
-        setting("--max-attempts", type=int, help="The most attempts, with retry.  [default: 2]"),
-        setting(
-            "--retry-wait-seconds", type=float, help="The pause before a retry.  [default: 60]"
-        ),
-    )
-    return flags(function)
-
-
-def out(function: F) -> F:
-    text = "Folder for results and logs.  [default: a new one under .ci-toolkit/runs]"
-    return click.option("--out", type=Path, metavar="DIR", help=text)(function)
-
-
-def changed_since(function: F) -> F:
-    text = "Skip the run if no file in its `paths` has changed since the merge base with REF."
-    return click.option("--changed-since", metavar="REF", help=text)(function)
-
-
-def allow_cpu(function: F) -> F:
-    text = "With no accelerator, run on the CPU."
-    flag: Callable[[F], F] = setting("--allow-cpu/--no-allow-cpu", help=text)
-    return flag(function)
-
-
-def max_fail(function: F) -> F:
-    text = "Start nothing more after N failures."
-    flag: Callable[[F], F] = setting("--max-fail", type=int, metavar="N", help=text)
-    return flag(function)
-
-
-def lease_timeout(function: F) -> F:
-    text = "Seconds to wait for other runs.  [default: 3600]"
-    flag: Callable[[F], F] = setting("--lease-timeout", type=float, help=text)
-    return flag(function)
-
-
-def unrun_and_exit_wait(function: F) -> F:
-    flags: Callable[[F], F] = together(
-        setting(
-            "--fail-on-unrun/--no-fail-on-unrun",
-            help="Fail if a defined test did not run, or if every file skipped itself.",
-        ),
-        setting(
-            "--exit-wait",
-            type=float,
-            help="Seconds for a process to exit after its tests; 0 is no limit.  [default: 120]",
-        ),
-    )
-    return flags(function)
-
-
-def container(function: F) -> F:
-    text = "Run in this container. An empty name runs on the host."
-    return click.option("--container", metavar="NAME", help=text)(function)
-
-
-def device_ids(function: F) -> F:
-    text = "The devices to use, or `none`.  [default: CUDA_VISIBLE_DEVICES or the like, else all]"
-    option = click.option(
-        "--devices", "device_ids", metavar="0,1", envvar="CI_TOOLKIT_DEVICES", help=text
-    )
-    return option(function)
-
-
-def suite_selection(function: F) -> F:
-    return together(
-        click.option(
-            "--device",
-            "--backend",
-            "--hw",
-            "backend",
-            metavar="BACKEND",
-            help="Select the files of this backend, such as cuda, amd or npu.",
-        ),
-        click.option("--nightly", is_flag=True, help="Select only the nightly files."),
-        click.option("--with-nightly", is_flag=True, help="Select the nightly files too."),
-        click.option(
-            "--labels",
-            metavar="A,B",
-            help="Select the files that have no label or one of these. `all` selects every file.",
-        ),
-        click.option("--strict", is_flag=True, help="Fail if a test file is not registered."),
-    )(function)
-
-
 def complete_suite(context: click.Context, parameter: click.Parameter, begun: str) -> list[str]:
     from ci_toolkit.config import load_config
     from ci_toolkit.registry.configured import scan_configured
@@ -247,3 +142,87 @@ def complete_suite(context: click.Context, parameter: click.Parameter, begun: st
     except InputError:
         return []
     return sorted({r.suite for r in found if r.suite and r.suite.startswith(begun)})
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON only.")
+dry_run = click.option("--dry-run", is_flag=True, help="Show what would be done, and do nothing.")
+part = click.option("--part", metavar="I/N", help="Run part I of N, counting from 1.")
+keyword = click.option(
+    "-k",
+    "--keyword",
+    metavar="PATTERN",
+    help="Select only the names that contain this text or match this glob.",
+)
+failed = click.option(
+    "--failed", is_flag=True, help="Run only what did not pass last time in this checkout."
+)
+failed_from = click.option(
+    "--failed-from", type=Path, metavar="DIR", help="Run only what did not pass in these results."
+)
+interactive = click.option(
+    "--interactive", is_flag=True, help="Give the tests the terminal, for breakpoint() and --pdb."
+)
+durations_file = click.option(
+    *("--durations-file", "--partition-model-file", "durations_file"),
+    cls=WithAliases,
+    type=Path,
+    metavar="FILE",
+    help="Use the measured times in this file instead of the estimates.",
+)
+out = click.option(
+    "--out",
+    type=Path,
+    metavar="DIR",
+    help="Folder for results and logs.  [default: a new one under .ci-toolkit/runs]",
+)
+changed_since = click.option(
+    "--changed-since",
+    metavar="REF",
+    help="Skip the run if no file in its `paths` has changed since the merge base with REF.",
+)
+container = click.option(
+    "--container", metavar="NAME", help="Run in this container. An empty name runs on the host."
+)
+device_ids = click.option(
+    *("--devices", "device_ids"),
+    metavar="0,1",
+    envvar="CI_TOOLKIT_DEVICES",
+    help="The devices to use, or `none`.  [default: CUDA_VISIBLE_DEVICES or the like, else all]",
+)
+allow_cpu = setting("--allow-cpu/--no-allow-cpu", help="With no accelerator, run on the CPU.")
+max_fail = setting("--max-fail", type=int, metavar="N", help="Start nothing more after N failures.")
+lease_timeout = setting(
+    "--lease-timeout", type=float, help="Seconds to wait for other runs.  [default: 3600]"
+)
+retry = together(
+    setting("--enable-retry/--no-enable-retry", help="Retry failed assertions and TimeoutErrors."),
+    setting("--max-attempts", type=int, help="The most attempts, with retry.  [default: 2]"),
+    setting("--retry-wait-seconds", type=float, help="The pause before a retry.  [default: 60]"),
+)
+unrun_and_exit_wait = together(
+    setting(
+        "--fail-on-unrun/--no-fail-on-unrun",
+        help="Fail if a defined test did not run, or if every file skipped itself.",
+    ),
+    setting(
+        "--exit-wait",
+        type=float,
+        help="Seconds for a process to exit after its tests; 0 is no limit.  [default: 120]",
+    ),
+)
+suite_selection = together(
+    click.option(
+        *("--device", "--backend", "--hw", "backend"),
+        cls=WithAliases,
+        metavar="BACKEND",
+        help="Select the files of this backend, such as cuda, amd or npu.",
+    ),
+    click.option("--nightly", is_flag=True, help="Select only the nightly files."),
+    click.option("--with-nightly", is_flag=True, help="Select the nightly files too."),
+    click.option(
+        "--labels",
+        metavar="A,B",
+        help="Select the files that have no label or one of these. `all` selects every file.",
+    ),
+    click.option("--strict", is_flag=True, help="Fail if a test file is not registered."),
+)

@@ -1,7 +1,7 @@
 """The flags for reuse, and what each kind of work tells a reuse session."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,11 +10,11 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.options import F
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.model.config import Config, Lane, Pipeline, ReuseMode, Suite
+from ci_toolkit.model.config import Config, Lane, Pipeline, Suite
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Work
+from ci_toolkit.model.shared_keys import ReuseMode
 from ci_toolkit.repo.paths import STATE_FOLDER, interpreter
 
 if TYPE_CHECKING:
@@ -24,18 +24,16 @@ if TYPE_CHECKING:
 Table = Suite | Lane | Pipeline
 
 
-def flags(function: F) -> F:
-    both: Callable[[F], F] = options.together(
-        options.setting(
-            "--reuse",
-            type=click.Choice(["off", "exact", "traced"]),
-            help="Skip what has passed and is not affected by a change. `traced` is for suites.",
-        ),
-        click.option(
-            "--reuse-audit", is_flag=True, help="Run everything, and say what reuse would skip."
-        ),
-    )
-    return both(function)
+flags = options.together(
+    options.setting(
+        "--reuse",
+        type=click.Choice(["off", "exact", "traced"]),
+        help="Skip what has passed and is not affected by a change. `traced` is for suites.",
+    ),
+    click.option(
+        "--reuse-audit", is_flag=True, help="Run everything, and say what reuse would skip."
+    ),
+)
 
 
 def session(

@@ -20,7 +20,7 @@ from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Run
-from ci_toolkit.plan import Share
+from ci_toolkit.plan import Chunk
 from ci_toolkit.runner.execute import exit_status, flag_if_all_skipped, new_run_id
 from ci_toolkit.services.slurm import TASK_VARIABLE
 
@@ -35,13 +35,13 @@ class SlurmOptions(NamedTuple):
     task: Path | None
 
     @property
-    def share(self) -> Share | None:
+    def chunk(self) -> Chunk | None:
         """What this process is to run, if it is a Slurm task."""
         if not self.task:
             return None
-        from ci_toolkit.services.slurm.state import share_of
+        from ci_toolkit.services.slurm.state import chunk_of
 
-        return share_of(self.task)
+        return chunk_of(self.task)
 
     def run_work(
         self,

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Sequence
 
 
-class FileShare:
+class PartFiles:
     def __init__(self, setting: str) -> None:
         place, _, exceptions = setting.partition(":")
         self._index, self._count = map(int, place.split("/"))
@@ -22,8 +22,8 @@ class FileShare:
         return (key % self._count == self._index) != (key in self._exceptions)
 
 
-def share_setting(parts: Sequence[Sequence[str]], index: int, folder: str) -> str:
-    """What `FileShare` needs for `parts[index]`. Their files are named from `folder`."""
+def part_setting(parts: Sequence[Sequence[str]], index: int, folder: str) -> str:
+    """What `PartFiles` needs for `parts[index]`. Their files are named from `folder`."""
     owners = {_key_of(file, folder): n for n, files in enumerate(parts) for file in files}
     count = len(parts)
     exceptions = (key for key, n in owners.items() if (n == index) != (key % count == index))

@@ -218,9 +218,9 @@ class Recorder:
         exit_wait.start()
         yield
 
-    def _record(self, *fields: object) -> None:
+    def _record(self, kind: str, *fields: Any) -> None:
         """Writes a record about a single test."""
-        record.write(*fields)
+        record.write(kind, *fields)
 
     def _write(self, nodeid: str, reports: list[Any]) -> None:
         bodies = [report for report in reports if report.when == "call"]

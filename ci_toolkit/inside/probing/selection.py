@@ -13,14 +13,14 @@ from typing import Any
 import pytest
 
 from ci_toolkit.inside.probing.id_patterns import matcher
-from ci_toolkit.inside.probing.part import FileShare, absolute, lies_in
+from ci_toolkit.inside.probing.part import PartFiles, absolute, lies_in
 
 
 class Selection:
     def __init__(self, settings: Mapping[str, Sequence[str]]) -> None:
         self._settings = settings
-        #: A Slurm task has a share of a part, and so two of these.
-        self._parts = [FileShare(setting) for setting in settings.get("part", ())]
+        #: A Slurm task has a chunk of a part, and so two of these.
+        self._parts = [PartFiles(setting) for setting in settings.get("part", ())]
         self._folder = os.getcwd()
         #: Files that an argument names a test of. pytest must collect them to find that test.
         self._named: set[str] = set()

@@ -1,31 +1,17 @@
 """A worker of a spread lane: pytest collects as usual, and then asks which test to run next.
 
-It talks to the coordinator through two named pipes, which also work in a container. Upwards go
-JSON lists, one to a line:
-
-["collecting", PATH]          a file is being imported
-["collected", FACTS, TESTS]   each test is PATH::NAMES, and is called by its position from now on
-["case", …]                   as in the probe's report
-["details", TEXT]             pytest's account of a failure
-["late", …]                   a `case` for a fixture that failed to end after its last test
-["stop", REASON]              a plugin has ended the session
-["next", EXCEPTIONS]          waits for an answer; EXCEPTIONS are all that the last test raised
-["torn-down"]                 its fixtures have ended
-
-The answer is two positions: the test to run, and the one that will probably follow it, whose
-fixtures are kept. -1 stands for none.
+It talks to the coordinator through two named pipes, which also work in a container.
 """
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from ci_toolkit.inside.probing import failures, record
+from ci_toolkit.inside.probing import failures, messages, record
 from ci_toolkit.inside.probing.coverage_files import is_measured
 from ci_toolkit.inside.probing.probe_pytest import Recorder
 from ci_toolkit.inside.probing.record import Os
@@ -37,9 +23,8 @@ class Worker(Recorder):
         super().__init__(selection)
         self._pipes = record.settings["worker"][0]
         self._pid = Os.getpid()
-        self._encode = json.JSONEncoder().encode
-        self._unsent: list[str] = []
-        self._raised: list[tuple[list[str], str]] = []
+        self._unsent: list[bytes] = []
+        self._raised: messages.Exceptions = []
         self._junit_file: str | None = None
         self._late = False
 
@@ -69,27 +54,28 @@ class Worker(Recorder):
     def pytest_collectstart(self, collector: Any) -> None:
         super().pytest_collectstart(collector)
         if isinstance(collector, pytest.File):
-            self._send("collecting", path_of(collector))
+            self._send(messages.Importing(path_of(collector)))
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
             self._send_details(report)
         super().pytest_collectreport(report)
-        self._send("collecting", "")
+        self._send(messages.Importing())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: Any) -> bool | None:
         options, items = session.config.option, list(session.items)
         broken = bool(session.testsfailed and not options.continue_on_collection_errors)
         junit_file = self._junit_file and os.path.expanduser(os.path.expandvars(self._junit_file))
-        facts = {
-            "runs_tests": not (broken or options.collectonly),
-            "maxfail": options.maxfail or 0,
-            "junit_file": junit_file,
-            "coverage": is_measured(options),
-        }
-        self._send("collected", facts, [self._test_of(path_of(i), i.nodeid) for i in items])
-        if not facts["runs_tests"]:
+        collected = messages.Collected(
+            tests=[self._test_of(path_of(item), item.nodeid) for item in items],
+            runs_tests=not (broken or options.collectonly),
+            maxfail=options.maxfail or 0,
+            junit_file=junit_file,
+            coverage=is_measured(options),
+        )
+        self._send(collected)
+        if not collected.runs_tests:
             return None
         options.maxfail = 0  # The coordinator counts the failures of all workers.
         self._run(session, items)
@@ -111,18 +97,18 @@ class Worker(Recorder):
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
         if self._unsent:
-            self._send("collecting", "")
+            self._send(messages.Importing())
 
     def _run(self, session: Any, items: list[Any]) -> None:
         last = expected = None
         while True:
             if reason := session.shouldfail or session.shouldstop:
-                self._send("stop", str(reason))
-            item, following = (items[n] if n >= 0 else None for n in self._ask())
+                self._send(messages.SessionStopped(str(reason)))
+            item, following = (None if n is None else items[n] for n in self._ask())
             if expected is not None and item is not expected:
                 self._tear_down(session, last, item)
             if item is None:
-                return self._send("torn-down")
+                return self._send(messages.TornDown())
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             if Os.getpid() != self._pid:
                 os._exit(0)  # A test has forked, and its child has come back here.
@@ -150,9 +136,10 @@ class Worker(Recorder):
             reporter.reportchars = "".join(set(reporter.reportchars) - set("fE"))
             reporter.summary_stats = lambda: None
 
-    def _record(self, *fields: object) -> None:
-        if fields[0] == "case":
-            self._unsent.append(self._encode(["late" if self._late else "case", *fields[1:]]))
+    def _record(self, kind: str, *fields: Any) -> None:
+        if kind == "case":
+            case = messages.CaseEnded(*fields)._replace(late=self._late)
+            self._unsent.append(messages.encode(case))
 
     def _send_details(self, report: Any) -> None:
         shown = self._config.option.showcapture
@@ -160,10 +147,10 @@ class Worker(Recorder):
         for title, text in report.sections:
             if shown == "all" or shown in title:
                 pieces += [f"{f' {title} ':-^80}", text.rstrip("\n")]
-        self._send("details", "\n".join(pieces))
+        self._send(messages.FailureText("\n".join(pieces)))
 
-    def _send(self, *fields: object) -> None:
-        data = "\n".join([*self._unsent, self._encode(fields), ""]).encode()
+    def _send(self, message: messages.Message) -> None:
+        data = b"".join([*self._unsent, messages.encode(message)])
         self._unsent.clear()
         # Opened each time, because some tests close every descriptor.
         descriptor = Os.open(f"{self._pipes}.up", os.O_WRONLY)
@@ -173,14 +160,15 @@ class Worker(Recorder):
         finally:
             Os.close(descriptor)
 
-    def _ask(self) -> list[int]:
-        self._send("next", self._raised)
+    def _ask(self) -> messages.RunTest:
+        self._send(messages.WantsTest(self._raised))
         self._raised = []
         descriptor = Os.open(f"{self._pipes}.down", os.O_RDONLY)
         try:
-            return list(map(int, Os.read(descriptor, 64).split() or [b"-1", b"-1"]))
+            line = Os.read(descriptor, 256)
         finally:
             Os.close(descriptor)
+        return messages.decode(line) if line else messages.RunTest()
 
 
 def _without_xdist(options: Any) -> None:

@@ -9,7 +9,8 @@ import msgspec
 
 from ci_toolkit.model.config import Lane
 from ci_toolkit.model.result import MERGED, Cause, Run
-from ci_toolkit.repo.durations import by_file, encode_durations, read_durations
+from ci_toolkit.model.test_ids import file_of
+from ci_toolkit.repo.durations import by_file, read_durations, with_times
 from ci_toolkit.repo.paths import shown, slug, state_folder
 from ci_toolkit.repo.writing import write_whole
 
@@ -48,7 +49,7 @@ def store_durations(
     seconds = by_file(read_durations(path).items(), files)
     for one in measured:
         seconds |= one.whole | {f: max(s, seconds.get(f, 0)) for f, s in one.partial.items()}
-    write_whole(path, encode_durations({file: s for file, s in seconds.items() if file in files}))
+    write_whole(path, with_times(path, seconds, {}, only=files))
     return f"durations: {shown(path, root)}"
 
 
@@ -59,9 +60,9 @@ def _measure(lane: Lane, root: Path, run: Run, narrowed: bool) -> _Measured:
         seconds = {os.path.relpath(root / file, root / lane.cwd): time for file, time in by_root}
         stopped = result.cause not in (None, Cause.TESTS_FAILED, Cause.SKIPPED_ITSELF)
         # With -x, pytest stops at a failure, in the middle of its file.
-        at_failure = not result.parent and result.cases and result.cases[-1].red
-        if seconds and (stopped or at_failure or (result.parent and result.unrun)):
-            last = root / result.cases[-1].test.partition("::")[0]
+        at_failure = not result.by_test and result.cases and result.cases[-1].red
+        if seconds and (stopped or at_failure or (result.by_test and result.unrun)):
+            last = root / file_of(result.cases[-1].test)
             file = os.path.relpath(last, root / lane.cwd)
             measured.partial[file] = seconds.pop(file)
         (measured.partial if narrowed or result.narrowed else measured.whole).update(seconds)

@@ -19,7 +19,7 @@ from ci_toolkit.repo.pytest_config import PytestConfigs
 _MOST_SHARES = 64
 
 
-def outline(run: LaneRun, plan: RunPlan, config: Config) -> Work:
+def draft_work(run: LaneRun, plan: RunPlan, config: Config) -> Work:
     """The work with no step yet. A part is one job in the plan, and `merge` counts those."""
     whole = len(plan.planned) == 1
     planned: dict[str, tuple[str, ...]] = {
@@ -56,7 +56,7 @@ def other_files(plan: RunPlan) -> set[str]:
 
 
 def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -> Work:
-    work, lane = outline(run, plan, config), run.lane
+    work, lane = draft_work(run, plan, config), run.lane
     if not work.jobs or run.skip:
         return work
     container = container_of(lane, config)
@@ -71,7 +71,7 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
         run, config, pool, pools.hidden(backend) if lane.devices and not container else {}
     )
     test = steps.pytest(
-        (width or len(pool.devices)) if pool else 1, other_files(plan), part=steps.share_of(plan)
+        (width or len(pool.devices)) if pool else 1, other_files(plan), part=steps.part_of(plan)
     )
     test = replace(test, est_time=work.jobs[0].est_time, shares=_shares(run, config))
     if run.shell_name:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.inside import START_SCRIPT
-from ci_toolkit.inside.probing.part import share_setting
+from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.record import with_settings
 from ci_toolkit.kinds.lanes import commands
 from ci_toolkit.model.config import Config, Container, HostRules, Lane, combined_rules
@@ -17,7 +17,7 @@ from ci_toolkit.model.job import Evidence, Pool, Step, exporting
 from ci_toolkit.model.result import Reason
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.paths import interpreter
-from ci_toolkit.runner.quarantine import in_force
+from ci_toolkit.rules.quarantine import in_force
 
 #: More failed tests than this are rerun as their files.
 _MOST_NAMED = 10
@@ -72,11 +72,11 @@ class LaneSteps:
     def rules(self) -> HostRules:
         return combined_rules([replace(self._lane, secrets=self._secrets)])
 
-    def share_of(self, plan: RunPlan) -> list[str]:
+    def part_of(self, plan: RunPlan) -> list[str]:
         """The probe's `part` setting. An empty part does not run, so it is given no file."""
         parts = {part: files for part, files in plan.planned.items() if files}
         index = list(parts).index(plan.part)
-        return [share_setting(list(parts.values()), index, self.cwd)] if len(parts) > 1 else []
+        return [part_setting(list(parts.values()), index, self.cwd)] if len(parts) > 1 else []
 
     def pytest(self, width: int, other_files: Collection[str], **settings: object) -> Step:
         """The pytest step, as it would run on the host. `settings` are for the probe."""

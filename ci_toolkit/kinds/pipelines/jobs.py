@@ -80,8 +80,8 @@ class PipelineJobs:
         position = {id: number for number, id in enumerate(self._cells)}
         items = sorted(items, key=lambda item: position[item.id])
         pools, backlog = self._pools(items), self._backlog(items)
-        outlines = [self._outline(item, backlog) for item in items]
-        return [job.id for job in feed_first(outlines, pools, self._limit)]
+        drafts = [self._draft_job(item, backlog) for item in items]
+        return [job.id for job in feed_first(drafts, pools, self._limit)]
 
     def work(self, plan: RunPlan, rerun_flags: Sequence[str] = ()) -> Work:
         pools = self._pools(plan.items)
@@ -163,7 +163,7 @@ class PipelineJobs:
             )
         return self._runners[key]
 
-    def _outline(self, item: Item, backlog: _Backlog) -> Job:
+    def _draft_job(self, item: Item, backlog: _Backlog) -> Job:
         """The job with the pools, locks and times that the scheduler needs, and no command yet."""
         pipeline, cell = self._pipeline, self._cells[item.id]
         job = item.bare_job()
@@ -173,7 +173,7 @@ class PipelineJobs:
         apart = not cell.example.in_source and any(s.kind in _OUT_OF_SOURCE for s in cell.steps)
         build = str(self._build_root / slug(item.id)) if apart else source
         timed = zip(cell.steps, item.step_times, strict=True)
-        steps = tuple(self._step_outline(step, cell.mode, build, time) for step, time in timed)
+        steps = tuple(self._draft_step(step, cell.mode, build, time) for step, time in timed)
         runners = len((self._devices.get(cell.mode) or self._host_runs).devices)
         queued = backlog.per_runner * runners
         return Cell(
@@ -187,7 +187,7 @@ class PipelineJobs:
             defer_checks_above=backlog.defer_checks_above,
         ).applied_to(replace(job, steps=steps, locks=() if apart else (f"folder {source}",)))
 
-    def _step_outline(self, step: PipelineStep, mode: str, cwd: str, seconds: float) -> Step:
+    def _draft_step(self, step: PipelineStep, mode: str, cwd: str, seconds: float) -> Step:
         pipeline, stage = self._pipeline, _STAGES.get(step.kind, "build")
         if mode in self._devices and self._wants_device(step, stage):
             pool, limit = self._devices[mode] or self._host_runs, pipeline.timeout
@@ -213,27 +213,27 @@ class PipelineJobs:
         return stage == "run" or any(re.search(p, command) for p in self._pipeline.device_commands)
 
     def _job(self, item: Item, backlog: _Backlog, rerun_flags: Sequence[str]) -> Job:
-        job, cell = self._outline(item, backlog), self._cells[item.id]
+        job, cell = self._draft_job(item, backlog), self._cells[item.id]
         narrowing = ["--example", cell.folder, "--arch", cell.arch, "--mode", cell.mode]
         rerun = shlex.join(["ci-toolkit", "pipeline", self._name, *narrowing, *rerun_flags])
-        steps = (self._step(outline, cell.steps[n], cell) for n, outline in enumerate(job.steps))
+        steps = (self._step(draft, cell.steps[n], cell) for n, draft in enumerate(job.steps))
         return replace(job, steps=tuple(steps), rerun=rerun)
 
-    def _step(self, outline: Step, step: PipelineStep, cell: LaidOutCell) -> Step:
+    def _step(self, draft: Step, step: PipelineStep, cell: LaidOutCell) -> Step:
         pipeline, source = self._pipeline, str(self._root / cell.folder)
-        values = {"arch": cell.arch, "mode": cell.mode, "source": source, "build": outline.cwd}
+        values = {"arch": cell.arch, "mode": cell.mode, "source": source, "build": draft.cwd}
         env = {
             name: re.sub(_PLACEHOLDER, lambda found: values[found[1]], value)
             for name, value in (pipeline.env | cell.example.env | step.env).items()
         }
         devices = self._devices.get(cell.mode)
-        held = devices if devices and outline.pool == devices.name else None
+        held = devices if devices and draft.pool == devices.name else None
         command = fill_command(step.command, values)
         if self._container:
             setup = "".join(f"eval {shlex.quote(line)} || exit; " for line in pipeline.setup)
-            root, cwd = shlex.quote(str(self._root)), shlex.quote(outline.cwd)
+            root, cwd = shlex.quote(str(self._root)), shlex.quote(draft.cwd)
             script = f"cd {root}; {setup}cd {cwd}; {command}"
-            inside = replace(outline, argv=(*pipeline.shell, script), env=env)
+            inside = replace(draft, argv=(*pipeline.shell, script), env=env)
             return replace(
                 self._runner(held).around(inside, self._secrets, pipeline.setup_timeout),
                 shown=command,
@@ -241,7 +241,7 @@ class PipelineJobs:
         if cell.mode in self._devices and not held:
             env |= self._device_pools.hidden(cell.mode)
         return replace(
-            outline,
+            draft,
             argv=(*pipeline.shell, f'eval "${RESTORE_VARIABLE}"; {command}'),
             env=env,
             private_tmp=pipeline.private_tmp and "TMPDIR" not in env,

@@ -30,7 +30,7 @@ from ci_toolkit.model.job import (
     Work,
     exporting,
 )
-from ci_toolkit.model.memory import Figure
+from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.plan.order import longest_first
 from ci_toolkit.repo.git import head_commit
@@ -57,7 +57,7 @@ class Host(Struct, frozen=True):
     interactive: bool = False
     quarantine: tuple[str, ...] = ()
     #: What the history knows about the files' memory.
-    figures: Mapping[Key, Sequence[Figure]] = {}
+    figures: Mapping[Key, Sequence[MemoryProfile]] = {}
     #: Gives a step's `trace`, from its suite and a name for the step.
     trace_of: Callable[[str, str], str] = lambda suite, name: ""
 
@@ -73,8 +73,8 @@ class SuiteJobs:
 
     def order(self, items: Sequence[Item]) -> list[str]:
         pools = self._pools(items)
-        outlines = [self._outline(item, pools[-1]) for item in items]
-        return [job.id for job in longest_first(outlines, pools, self._limit())]
+        drafts = [self._draft_job(item, pools[-1]) for item in items]
+        return [job.id for job in longest_first(drafts, pools, self._limit())]
 
     def work(self, plan: RunPlan, notes: Sequence[str] = ()) -> Work:
         pools = self._pools(plan.items)
@@ -120,7 +120,7 @@ class SuiteJobs:
             self._builders[key] = _JobBuilder(*key, self._suites[item.suite], self._host)
         return self._builders[key]
 
-    def _outline(self, item: Item, cpu: Pool) -> Job:
+    def _draft_job(self, item: Item, cpu: Pool) -> Job:
         job = item.bare_job(item.path)
         if item.skip:
             return job
@@ -138,7 +138,7 @@ class SuiteJobs:
         rerun = Rerun(item.path, [*which, *self._host.rerun_flags], asked)
         narrowed = any(asked) or self._host.interactive or self._files.times > 1
         job = replace(
-            self._outline(item, cpu), rerun=rerun.command(), hooks=rerun, narrowed=narrowed
+            self._draft_job(item, cpu), rerun=rerun.command(), hooks=rerun, narrowed=narrowed
         )
         return job if item.skip else self._builder(item).with_command(job, asked)
 
@@ -257,7 +257,7 @@ class _JobBuilder:
         on_cpu = not self.pool and (suite.allow_cpu or backend == "cpu")
         return ContainerRunner(suite.container, container, host.root, self.pool, on_cpu)
 
-    def _step(self, outline: Step, job: Job, asked: Narrowing) -> Step:
+    def _step(self, draft: Step, job: Job, asked: Narrowing) -> Step:
         suite, container, path = self.suite, self._container, f"{self._root}/{job.file}"
         with open(path, "rb") as source:
             mode = launch_mode(suite.launch, source.read(), asked)
@@ -274,7 +274,7 @@ class _JobBuilder:
             data_name=slug(job.id),
         )
         step = replace(
-            outline,
+            draft,
             evidence=Evidence.PROBE,
             fail_on_unrun=suite.fail_on_unrun,
             named_tests=tuple(f"{job.file}::{test}" for test in asked.tests),

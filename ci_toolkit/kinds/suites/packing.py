@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from ci_toolkit.devices.pools import cpu_count
 from ci_toolkit.history import Key
 from ci_toolkit.model.config import Suite
-from ci_toolkit.model.memory import Figure, Packing
+from ci_toolkit.model.memory import MemoryProfile, Packing
 from ci_toolkit.parsers.records import epoch
 from ci_toolkit.registry.markers import without_estimates
-from ci_toolkit.repo.durations import read_figures
+from ci_toolkit.repo.durations import read_profiles
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.reading import read_bytes
 
@@ -22,10 +22,10 @@ _LIFETIME = timedelta(days=30)
 
 class Packings:
     def __init__(
-        self, suite: Suite, root: Path, remembered: Mapping[Key, Sequence[Figure]]
+        self, suite: Suite, root: Path, remembered: Mapping[Key, Sequence[MemoryProfile]]
     ) -> None:
         self._suite, self._root, self._remembered = suite, root, remembered
-        self._committed = read_figures(root / suite.durations) if suite.durations else {}
+        self._committed = read_profiles(root / suite.durations) if suite.durations else {}
         self._declared = [(file_matcher([glob]), mb) for glob, mb in suite.memory_mb.items()]
         self._made: dict[Key, Packing] = {}
 
@@ -53,7 +53,7 @@ def digest_of(file: str, root: Path) -> str:
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
-def _in_force(figures: Iterable[Figure], digest: str) -> dict[str, Figure]:
+def _in_force(figures: Iterable[MemoryProfile], digest: str) -> dict[str, MemoryProfile]:
     oldest = (datetime.now(UTC) - _LIFETIME).timestamp()
     by_age = sorted((f for f in figures if f.digest == digest), key=lambda f: epoch(f.at) or 0)
     return {

@@ -9,7 +9,7 @@ from ci_toolkit.history import Key, Records
 from ci_toolkit.kinds.suites.packing import most_sharers
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.job import Device, Job, Pool, Step
-from ci_toolkit.model.memory import Figure, Packing
+from ci_toolkit.model.memory import MemoryProfile, Packing
 from ci_toolkit.plan.order import longest_first, simulate
 
 
@@ -22,13 +22,13 @@ class Saving(NamedTuple):
 
 
 def packing_savings(
-    figures: Mapping[Key, Sequence[Figure]],
+    figures: Mapping[Key, Sequence[MemoryProfile]],
     records: Records,
     shared: Container[tuple[Key, str]],
     settings: Settings,
 ) -> list[Saving]:
     """Each file counts with its newest pass alone, or else with its newest pass."""
-    groups: dict[tuple[str, str], list[tuple[float, Figure]]] = {}
+    groups: dict[tuple[str, str], list[tuple[float, MemoryProfile]]] = {}
     for key, own in figures.items():
         passes = [record for record in records.get(key, ()) if record.status.succeeded]
         passes.sort(key=lambda record: (key, record.run_id) in shared)
@@ -41,7 +41,7 @@ def packing_savings(
     return savings
 
 
-def _packed_time(files: Sequence[tuple[float, Figure]], sharers: int) -> float:
+def _packed_time(files: Sequence[tuple[float, MemoryProfile]], sharers: int) -> float:
     """The wall time of these files, each with its seconds, on one device of their model."""
     model, total = files[0][1].model, max(figure.device_mb for _, figure in files)
     pool = Pool("gpu", (Device("0", "0", model=model, memory_mb=total),))

@@ -1,10 +1,8 @@
 """Measures the steps that are alone, watches those that share, and tells the scheduler the room."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,23 +10,17 @@ from msgspec.structs import replace
 from ci_toolkit.devices.host_memory import available_mb
 from ci_toolkit.model.events import Emit, Notice
 from ci_toolkit.model.job import Job, Pool
-from ci_toolkit.model.memory import Figure
-from ci_toolkit.model.result import Cause, Counts, DeviceUse, Status, StepResult, timestamp
-from ci_toolkit.repo.reading import tail
+from ci_toolkit.model.memory import MemoryProfile
+from ci_toolkit.model.result import Counts, DeviceUse, Status, StepResult, timestamp
+from ci_toolkit.rules.retry import ran_out_of_memory, why_run_alone
+from ci_toolkit.runner.attempt import Attempt
 from ci_toolkit.runner.host.supervisor import Supervisor
 from ci_toolkit.runner.packing.readings import Readings
-from ci_toolkit.runner.packing.room import Level
+from ci_toolkit.runner.packing.room import MemoryUse
 from ci_toolkit.runner.packing.sampler import Sampler
-from ci_toolkit.runner.packing.stay import Stay
-from ci_toolkit.runner.probe_report import ProbeReport
-from ci_toolkit.runner.retry import TAIL_LINES
+from ci_toolkit.runner.packing.watch import MemoryWatch
 from ci_toolkit.runner.scheduler import Scheduler, Start
 
-#: How torch, JAX, CUDA's libraries and the model servers say that memory is short.
-_RAN_OUT = re.compile(
-    r"(?i)out.?of.?memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|ErrorMemoryAllocation"
-    r"|not enough (?:gpu )?memory|free memory on device"
-)
 _FIRST_READING = 5.0
 #: With less of the host's memory free than this, no step joins another.
 _HOST_RESERVE_MB = 1024
@@ -36,9 +28,9 @@ _HOST_RESERVE_MB = 1024
 
 class Outcome(NamedTuple):
     result: StepResult
-    figure: Figure | None = None
+    figure: MemoryProfile | None = None
     #: Why the job must run again alone, if it must.
-    trouble: str = ""
+    rerun_reason: str = ""
 
 
 class Packer:
@@ -55,7 +47,7 @@ class Packer:
         self._samplers: dict[str, Sampler] = {}
         self._readings: dict[str, Readings] = {}
         self._pools: list[Pool] = []
-        self._stays: dict[str, Stay] = {}
+        self._watches: dict[str, MemoryWatch] = {}
         #: For each job that runs again alone, whether it had run out of memory.
         self._second_tries: dict[str, bool] = {}
         self._host_budget = math.inf
@@ -66,7 +58,7 @@ class Packer:
         self._pools = [pools[name] for name in sorted(names)]
         for pool in self._pools:
             for device in pool.devices:
-                self._scheduler.levels[device.key] = Level(unknown=True)
+                self._scheduler.levels[device.key] = MemoryUse(unknown=True)
                 if device.measurable:
                     self._readings[device.key] = Readings()
             if any(device.measurable for device in pool.devices):
@@ -96,40 +88,43 @@ class Packer:
         if not (packing := start.ready.step.packing):
             return
         ran_out = self._second_tries.get(start.ready.job.id, False)
-        stay = Stay(packing=packing, devices=start.devices, lows={}, suspect=ran_out)
+        watch = MemoryWatch(
+            packing=packing, devices=start.devices, lows={}, needs_remeasuring=ran_out
+        )
         for key in (device.key for device in start.devices):
             for other in self._on(key):
-                stay.shared = other.shared = True
+                watch.shared = other.shared = True
             level, readings = self._scheduler.levels[key], self._readings.get(key)
             if not self._on(key):
                 lowest = readings.lowest if readings and readings.points else 0
                 level = level._replace(idle=levels_before.get(key, lowest))
                 self._scheduler.levels[key] = level
-            stay.lows[key] = level.idle
-            stay.has_gap |= level.unknown
-        self._stays[start.ready.job.id] = stay
+            watch.lows[key] = level.idle
+            watch.has_gap |= level.unknown
+        self._watches[start.ready.job.id] = watch
 
-    def ended(
-        self, job: Job, result: StepResult, report: ProbeReport, host_mb: float, out: Path
-    ) -> Outcome:
-        if not (stay := self._stays.pop(job.id, None)):
+    def ended(self, attempt: Attempt, result: StepResult) -> Outcome:
+        job = attempt.job
+        if not (watch := self._watches.pop(job.id, None)):
             return Outcome(result)
-        skipped = max(Counts.of(report.cases).skipped, int(result.status is Status.SKIPPED))
-        if trouble := stay.trouble(result, skipped):
-            log = tail(out / result.log, TAIL_LINES)
-            ran_out = result.cause is Cause.OUT_OF_MEMORY or _RAN_OUT.search(f"{trouble} {log}")
-            self._second_tries[job.id] = bool(ran_out)
-            for device in stay.devices if ran_out else ():
-                for other in (stay, *self._on(device.key)):
-                    other.suspect = True
+        portion = watch.packing.portion(watch.model, watch.devices[0].memory_mb)
+        result = replace(result, shared=watch.shared, portion=portion)
+        if attempt.step.worker:  # Its peak is no file's, and only its tests can run again.
+            return Outcome(result)
+        skipped = max(Counts.of(attempt.report.cases).skipped, int(result.status is Status.SKIPPED))
+        usual = watch.known.skipped if watch.known else 0
+        rerun_reason = why_run_alone(result.verdict, skipped, usual) if watch.shared else ""
+        if rerun_reason:
+            ran_out = self._second_tries[job.id] = ran_out_of_memory(attempt.end(result))
+            for device in watch.devices if ran_out else ():
+                for other in (watch, *self._on(device.key)):
+                    other.needs_remeasuring = True
         at = timestamp(datetime.now(UTC))
-        figure = None if job.narrowed else stay.figure(result, skipped, host_mb, at)
-        if figure and not stay.shared and self._second_tries.get(job.id) is False:
+        figure = None if job.narrowed else watch.figure(result, skipped, attempt.host_mb, at)
+        if figure and not watch.shared and self._second_tries.get(job.id) is False:
             # Tests that also skip when it is alone were not skipped because it shared.
-            usual = stay.known.skipped if stay.known else 0
             figure = replace(figure, alone=skipped <= usual)
-        portion = stay.packing.portion(stay.model, stay.devices[0].memory_mb)
-        return Outcome(replace(result, shared=stay.shared, portion=portion), figure, trouble)
+        return Outcome(result, figure, rerun_reason)
 
     def with_readings(self, use: DeviceUse) -> DeviceUse:
         pools = (pool for pool in self._pools if pool.name == use.pool)
@@ -143,29 +138,29 @@ class Packer:
         missing = not all(readings.points for readings in self._readings.values())
         return is_alive and missing and not self._supervisor.stopping
 
-    def _on(self, key: str) -> list[Stay]:
-        return [stay for stay in self._stays.values() if key in stay.lows]
+    def _on(self, key: str) -> list[MemoryWatch]:
+        return [watch for watch in self._watches.values() if key in watch.lows]
 
     def _sampled(self, key: str, used: float) -> None:
         if key not in self._readings:
             return
         self._readings[key].add(self._now(), used)
-        before, stays = self._scheduler.levels[key], self._on(key)
-        level = self._scheduler.levels[key] = Level(min(before.idle, used), used)
-        for stay in stays:
-            stay.see(key, used)
+        before, watches = self._scheduler.levels[key], self._on(key)
+        level = self._scheduler.levels[key] = MemoryUse(min(before.idle, used), used)
+        for watch in watches:
+            watch.see(key, used)
         # Memory that a file has given back shows for a while, so only a new high counts.
-        if len(stays) > 1 and used > before.used:
-            booked = sum(stay.packing.booking(stay.model) or 0 for stay in stays)
-            for stay in stays if before.used <= level.idle + booked < used else ():
-                stay.suspect = True
+        if len(watches) > 1 and used > before.used:
+            booked = sum(watch.packing.booking(watch.model) or 0 for watch in watches)
+            for watch in watches if before.used <= level.idle + booked < used else ():
+                watch.needs_remeasuring = True
         if before.unknown or used < before.used:
             self._on_more_room()
 
     def _lose_sight_of(self, key: str, pool: Pool, why: str) -> None:
-        self._scheduler.levels[key] = Level(self._scheduler.levels[key].idle, unknown=True)
-        for stay in self._on(key):
-            stay.has_gap = True
+        self._scheduler.levels[key] = MemoryUse(self._scheduler.levels[key].idle, unknown=True)
+        for watch in self._on(key):
+            watch.has_gap = True
         if pool.name not in self._warned:
             self._warned.add(pool.name)
             text = (

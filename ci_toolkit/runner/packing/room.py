@@ -8,7 +8,7 @@ from ci_toolkit.model.job import Device
 from ci_toolkit.model.memory import RESERVE_MB, Packing
 
 
-class Level(NamedTuple):
+class MemoryUse(NamedTuple):
     """What has been read of a device's memory, in megabytes."""
 
     #: What was in use before this run's steps started.
@@ -18,7 +18,7 @@ class Level(NamedTuple):
     unknown: bool = False
 
 
-def has_room(packing: Packing, device: Device, others: Sequence[Packing], level: Level) -> bool:
+def has_room(packing: Packing, device: Device, others: Sequence[Packing], level: MemoryUse) -> bool:
     """A step always has room on an empty device, however large it is."""
     everyone = (packing, *others)
     if len(everyone) > min(one.sharers for one in everyone):

@@ -45,7 +45,7 @@ def settled(folder: Path, tries: list[Submission]) -> dict[str, dict[str, Result
                 continue  # Only a task that ends by itself knows that it has found all its files.
             if result.status.green or result.status is Status.TIMEOUT or not (lost and doubtful):
                 moved = with_logs(result, f"{submission.folder}/{{}}".format)
-                own = results.setdefault(result.parent or result.id, {})
+                own = results.setdefault(result.planned_id, {})
                 own[result.id] = replace(moved, host=run.host if run else None)
     return results
 

@@ -149,9 +149,10 @@ class Driver:
         for result in ended_jobs(self._folder / submission.folder):
             if result.id not in self._reported and (result.status.green or result.status.at_fault):
                 self._reported.add(result.id)
-                place = f"[{len(self._reported)}/{len(self._state.run.results)}]"
-                # How many files a spread lane has is not known before they have run.
-                self._say(f"{result.status:<9} {'' if result.parent else f'{place} '}{result.id}")
+                place = f"[{len(self._reported)}/{len(self._state.run.results)}] "
+                # The jobs that stand in for a planned one cannot be counted before they have run.
+                is_planned = result.id in self._state.pending
+                self._say(f"{result.status:<9} {place if is_planned else ''}{result.id}")
 
     def _cancel(self) -> None:
         ids = {submission.job_id for submission in self._open().values()}

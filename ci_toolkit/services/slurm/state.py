@@ -15,9 +15,9 @@ from ci_toolkit.model.config import Slurm
 from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.job import IfAllSkipped, Work
 from ci_toolkit.model.result import Result, Run
-from ci_toolkit.parsers.released import result_with_cause
+from ci_toolkit.parsers.released import upgraded_result
 from ci_toolkit.partition.plan import MAX_PARTS, shrinking_chunks
-from ci_toolkit.plan import Share
+from ci_toolkit.plan import Chunk
 from ci_toolkit.repo.reading import read_text
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.runner.execute import unstarted
@@ -140,9 +140,9 @@ def load_state(folder: Path) -> State:
     return state
 
 
-def share_of(task: Path) -> Share:
+def chunk_of(task: Path) -> Chunk:
     todo = msgspec.json.decode(read_text(task / "todo.json"), type=Todo)
-    return Share(todo.part, todo.ids)
+    return Chunk(todo.part, todo.ids)
 
 
 def ended_jobs(task: Path) -> list[Result]:
@@ -150,5 +150,5 @@ def ended_jobs(task: Path) -> list[Result]:
     results = []
     with suppress(OSError, msgspec.DecodeError), (task / "events.jsonl").open("rb") as journal:
         for line in journal:
-            results.append(result_with_cause(msgspec.json.decode(line, type=Result)))
+            results.append(upgraded_result(msgspec.json.decode(line, type=Result)))
     return results

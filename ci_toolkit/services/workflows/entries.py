@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, get_args
 
-from ci_toolkit.model.config import Cloud, Event, Settings, Staged, task_name
+from ci_toolkit.model.config import Cloud, Settings, Staged, task_name
 from ci_toolkit.model.errors import InputError, named, nearest
 from ci_toolkit.model.registration import Registration
+from ci_toolkit.model.shared_keys import Event
 
 EVENTS: tuple[Event, ...] = get_args(Event)
 _AT_NIGHT: tuple[Event, ...] = ("schedule", "workflow_dispatch")

@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_toolkit.model.job import Device, Job, Pool, Step
-from ci_toolkit.model.memory import RESERVE_MB, Figure, Packing
+from ci_toolkit.model.memory import RESERVE_MB, MemoryProfile, Packing
 from ci_toolkit.plan.order import longest_first, simulate
-from ci_toolkit.runner.packing.room import Level
+from ci_toolkit.runner.packing.room import MemoryUse
 from ci_toolkit.runner.scheduler import Ready, Scheduler
 
 SIZES = {"small": 40_000, "large": 80_000}
 
 
 def job(number, peak, estimate=10, width=1, sharers=8, plain=False):
-    figures = {m: Figure(model=m, peak_mb=peak, at="", digest="") for m in SIZES}
+    figures = {m: MemoryProfile(model=m, peak_mb=peak, at="", digest="") for m in SIZES}
     packing = None if plain else Packing(sharers=sharers, figures=figures)
     step = Step(
         name="",
@@ -101,9 +101,9 @@ def test_a_large_job_keeps_its_turn_while_the_reading_still_shows_one_that_has_e
     for rank, one in enumerate([job(0, 1000, 99), job(1, 70_000), job(2, 8000)]):
         scheduler.submit(Ready(rank, one, 0))
     scheduler.started(scheduler.next(0), 0)
-    scheduler.levels["0"] = Level(used=60_000)
+    scheduler.levels["0"] = MemoryUse(used=60_000)
     assert scheduler.next(1) is None
-    scheduler.levels["0"] = Level(used=1000)
+    scheduler.levels["0"] = MemoryUse(used=1000)
     assert scheduler.next(1.2).ready.job.id == "1"
 
 

@@ -1,12 +1,11 @@
-"""The coordinator's end of the named pipes to the workers. `spread_worker.py` has the messages."""
+"""The coordinator's end of the named pipes to the workers."""
 
-import json
 import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
+from ci_toolkit.inside.probing.messages import Message, RunTest, decode, encode
 from ci_toolkit.repo.writing import writing
 
 #: No pipe holds more, so one read empties it.
@@ -14,9 +13,7 @@ _BLOCK = 1 << 20
 
 
 class PipeFolder:
-    """The folder of the pipes. A container's user may write to it, but only we may enter its
-    parent.
-    """
+    """A container's user may write to this folder, but only we may enter its parent."""
 
     def __init__(self, parent: Path | None) -> None:
         with writing(parent or Path(tempfile.gettempdir())):
@@ -34,7 +31,7 @@ class Pipes:
         self.up, self._down = _new_pipe(f"{prefix}.up"), _new_pipe(f"{prefix}.down")
         self._unread: list[bytes] = []
 
-    def messages(self) -> list[list[Any]]:
+    def receive(self) -> list[Message]:
         """The messages that have arrived whole."""
         try:
             self._unread.append(os.read(self.up, _BLOCK))
@@ -44,10 +41,10 @@ class Pipes:
             return []
         *lines, rest = b"".join(self._unread).split(b"\n")
         self._unread = [rest] if rest else []
-        return list(map(json.loads, lines))
+        return list(map(decode, lines))
 
-    def answer(self, test: int = -1, following: int = -1) -> None:
-        os.write(self._down, b"%d %d\n" % (test, following))
+    def send(self, message: RunTest) -> None:
+        os.write(self._down, encode(message))
 
     def close(self) -> None:
         os.close(self.up)

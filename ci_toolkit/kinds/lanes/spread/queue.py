@@ -39,7 +39,7 @@ class TestQueue:
     __test__ = False
 
     def __init__(self, workers: int) -> None:
-        self._workers = workers
+        self.workers = workers
         self._files: dict[str, _File] = {}
         #: The pieces that no worker has, in the order in which they are given out.
         self._free: deque[_Piece] = deque()
@@ -53,7 +53,7 @@ class TestQueue:
         timed = [file for file in tests if file in seconds]
         per_test = sum(seconds[file] for file in timed) / (sum(len(tests[f]) for f in timed) or 1)
         estimates = {file: seconds.get(file, (per_test or 1) * len(tests[file])) for file in tests}
-        share = sum(estimates.values()) / self._workers
+        share = sum(estimates.values()) / self.workers
         pieces: list[_Piece] = []
         for name, own in tests.items():
             file = self._files[name] = _File(len(own), seconds.get(name))
@@ -67,7 +67,7 @@ class TestQueue:
             if rest := deque(test for test in own if test not in long):
                 pieces.append(_Piece(file, rest, estimates[name] - sum(long.values())))
         # One worker gains nothing by another order, so it keeps pytest's.
-        self._free += sorted(pieces, key=lambda p: -p.seconds) if self._workers > 1 else pieces
+        self._free += sorted(pieces, key=lambda p: -p.seconds) if self.workers > 1 else pieces
 
     def add(self, name: str, test: str) -> None:
         file = self._files.setdefault(name, _File())
@@ -152,7 +152,7 @@ class TestQueue:
         if pieces and not self._free:
             active = {id(file): file for file, _ in self._running.values()}.values()
             ahead = sum(self._projected(file, now) - file.spent for file in active)
-            share = (self._spent + ahead) / self._workers
+            share = (self._spent + ahead) / self.workers
             for file in active:
                 observed = self._observed(file, now) >= _LEAST_OBSERVED
                 file.too_long |= observed and _exceeds(self._projected(file, now), share)

@@ -1,14 +1,16 @@
 """All that the coordinator of a spread lane is told."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
-from ci_toolkit.kinds.lanes.spread.outcomes import Needs
+from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 from ci_toolkit.model.config import Lane
-from ci_toolkit.model.item import Decision
+from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job
+from ci_toolkit.model.test_ids import file_of
+from ci_toolkit.plan import PlanRequest
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.probe_report import RootNames
 
@@ -20,8 +22,8 @@ class Spread(Struct, frozen=True, kw_only=True):
     workers: int
     #: The whole pool is more than one worker has.
     widens: bool
-    #: Makes a job from a worker's id, needs, unusual width and pipes, and the files not to import.
-    worker_job: Callable[[str, Needs, int | None, Path, Collection[str]], Job]
+    #: Makes a job from a worker's id, kind, unusual width and pipes, and the files not to import.
+    worker_job: Callable[[str, WorkerRequirements, int | None, Path, Collection[str]], Job]
     #: Where the pipes must be, if not in the usual temporary folder.
     pipes_under: Path | None
     names: RootNames
@@ -32,12 +34,21 @@ class Spread(Struct, frozen=True, kw_only=True):
     expected_files: Sequence[str]
     quarantine: tuple[str, ...]
     rerun: Callable[[Sequence[str]], str]
-    #: The tests to run, if not all.
-    only: Collection[str] | None = None
-    #: Says whether a stored pass holds for a file. None from it means that reuse is off.
-    decide: Callable[[str], Decision | None] = lambda file: None
+    #: Selects among the tests that are collected, by --failed and by reuse.
+    request: PlanRequest
     #: The arguments leave some tests out, of any file.
     narrowed: bool = False
+
+    def items(self, tests: Iterable[str]) -> list[Item]:
+        """An item for each file that has some of these tests."""
+        by_file: dict[str, list[str]] = {}
+        for test in tests:
+            by_file.setdefault(file_of(test), []).append(test)
+        suite, backend = self.planned.suite, self.planned.backend
+        return [
+            Item(id=file, path=file, est_time=0, suite=suite, backend=backend, tests=tuple(listed))
+            for file, listed in by_file.items()
+        ]
 
     @property
     def interactive(self) -> bool:

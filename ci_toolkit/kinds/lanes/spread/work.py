@@ -3,25 +3,23 @@
 import os
 import random
 import statistics
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools, cpu_count
 from ci_toolkit.history import Records
-from ci_toolkit.inside.probing.part import share_setting
+from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.kinds.lanes.items import expected_files
-from ci_toolkit.kinds.lanes.jobs import other_files, outline
+from ci_toolkit.kinds.lanes.jobs import draft_work, other_files
 from ci_toolkit.kinds.lanes.spread.coordinator import SpreadCoordinator
-from ci_toolkit.kinds.lanes.spread.outcomes import Needs
 from ci_toolkit.kinds.lanes.spread.settings import Spread
+from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps, container_of
 from ci_toolkit.model.config import Config, Lane
-from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.model.job import Job, Pool, Step, Work
-from ci_toolkit.plan import RunPlan, Share, split
+from ci_toolkit.plan import PlanRequest, RunPlan, plan, split
 from ci_toolkit.plan.order import RECENT_PASSES
 from ci_toolkit.repo.durations import located, read_durations
 from ci_toolkit.repo.paths import shown, state_folder
@@ -32,52 +30,35 @@ from ci_toolkit.runner.probe_report import RootNames
 _PIPES = "/tmp/ci-workers"
 
 
-class Earlier(NamedTuple):
-    """What is known from earlier runs."""
-
-    records: Records
-    #: The tests to run, if not all.
-    only: Collection[str] | None = None
-    #: Says whether a stored pass holds for a file.
-    decide: Callable[[Item], Decision | None] | None = None
-    #: The plan is to say that for each file that is expected.
-    explains: bool = False
-
-
 def spread_work(
     run: LaneRun,
-    plan: RunPlan,
+    part: RunPlan,
     config: Config,
     pools: DevicePools,
-    earlier: Earlier,
-    share: Share | None = None,
+    records: Records,
+    request: PlanRequest,
+    dry_run: bool,
 ) -> Work:
-    """`share` is the chunk that this process runs, if it is a Slurm task."""
-    work, lane = outline(run, plan, config), run.lane
+    """`part` has the lane's files. `request` is for what can be decided only after collection."""
+    work, lane = draft_work(run, part, config), run.lane
     if not work.jobs or run.skip:
         return work
     backend, pool, width = _devices(run, config, pools)
     workers = (
         min(len(pool.devices) // width, lane.jobs or 4096) if pool else lane.jobs or cpu_count()
     )
-    hidden = {} if lane.container else pools.hidden(backend)
-    steps = LaneSteps(run, config, pool, hidden)
-    parts, planned = steps.share_of(plan), work.jobs[0]
-    if share:
-        index, count = map(int, share.part.split("/"))
-        parts.append(
-            share_setting(list(split(plan.items, count).parts.values()), index - 1, steps.cwd)
-        )
-        planned = replace(planned, id=share.ids[0])
-        work = replace(work, part=share.part, planned={share.part: share.ids})
-    builder = _WorkerJobs(run, steps, width, parts)
-    sample = steps.placed(steps.pytest(width, other_files(plan)), ())
+    steps = LaneSteps(run, config, pool, {} if lane.container else pools.hidden(backend))
+    parts, planned, others = steps.part_of(part), work.jobs[0], other_files(part)
+    if chunk := request.chunk:
+        index, count = map(int, chunk.part.split("/"))
+        chunks = list(split(part.items, count).parts.values())
+        parts.append(part_setting(chunks, index - 1, steps.cwd))
+        planned = replace(planned, id=chunk.ids[0])
+        work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
+    sample = steps.placed(steps.pytest(width, others), ())
+    narrowed = run.narrowed or bool(request.failed_tests)
     planned = replace(
-        planned,
-        backend=backend,
-        steps=(sample,),
-        rerun=steps.rerun(),
-        narrowed=run.narrowed or bool(earlier.only),
+        planned, backend=backend, steps=(sample,), rerun=steps.rerun(), narrowed=narrowed
     )
     where = (
         f"with {width} {backend} device(s) each" if pool else "on the cores, with no accelerator"
@@ -94,46 +75,39 @@ def spread_work(
     )
     # A process can use only one MIG instance.
     widens = pool and len(pool.devices) > width and not pool.devices[-1].id.startswith("MIG-")
-    expected = expected_files(lane, config.root) if lane.locks or lane.exclusive else ()
-    others = other_files(plan)
-
-    def decide(file: str) -> Decision | None:
-        item = Item(id=file, path=file, est_time=0, suite=run.name, backend=backend)
-        return earlier.decide(item) if earlier.decide else None
-
-    if earlier.explains and earlier.decide:
-        own = (f for f in expected_files(lane, config.root) if f not in others)
-        decisions = {file: decide(shown(Path(steps.cwd, file), config.root)) for file in own}
-        lines = (
-            f"{f}: {'' if d.reusable else 'not '}reused: {d.why}" for f, d in decisions.items() if d
-        )
-        work = replace(work, notes=(*work.notes, *lines))
+    explains_reuse = dry_run and request.decide
+    is_listed = lane.locks or lane.exclusive or explains_reuse
+    expected = expected_files(lane, config.root) if is_listed else ()
     spread = Spread(
         lane=lane,
         planned=planned,
         workers=workers,
         widens=bool(widens),
-        worker_job=builder.job,
+        worker_job=_WorkerJobs(run, steps, width, parts).job,
         # The Docker engine is known to see the checkout, but not our temporary folder.
         pipes_under=state_folder(config.root) if steps.container else None,
         names=RootNames(replace(sample, cwd=steps.cwd), config.root),
         mask=Mask.of(work, os.environ),
-        estimates=_Estimates(lane, config.root, earlier.records, backend),
+        estimates=_Estimates(lane, config.root, records, backend),
         expected_files=[
-            shown(Path(steps.cwd, f), config.root) for f in expected if f not in others
+            shown(Path(steps.cwd, file), config.root) for file in expected if file not in others
         ],
         quarantine=steps.quarantine,
         rerun=steps.rerun,
-        only=earlier.only,
-        decide=decide,
+        request=replace(request, chunk=None),
         narrowed=run.narrowed,
     )
+    if explains_reuse:
+        files = plan(spread.items(spread.expected_files), PlanRequest(decide=request.decide)).items
+        said = ((f.id, [f"reused: {f.skip.text}"] if f.skip else f.notes) for f in files)
+        lines = sorted(f"{file}: {note}" for file, notes in said for note in notes)
+        work = replace(work, notes=(*work.notes, *lines))
     return replace(work, coordinator=SpreadCoordinator(spread))
 
 
-def in_chunks(work: Work, plan: RunPlan, count: int) -> Work:
+def in_chunks(work: Work, part: RunPlan, count: int) -> Work:
     """The work with a job for each Slurm task, which spreads its own files over its own devices."""
-    chunks, (job,) = split(plan.items, min(count, len(plan.items))), work.jobs
+    chunks, (job,) = split(part.items, min(count, len(part.items))), work.jobs
     times = chunks.est_times.items()
     return replace(
         work, jobs=tuple(replace(job, id=f"{job.id}[{c}]", est_time=s) for c, s in times)
@@ -173,20 +147,24 @@ class _WorkerJobs:
         self._env = {"PYTHONHASHSEED": seed if seed.isdigit() else str(random.randrange(1, 2**32))}
 
     def job(
-        self, id: str, needs: Needs, width: int | None, pipes: Path, crashes: Collection[str]
+        self,
+        id: str,
+        kind: WorkerRequirements,
+        width: int | None,
+        pipes: Path,
+        crashes: Collection[str],
     ) -> Job:
         step = self._steps.pytest(
             width or self._width,
             (),
             worker=f"{_PIPES}/{pipes.name}" if self._steps.container else pipes,
             crashes=sorted(crashes),
-            part=() if needs.reports else self._parts,
-            combine=[True] if needs.reports else (),
+            part=() if kind.reports else self._parts,
+            combine=[True] if kind.reports else (),
         )
-        step = self._steps.placed(
-            replace(step, env=step.env | self._env), (), [f"{pipes.parent}:{_PIPES}"]
-        )
-        return Job(id=id, est_time=0, steps=(step,), locks=needs.locks, exclusive=needs.exclusive)
+        step = replace(step, env=step.env | self._env, worker=True)
+        step = self._steps.placed(step, (), [f"{pipes.parent}:{_PIPES}"])
+        return Job(id=id, est_time=0, steps=(step,), locks=kind.locks, exclusive=kind.exclusive)
 
 
 class _Estimates:

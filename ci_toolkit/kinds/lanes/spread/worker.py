@@ -1,16 +1,31 @@
-"""The coordinator's view of one worker."""
+"""What the coordinator knows about one worker. Only the coordinator changes it."""
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from ci_toolkit.kinds.lanes.spread.files import Visit
-from ci_toolkit.kinds.lanes.spread.outcomes import Needs
 from ci_toolkit.kinds.lanes.spread.pipes import Pipes
 from ci_toolkit.model.events import StepStarted
 from ci_toolkit.model.result import Case, Reason
 
 _OUTPUT_KEPT = 1 << 18
+
+
+class WorkerRequirements(NamedTuple):
+    """What a worker must be or hold to run a test. Each value has a queue of its own."""
+
+    locks: tuple[str, ...] = ()
+    exclusive: bool = False
+    whole_pool: bool = False
+    attempt: int = 1
+    #: It runs no test, and writes the coverage report.
+    reports: bool = False
+
+    @property
+    def alone(self) -> bool:
+        """Whether it cannot run beside another worker."""
+        return self.exclusive or self.whole_pool or self.reports
 
 
 class Phase(Enum):
@@ -20,14 +35,19 @@ class Phase(Enum):
     TESTING = auto()
     #: It has asked for a test, and has no answer yet.
     IDLE = auto()
-    LEAVING = auto()
+    EXITING = auto()
 
 
 class Worker(Struct, eq=False):
     id: str
-    needs: Needs
+    requirements: WorkerRequirements
     pipes: Pipes
     phase: Phase = Phase.QUEUED
+    #: When the phase began, and the seconds that it may last.
+    began: float = 0
+    limit: float | None = None
+    #: What it has printed in this phase.
+    output: bytearray = field(default_factory=bytearray)
     started: StepStarted | None = None
     #: The position of each test that it has collected. None until it has.
     collected: dict[str, int] | None = None
@@ -37,24 +57,22 @@ class Worker(Struct, eq=False):
     skipped: list[Case] = []
     #: The test that it runs, or ran last.
     test: str = ""
-    #: The test whose fixtures it may still have to end.
+    #: The test whose fixtures it may still have to tear down.
     earlier_test: str = ""
-    began: float = 0
-    visit: Visit | None = None
+    #: The cases of the running test, the texts of their failures, and pytest's account of those.
     cases: list[Case] = []
     failures: list[list[str]] = []
-    #: pytest's account of failures whose cases have not arrived.
-    details: str = ""
-    #: What it has printed in this phase.
-    output: bytearray = field(default_factory=bytearray)
-    #: The seconds that it has from `began`, if there is a limit.
-    limit: float | None = None
+    failure_text: str = ""
+    saw_failure: bool = False
     #: Why we ended it, if we did.
     expired: Reason | None = None
-    gone: bool = False
-    saw_failure: bool = False
-    #: A device fault has harmed it, so how it ends says nothing.
-    poisoned: bool = False
+    exited: bool = False
+    #: It has met a lasting device fault, so how it exits says nothing.
+    faulted: bool = False
+
+    @property
+    def printed(self) -> str:
+        return self.output.decode(errors="replace")
 
     def begin(self, phase: Phase, now: float, limit: float | None = None) -> None:
         if phase is not self.phase:
@@ -64,9 +82,6 @@ class Worker(Struct, eq=False):
     def is_late(self, now: float) -> bool:
         return bool(self.limit and now > self.began + self.limit)
 
-    def keep(self, data: bytes) -> None:
+    def add_output(self, data: bytes) -> None:
         self.output += data
         del self.output[:-_OUTPUT_KEPT]
-
-    def position(self, test: str | None) -> int:
-        return (self.collected or {}).get(test or "", -1)

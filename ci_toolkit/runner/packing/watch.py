@@ -4,11 +4,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.model.job import Device
-from ci_toolkit.model.memory import Figure, Packing
+from ci_toolkit.model.memory import MemoryProfile, Packing
 from ci_toolkit.model.result import Status, StepResult
 
 
-class Stay(Struct, kw_only=True):
+class MemoryWatch(Struct, kw_only=True):
     packing: Packing
     devices: tuple[Device, ...]
     #: For each device, the lowest and the highest reading. It begins with the starting level.
@@ -18,39 +18,36 @@ class Stay(Struct, kw_only=True):
     #: For a while there were no readings.
     has_gap: bool = False
     #: Some file on its device needed more than its figure, and it may have been this one.
-    suspect: bool = False
+    needs_remeasuring: bool = False
 
     @property
     def model(self) -> str:
         return self.devices[0].model
 
     @property
-    def known(self) -> Figure | None:
+    def known(self) -> MemoryProfile | None:
         return self.packing.figures.get(self.model)
 
     def see(self, key: str, used: float) -> None:
         self.lows[key] = min(self.lows[key], used)
         self.highs[key] = max(self.highs.get(key, 0), used)
 
-    def trouble(self, result: StepResult, skipped: int) -> str:
-        """Why its result must be checked by a run alone, if it must."""
-        if not self.shared or result.status is Status.CANCELLED:
-            return ""
-        if result.status not in (Status.PASSED, Status.SKIPPED):
-            return result.reason
-        usual = self.known.skipped if self.known else 0
-        return f"it skipped {skipped} test(s), against {usual} before" if skipped > usual else ""
-
-    def figure(self, result: StepResult, skipped: int, host_mb: float, at: str) -> Figure | None:
+    def figure(
+        self, result: StepResult, skipped: int, host_mb: float, at: str
+    ) -> MemoryProfile | None:
         """What is now known, if that is news. A file that failed may not have reached its peak."""
-        blank = Figure(model=self.model, peak_mb=None, at=at, digest=self.packing.digest)
+        blank = MemoryProfile(model=self.model, peak_mb=None, at=at, digest=self.packing.digest)
         if self.shared:
-            return replace(self.known or blank, peak_mb=None, at=at) if self.suspect else None
+            return (
+                replace(self.known or blank, peak_mb=None, at=at)
+                if self.needs_remeasuring
+                else None
+            )
         if result.status not in (Status.PASSED, Status.SKIPPED):
             return None
         facts = {"host_mb": round(host_mb), "device_mb": self.devices[0].memory_mb}
         known = replace(self.known or blank, skipped=skipped, **facts)
         if len(self.highs) < len(self.devices) or self.has_gap:
-            return replace(known, peak_mb=None, at=at) if self.suspect else known
+            return replace(known, peak_mb=None, at=at) if self.needs_remeasuring else known
         peak = max(self.highs[key] - self.lows[key] for key in self.highs)
         return replace(known, peak_mb=peak, at=at)

@@ -6,7 +6,7 @@ from ci_toolkit.model.config import A_YEAR, Suite
 from ci_toolkit.model.errors import InputError
 
 
-def for_a_person(suite: Suite, in_slurm: bool) -> Suite:
+def for_debugging(suite: Suite, in_slurm: bool) -> Suite:
     """Changes a suite for a debugger: one file at a time, no warm start, and no time limits."""
     if suite.container or in_slurm:
         raise InputError(

@@ -1,0 +1,75 @@
+"""What --failed keeps: the items, or the single tests, that are not known to pass. Pure."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ci_toolkit.history import Record, Records, Unsettled, key_of
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.item import Item
+from ci_toolkit.model.result import Run, Status
+from ci_toolkit.model.test_ids import function_of, without_copy
+
+
+def not_known_to_pass(items: Sequence[Item], records: Records) -> set[str]:
+    """The ids that --failed keeps: those whose last run did not pass, and those that never ran."""
+    if not any(key_of(item) in records for item in items):
+        raise InputError("--failed needs an earlier run of these jobs here. Run without it first.")
+    return {item.id for item in items if not _is_settled(item, records.get(key_of(item), ()))}
+
+
+def _is_settled(item: Item, records: Sequence[Record]) -> bool:
+    """A skip says nothing about the tests, so the last record that is no skip decides."""
+    for record in records:
+        if record.status is not Status.SKIPPED:
+            return record.status.succeeded
+    # It has never done more than skip itself, or it would be skipped again.
+    return bool(item.skip) or any(record.steps for record in records)
+
+
+def failed_tests(job: str, records: Records, unsettled: Unsettled | None) -> Unsettled | None:
+    """The tests that --failed keeps of the spread lane's part `job`. None stands for all."""
+    if not records and not unsettled:
+        raise InputError("--failed needs an earlier run of this lane here. Run without it first.")
+    own = [
+        record
+        for key, listed in records.items()
+        if key.job == job or key.job.startswith(f"{job}[")
+        for record in listed
+        if record.status is not Status.SKIPPED
+    ]
+    if not own:
+        return unsettled or None
+    newest = max(own, key=lambda record: (record.run_id, record.status.at_fault))
+    # Once its tests are collected, the lane stays pending and its files tell what happened.
+    files = (record for listed in records.values() for record in listed)
+    collected = any(record.run_id >= newest.run_id and record not in own for record in files)
+    return None if newest.status.at_fault or not collected else unsettled
+
+
+def failed_tests_in(run: Run) -> Unsettled | None:
+    """The same, from one run's results."""
+    if run.problems or not all(result.status.green or result.by_test for result in run.results):
+        return None
+    failed = (case.test for result in run.results for case in result.cases if case.failing)
+    return dict.fromkeys([*failed, *(t for result in run.results for t in result.unrun)], "failed")
+
+
+def with_failed_tests(items: Sequence[Item], wanted: Unsettled) -> list[Item]:
+    """The items with only the tests that `wanted` names, by their ids or by a file or folder.
+
+    Parameters may have changed since, so an id that is gone stands for its whole function, until
+    that function has run.
+    """
+    gone = wanted.keys() - {test for item in items for test in item.tests}
+    functions = {function_of(test) for test in gone if wanted[test] != "absent"}
+    places = tuple(f"{test}/" for test in wanted if "::" not in test)
+
+    def kept(item: Item) -> tuple[str, ...]:
+        if f"{item.path}/".startswith(places):
+            return item.tests
+        return tuple(
+            t for t in item.tests if without_copy(t) in wanted or function_of(t) in functions
+        )
+
+    return [replace(item, tests=tests) for item in items if (tests := kept(item))]

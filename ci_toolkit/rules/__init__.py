@@ -1,0 +1,1 @@
+"""What counts as passed, and what runs again. Both the engine and spread lanes call these. Pure."""
