@@ -1,6 +1,7 @@
 """Drives the toolkit as a user would: real files, real processes."""
 
 import contextlib
+import io
 import json
 import os
 import subprocess
@@ -8,9 +9,12 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+
+from ci_toolkit.cli import dispatch
 
 PROJECT = Path(__file__).parent.parent
 SHARED = PROJECT.parent / "shared" / "data"
@@ -128,6 +132,20 @@ class Repo:
         assert process.returncode == status, output
         assert "ci_toolkit/cli.py" not in output, output
         return output
+
+    def dispatch(self, *arguments, status=0, env=None, cwd="."):
+        """As `cli`, but in this process, which is much quicker. It is for commands that run nothing."""
+        output = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)
+        with (
+            mock.patch.dict(os.environ, self.env | (env or {}), clear=True),
+            contextlib.chdir(self.root / cwd),
+            contextlib.redirect_stdout(output),
+            contextlib.redirect_stderr(output),
+        ):
+            returned = dispatch(list(map(str, arguments)))
+        text = output.buffer.getvalue().decode(errors="replace")
+        assert returned == status, text
+        return text
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", stderr=None, **options))

@@ -457,7 +457,8 @@ class Pipeline(Staged, frozen=True):
     """The time limit for a build or a check."""
     keep_artifacts: bool = False
     """Keep the build folders of the cells that pass."""
-    parts: keys.Parts = default(keys.Parts)
+    parts: Count | None = None
+    """The number of parts that the workflow makes. Default: 1"""
     container: keys.InContainer = default(keys.InContainer)
     setup: Texts = ()
     """Shell commands that run before the first step. In a container, they run before every step."""

@@ -200,12 +200,12 @@ def test_every_command_has_an_example_in_its_help(repo):
 def test_the_overview_is_the_same_however_it_is_asked_for_and_loads_no_library(repo):
     overview = repo.cli("--help")
     assert all(f"  {name} " in overview for name in SUMMARIES)
-    assert overview == repo.cli(status=2) == repo.cli("--help", "run")
+    assert overview == repo.dispatch(status=2) == repo.cli("--help", "run")
     assert "click" not in repo.cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
 
 
 def test_an_unknown_command_names_the_nearest(repo):
-    assert "Did you mean `run`?" in repo.cli("rnu", status=2)
+    assert "Did you mean `run`?" in repo.dispatch("rnu", status=2)
 
 
 def test_the_shell_completes_commands_flags_and_suites(tree):

@@ -20,6 +20,8 @@ from tests.harness import overlap
             "ci.toml:4: suites.b.devices: expected `int` >= 1",
         ),
         ("[defaults]\nenv = { A = 1 }", "ci.toml:2: defaults.env.A: expected `str`"),
+        ("[lanes.a]\nlocks = { port = [1] }", "ci.toml:2: lanes.a.locks.port.0: expected `str`"),
+        ("[pipelines.a]\narchs = ['x', 1]", "pipelines.a.archs.1: expected `str`"),
         ("[defaults]\ntimeout = inf", "defaults.timeout"),
         ("[defaults]\npreload = 'torch'", "expected a list"),
         ("[defaults]\nretry_on = ['(']", "malformed"),
@@ -62,14 +64,14 @@ def test_the_table_may_be_spelled_with_a_hyphen(repo, table):
     repo.write("pyproject.toml", f"[{table}]\nsecrets = ['TOKEN']")
     assert "s3cret" not in repo.cli("run", "s", env={"TOKEN": "hf_s3cret"})
     repo.write("pyproject.toml", f"[tool.ci_toolkit]\n[{table}]\nsecrets = ['TOKEN']")
-    assert "Move all keys into one" in repo.cli("run", "s", status=2)
+    assert "Move all keys into one" in repo.dispatch("run", "s", status=2)
 
 
 @pytest.mark.parametrize("ids", ["0,1-3", "0;1", "0 1", "gpu0", "0,-1"])
 def test_a_malformed_list_of_devices_is_refused(repo, ids):
     repo.register("a.py", backend="cuda")
-    assert "as in 0,1,2,3" in repo.cli("run", "s", "--devices", ids, status=2)
-    assert "as in 0,1,2,3" in repo.cli("run", "s", env={"CI_TOOLKIT_DEVICES": ids}, status=2)
+    assert "as in 0,1,2,3" in repo.dispatch("run", "s", "--devices", ids, status=2)
+    assert "as in 0,1,2,3" in repo.dispatch("run", "s", env={"CI_TOOLKIT_DEVICES": ids}, status=2)
 
 
 def test_a_glob_that_matches_nothing_is_refused_beside_others_that_do(repo):
@@ -77,11 +79,11 @@ def test_a_glob_that_matches_nothing_is_refused_beside_others_that_do(repo):
     repo.write("ex/a/keep", "")
     steps = "steps = [{ kind = 'run', command = 'true' }]"
     repo.write("ci.toml", f"[pipelines.p]\nexamples = ['ex/*', 'exs/*']\n{steps}")
-    assert "'exs/*' in `examples` matches no folder" in repo.cli("pipeline", "p", status=2)
+    assert "'exs/*' in `examples` matches no folder" in repo.dispatch("pipeline", "p", status=2)
     repo.write("ci.toml", f"[pipelines.p]\nexamples = ['ex/*']\n{steps}")
-    repo.cli("pipeline", "p", "--example", "ex/a", "--example", "ex/b", status=2)
+    repo.dispatch("pipeline", "p", "--example", "ex/a", "--example", "ex/b", status=2)
     repo.write("ci.toml", "[registry]\npaths = ['test/*.py', 'tset/*.py']")
-    assert "'tset/*.py', which matches no" in repo.cli("list", status=2)
+    assert "'tset/*.py', which matches no" in repo.dispatch("list", status=2)
 
 
 def test_a_set_up_command_is_shared_only_where_it_would_do_the_same(repo):

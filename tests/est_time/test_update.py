@@ -72,7 +72,9 @@ def test_small_drift_is_left_alone_and_previews_change_nothing(repo):
     assert "| a&#124;b.py | s | cpu | 100 | 200 | 3 | 200-200 |" in (repo / "pr.md").read_text()
     repo.cli("update-est-times", "--from", "job.log", "--check", status=1)
     repo.cli("update-est-times", "--from", "job.log", "--check", "--min-change", "150")
-    repo.cli("update-est-times", "--from", "job.log", "--check", "--min-samples", "9", status=2)
+    repo.dispatch(
+        "update-est-times", "--from", "job.log", "--check", "--min-samples", "9", status=2
+    )
     assert [file.read_bytes() for file in files] == before
 
 

@@ -146,8 +146,10 @@ def test_plan_names_a_file_over_the_target_and_writes_the_matrix(repo):
         .read_text()
         .startswith('matrix={"part": ["1/3", "2/3", "3/3"]}\nparts=3\n')
     )
-    assert "256" in repo.cli("plan", "s", "--parts", "257", "--github-output", env=env, status=2)
-    assert "20m" in repo.cli("plan", "s", "--target-time", "soon", status=2)
+    assert "256" in repo.dispatch(
+        "plan", "s", "--parts", "257", "--github-output", env=env, status=2
+    )
+    assert "20m" in repo.dispatch("plan", "s", "--target-time", "soon", status=2)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +205,7 @@ def test_a_second_run_with_the_same_out_is_refused(repo):
     repo.wait_for("up")
     (repo / "link").symlink_to("out")
     for out in ("out", "link"):
-        assert "another run is writing" in repo.cli("run", "other", "--out", out, status=2)
+        assert "another run is writing" in repo.dispatch("run", "other", "--out", out, status=2)
     assert repo.statuses() == {"a.py": "pending"}
     repo.write("go", "")
     assert first.wait(60) == 1 and repo.statuses() == {"a.py": "failed"}

@@ -91,7 +91,7 @@ def test_a_failure_that_only_the_totals_tell_is_not_lost(tmp_path):
 )
 def test_a_damaged_or_foreign_file_is_an_error_that_names_it(repo, content, words):
     repo.write("my report", content)
-    output = repo.cli("parse", "my report", "--json", status=2)
+    output = repo.dispatch("parse", "my report", "--json", status=2)
     assert output.startswith("error: ") and "my report" in output and words in output
 
 

@@ -5,7 +5,7 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Cause, Reason, Status
 from ci_toolkit.partition import Part
-from ci_toolkit.plan import PlanRequest, Chunk, plan
+from ci_toolkit.plan import Chunk, PlanRequest, plan
 
 
 def item(id, seconds, **more):

@@ -31,7 +31,7 @@ def test_a_test_file_is_what_pytest_calls_one(repo, config, text, expected):
     for name in NAMES:
         repo.write(name, TEST)
     assert unregistered(repo) == expected
-    repo.cli("run", "s", "--strict", status=2)
+    repo.dispatch("run", "s", "--strict", status=2)
     repo.cli("check", "--fix", "--suite", "s")
     assert list(repo.run("s", "--strict")) == ["a.py", *expected]
 
@@ -47,4 +47,4 @@ def test_registered_files_in_a_submodule_are_found(repo, tmp_path):
     repo.register("a.py")
     assert list(repo.run("s", "--strict")) == ["a.py", "third party/ours/test_a.py"]
     repo.write("third party/ours/test_new.py", TEST)
-    assert "test_new.py" in repo.cli("run", "s", "--strict", status=2)
+    assert "test_new.py" in repo.dispatch("run", "s", "--strict", status=2)

@@ -9,6 +9,7 @@ from ci_toolkit.runner.probe_report import ProbeReport
 COMMAND = {}
 SETUP = {"prepares": True}
 TESTS = {"evidence": Evidence.PROBE}
+WORKER = {**TESTS, "worker": True}
 PASS, FAIL, SKIP = (Case("t", status, message="why") for status in ("passed", "failed", "skipped"))
 OUT_OF_MEMORY = Verdict(Status.FAILED, Cause.OUT_OF_MEMORY, "from the helper")
 
@@ -46,6 +47,9 @@ def session(*cases, status=0, **more):
         (TESTS, exited(2), session(PASS), "failed", "exit_status", "exit status 2"),
         (TESTS, exited(5), session(PASS), "failed", "exit_status", "exit status 5"),
         (TESTS, exited(5), session(status=5), "empty", "no_tests", "it ran no test"),
+        (WORKER, exited(0), session(), "passed", None, "exit status 0"),
+        (WORKER, exited(0), session(finished_sessions=0), "failed", "unfinished", "exit status 0 before"),
+        (WORKER, exited(3), session(status=3), "failed", "exit_status", "exit status 3"),
         (TESTS, exited(5), session(SKIP, status=5), "skipped", "skipped_itself", "every test skipped itself: why"),
         (TESTS, exited(0), {"began": True, "module_skipped": ""}, "skipped", "skipped_itself", "skipped itself: no reason given"),
         (TESTS, exited(0), {"began": True}, "passed", None, "exit status 0; judged by that alone"),

@@ -153,7 +153,7 @@ def test_a_run_needs_no_console_at_all(repo):
 
 def test_a_wrong_heartbeat_names_its_variable(repo):
     repo.register("a.py")
-    output = repo.cli("run", "s", env={"CI_TOOLKIT_HEARTBEAT": "1m"}, status=2)
+    output = repo.dispatch("run", "s", env={"CI_TOOLKIT_HEARTBEAT": "1m"}, status=2)
     assert "CI_TOOLKIT_HEARTBEAT must be" in output
 
 

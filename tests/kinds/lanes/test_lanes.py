@@ -93,7 +93,7 @@ def test_a_lane_is_green_only_if_it_ran_and_passed(repo, test, config, exit_stat
 def test_a_wrong_lane_is_explained(repo, config, words):
     repo.write("ci.toml", config)
     repo.write("uv.lock", LOCK)
-    assert words in repo.cli("lane", "unit", status=2)
+    assert words in repo.dispatch("lane", "unit", status=2)
 
 
 def test_parts_split_a_lane_by_file_from_either_durations_format(repo):
@@ -117,7 +117,7 @@ def test_parts_split_a_lane_by_file_from_either_durations_format(repo):
     ]
     assert lane(repo, "--part", "1/2")["status"] == "passed"
     repo.write("lib/.test_durations", "{")
-    assert "Delete it" in repo.cli("lane", "unit", "--part", "1/2", status=2)
+    assert "Delete it" in repo.dispatch("lane", "unit", "--part", "1/2", status=2)
 
 
 def test_changed_since_skips_only_what_git_knows_to_be_untouched(repo):

@@ -224,7 +224,7 @@ def test_a_cell_waits_for_the_build_that_it_needs_and_no_longer(repo):
 )
 def test_a_wrong_pipeline_is_explained(repo, own, arguments, words):
     pipeline(repo, steps(run="true"), a=own, b="after = ['a']")
-    assert words in repo.cli("pipeline", "p", *arguments, status=2)
+    assert words in repo.dispatch("pipeline", "p", *arguments, status=2)
 
 
 def test_builds_run_only_so_far_ahead(repo):
@@ -303,7 +303,9 @@ def test_storing_durations_keeps_what_did_not_pass_and_drops_what_is_gone(repo):
     old = {f"ex/{name}:native:cpu": [77] for name in ("a", "b", "gone")}
     repo.write("times.json", json.dumps({"format": 1, "steps": old}))
     repo.write("ex/b/broken", "")
-    assert "merge --store" in repo.cli("pipeline", "p", "--part=1/2", "--store-durations", status=2)
+    assert "merge --store" in repo.dispatch(
+        "pipeline", "p", "--part=1/2", "--store-durations", status=2
+    )
     for n in (1, 2):
         repo.start("pipeline", "p", "--part", f"{n}/2", "--out", f"parts/{n}").communicate()
     repo.cli("merge", "parts", "--store-durations", status=1)
@@ -327,7 +329,7 @@ def test_storing_durations_keeps_what_did_not_pass_and_drops_what_is_gone(repo):
 def test_a_wrong_durations_file_is_explained_and_left_alone(repo, key, content, words):
     pipeline(repo, key + steps(run="true"), a="")
     repo.write("t", content)
-    assert words in repo.cli("pipeline", "p", "--store-durations", status=2)
+    assert words in repo.dispatch("pipeline", "p", "--store-durations", status=2)
     assert (repo / "t").read_text() == content
 
 

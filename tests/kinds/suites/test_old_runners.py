@@ -45,14 +45,14 @@ def test_nothing_selected_is_a_skip_that_needs_no_device(labelled):
 
 
 def test_an_unknown_label_is_an_error_only_when_it_is_typed(labelled):
-    assert "no file has the label 'aa'. Did you mean `a`?" in labelled.cli(
+    assert "no file has the label 'aa'. Did you mean `a`?" in labelled.dispatch(
         "run", "s", "--labels", "aa", status=2
     )
     env = {"CI_TOOLKIT_PR_LABELS": json.dumps(["run-ci-b", "run-ci-$(x), a", "a"])}
     assert list(labelled.run("s", env=env)) == ["ab.py", "plain.py"]
     assert "no file has the label '$(x), a'" in labelled.report()["warnings"][0]
     labelled.register("computed.py", more=", labels=LABELS")
-    assert "computed.py:2: labels must be a list" in labelled.cli(
+    assert "computed.py:2: labels must be a list" in labelled.dispatch(
         "plan", "s", "--labels", "a", status=2
     )
     labelled.cli("plan", "s")

@@ -17,7 +17,9 @@ def test_the_scan_runs_nothing_and_sees_what_git_sees(repo):
     (entry,) = repo.json("list", cwd="test")
     assert entry.items() >= {"file": "test/test_a.py", "line": 2, "disabled": None}.items()
     assert not (repo / "ran").exists()
-    assert "test/test_plain.py:1: this test file is not" in repo.cli("list", "--strict", status=2)
+    assert "test/test_plain.py:1: this test file is not" in repo.dispatch(
+        "list", "--strict", status=2
+    )
 
 
 def test_paths_and_exclude_narrow_the_scan(repo):
@@ -36,14 +38,14 @@ def test_a_long_list_of_globs_works_and_an_endless_range_is_refused(repo):
         "[registry]\nexclude = ['{1..999999999}']\n[pipelines.p]\nexamples = ['{1..999999999}']",
     )
     for command in (["list"], ["pipeline", "p"]):
-        assert "{1..999999999}" in repo.cli(*command, status=2)
+        assert "{1..999999999}" in repo.dispatch(*command, status=2)
 
 
 def test_all_faults_are_reported_together_and_nothing_runs(repo):
     repo.register("a.py", est="N")
     repo.register("b.py", est=-1)
     repo.register("c.py", "mark('ran')")
-    output = repo.cli("run", "s", status=2)
+    output = repo.dispatch("run", "s", status=2)
     assert "error: a.py:2:" in output and "error: b.py:2:" in output
     assert not (repo / "ran").exists()
 
@@ -74,7 +76,7 @@ def test_a_wrong_selection_is_exit_2_with_the_fix(repo, arguments, words):
     repo.register("c.py", suite="both", backend="amd")
     repo.register("d.py", suite="night", more=", nightly=True")
     repo.write("plain.py", "")
-    assert words in repo.cli("run", *arguments, status=2)
+    assert words in repo.dispatch("run", *arguments, status=2)
 
 
 def test_the_plan_shows_what_runs_and_why_the_rest_does_not(repo):

@@ -24,7 +24,7 @@ def test_files_join_a_suite_unless_they_have_a_marker(repo):
     output = repo.cli("check", status=1)
     assert "u/test_other.py:1" in output and "1 finding(s)" in output
     repo.write("ci.toml", "[suites.fast]\nfiles = ['absent']")
-    assert "[suites.fast] files names 'absent'" in repo.cli("run", "fast", status=2)
+    assert "[suites.fast] files names 'absent'" in repo.dispatch("run", "fast", status=2)
 
 
 def test_launch_forces_pytest_or_a_script(repo):

@@ -123,7 +123,7 @@ def test_check_fails_on_drift_and_a_persons_file_is_never_replaced(configured):
     configured.write("ci.toml", CONFIG.replace("parts = 2", "parts = 3"))
     assert "does not match" in configured.cli("workflow", "--check", status=1)
     configured.write(".github/workflows/ci-toolkit.yml", "name: mine")
-    configured.cli("workflow", status=2)
+    configured.dispatch("workflow", status=2)
 
 
 def test_the_weekly_job_updates_estimates_and_opens_a_pull_request(configured):
@@ -175,4 +175,4 @@ def test_each_backend_and_kind_of_file_gets_its_job_and_a_cloud_job_only_if_list
 )
 def test_a_wrong_stage_is_refused(repo, needs, words):
     repo.write("ci.toml", f"[lanes.a]\nneeds = ['{needs}']\n[lanes.b]\nneeds = ['a']")
-    assert words in repo.cli("workflow", status=2)
+    assert words in repo.dispatch("workflow", status=2)

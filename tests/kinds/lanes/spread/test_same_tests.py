@@ -299,7 +299,7 @@ def test_each_xdist_worker_of_an_ordinary_lane_has_its_own_devices_and_ports(rep
 @pytest.mark.parametrize(("keys", "flags"), [("test_timeout = 5", []), ("", ["--failed"])])
 def test_what_only_a_spread_lane_can_do_is_refused_elsewhere(repo, keys, flags):
     repo.write("ci.toml", f"[lanes.unit]\n{keys}")
-    assert "Add --spread" in repo.cli("lane", "unit", *flags, status=2)
+    assert "Add --spread" in repo.dispatch("lane", "unit", *flags, status=2)
 
 
 def test_a_lane_that_is_called_pytest_keeps_its_session(repo):

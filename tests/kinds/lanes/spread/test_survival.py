@@ -154,7 +154,7 @@ def test_only_failed_tests_are_retried_in_a_fresh_process_and_are_flaky_by_name(
 
 
 def test_failed_reruns_only_the_tests_that_failed(repo):
-    assert "needs an earlier run" in repo.cli("pytest", "--failed", status=2)
+    assert "needs an earlier run" in repo.dispatch("pytest", "--failed", status=2)
     state = "assert os.path.exists('{}')"
     write_tests(
         repo,
