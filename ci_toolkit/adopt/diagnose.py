@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ci_toolkit.model.config import Config, Slurm
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.repo.paths import interpreter
+from ci_toolkit.repo.programs import output_of
 from ci_toolkit.runner.host.leases import FOLDER_VARIABLE, Leases
 from ci_toolkit.runner.host.memory import read_memory
 from ci_toolkit.services.containers import engine
@@ -91,24 +93,19 @@ def _lease_folder(folder: Path) -> Diagnosis:
 
 
 def _python(python: str) -> Diagnosis:
+    finding = partial(Diagnosis, "python")
     try:
         answer = subprocess.run(
             [python, "-c", _ASK_PYTHON], capture_output=True, text=True, timeout=30
         )
         version, new_enough, has_pytest = answer.stdout.split()[-3:]
     except (OSError, ValueError, subprocess.TimeoutExpired):
-        return Diagnosis(
-            "python", f"{python} does not run", "Correct `python` in the config.", True
-        )
+        return finding(f"{python} does not run", "Correct `python` in the config.", True)
     if new_enough != "True":
-        return Diagnosis(
-            "python", f"{python} is {version}", "Tests need 3.9 or later: set `python`.", True
-        )
+        return finding(f"{python} is {version}", "Tests need 3.9 or later: set `python`.", True)
     if has_pytest != "True":
-        return Diagnosis(
-            "python", f"{python} ({version}) has no pytest", f"{python} -m pip install pytest"
-        )
-    return Diagnosis("python", f"{python} ({version}), with pytest")
+        return finding(f"{python} ({version}) has no pytest", f"{python} -m pip install pytest")
+    return finding(f"{python} ({version}), with pytest")
 
 
 def _docker(needed: bool) -> Diagnosis:
@@ -121,21 +118,12 @@ def _docker(needed: bool) -> Diagnosis:
 
 
 def _slurm(needed: bool) -> Diagnosis:
+    finding = partial(Diagnosis, "slurm")
     if not shutil.which("sinfo"):
-        return Diagnosis(
-            "slurm", "not installed", "For --slurm, use a cluster's login node.", needed
-        )
-    try:
-        answer = subprocess.run(
-            ["sinfo", "-h", "-o", "%R"], capture_output=True, text=True, timeout=5
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        answer = None
-    if not answer or answer.returncode:
-        return Diagnosis(
-            "slurm", "the controller does not answer", "Check `scontrol ping`.", needed
-        )
-    return Diagnosis("slurm", f"partitions: {', '.join(answer.stdout.split())}")
+        return finding("not installed", "For --slurm, use a cluster's login node.", needed)
+    if (partitions := output_of("sinfo", "-h", "-o", "%R", timeout=5)) is None:
+        return finding("the controller does not answer", "Check `scontrol ping`.", needed)
+    return finding(f"partitions: {', '.join(partitions.split())}")
 
 
 def _token(env: Mapping[str, str]) -> Diagnosis:

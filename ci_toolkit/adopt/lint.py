@@ -19,7 +19,7 @@ from ci_toolkit.model.errors import Finding, InputError, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
 from ci_toolkit.registry.candidates import candidate_files
-from ci_toolkit.repo.git import git
+from ci_toolkit.repo.git import listed_files
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 
@@ -136,18 +136,16 @@ def _without_comments(text: str) -> str:
 def _in_no_workflow(
     workflows: Mapping[str, str], config: Config, live: Sequence[Registration]
 ) -> Iterator[Finding]:
+    if not workflows:
+        return
     # A workflow may hand the work to a pipeline that has YAML files of its own.
-    tracked = (
-        (git(config.root, "ls-files", "-z", "*.yml", "*.yaml") or "").split("\0")
-        if workflows
-        else ()
-    )
+    tracked = listed_files(config.root, "*.yml", "*.yaml")
     others = (config.root / file for file in tracked if file not in workflows)
     texts = (_without_comments(read_text(path)) for path in others if path.is_file())
     text = "\n".join([*workflows.values(), *texts])
     words = set(re.findall(r"[\w-]+", text))
     firsts = {r.suite: r for r in reversed(live)}
-    for suite, r in firsts.items() if workflows else ():
+    for suite, r in firsts.items():
         spellings = {suite, task_name(suite), task_name(suite).replace("-", "_")}
         if words.isdisjoint(spellings) and (re.fullmatch(r"[\w-]+", suite) or suite not in text):
             fix = "Add a job for it (`ci-toolkit workflow` writes one), or correct the name."

@@ -8,7 +8,7 @@ from pathlib import Path
 from ci_toolkit.model.config import Registry
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.repo.generated import is_environment
-from ci_toolkit.repo.git import git
+from ci_toolkit.repo.git import listed_files
 from ci_toolkit.repo.globs import file_matcher, is_glob, matcher
 
 _NEVER_TESTS = ("/conftest.py", "/__init__.py")
@@ -63,8 +63,7 @@ def _files_at(root: Path, path: str, on_submodule: Callable[[str], None], key: s
     if not (root / path).is_dir():
         raise InputError(f"{key} names {path!r}, which is not in {root}. Correct it.")
     prefix = "" if relative == "." else f"{relative}/"
-    listing = git(root / path, "ls-files", "-z", "-co", "--stage", "--exclude-standard") or ""
-    entries = listing.split("\0")
+    entries = listed_files(root / path, "-co", "--stage", "--exclude-standard")
     # A tracked file's name follows a tab.
     names = [e.partition("\t")[2] or e for e in entries if e.endswith(".py")]
     files = [prefix + name for name in names]

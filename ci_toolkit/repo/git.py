@@ -1,19 +1,18 @@
 """Runs git commands. A missing git is not an error."""
 
-import os
-import subprocess
 from pathlib import Path
+
+from ci_toolkit.repo.programs import output_of
 
 
 def git(folder: Path, *arguments: str) -> str | None:
     """The output of a git command, or None when git is absent or refuses."""
-    try:
-        done = subprocess.run(
-            ["git", *arguments], cwd=folder, stdin=subprocess.DEVNULL, capture_output=True
-        )
-    except OSError:
-        return None
-    return os.fsdecode(done.stdout) if done.returncode == 0 else None
+    return output_of("git", *arguments, cwd=folder)
+
+
+def listed_files(folder: Path, *flags: str) -> list[str]:
+    """The entries of `git ls-files`, or none when git is absent or refuses."""
+    return (git(folder, "ls-files", "-z", *flags) or "").split("\0")[:-1]
 
 
 def head_commit(folder: Path) -> str:

@@ -5,7 +5,6 @@ import platform
 import re
 import shutil
 import socket
-import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import translate
@@ -18,6 +17,7 @@ from ci_toolkit import __version__
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.discovery import ToolFailure
 from ci_toolkit.model.job import Pool
+from ci_toolkit.repo.programs import output_of
 from ci_toolkit.reuse.checkout import Checkout, Unknown, digest_of
 from ci_toolkit.reuse.packages import Interpreter
 
@@ -145,9 +145,6 @@ def _system(env: Mapping[str, str]) -> object:
 
 
 def _uvs_python(given: JobSettings, env: Mapping[str, str]) -> str:
-    command = ["uv", "python", "find", "--offline"]
-    try:
-        found = subprocess.run(command, cwd=given.cwd, env=env, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise Unknown("uv does not say which interpreter it would use") from error
-    return os.fsdecode(found.stdout).strip()
+    if (found := output_of("uv", "python", "find", "--offline", cwd=given.cwd, env=env)) is None:
+        raise Unknown("uv does not say which interpreter it would use")
+    return found.strip()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ci_toolkit.model.config import Container
 from ci_toolkit.repo.generated import is_generated
-from ci_toolkit.repo.git import git
+from ci_toolkit.repo.git import git, listed_files
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import STATE_FOLDER
 
@@ -38,13 +38,11 @@ class _Checkout:
         self._root = root
         self._included, self._excluded = map(file_matcher, (container.include, container.exclude))
         self._has_globs = bool(container.include or container.exclude)
-        listing = git(root, "ls-files", "-z", "-o", "-i", "--exclude-standard", "--directory")
-        self._ignored = {entry.rstrip("/") for entry in (listing or "").split("\0") if entry}
+        ignored = listed_files(root, "-o", "-i", "--exclude-standard", "--directory")
+        self._ignored = {entry.rstrip("/") for entry in ignored}
         self._above_ignored = {str(f) for entry in self._ignored for f in Path(entry).parents}
-        tracked = (git(root, "ls-files", "-z") or "").split("\0")
-        self._above_tracked = {
-            str(f) for d in set(map(os.path.dirname, tracked)) for f in (d, *Path(d).parents)
-        }
+        folders = set(map(os.path.dirname, listed_files(root)))
+        self._above_tracked = {str(f) for d in folders for f in (d, *Path(d).parents)}
 
     def commands(self, folder: str, ignored: bool = False) -> Iterator[str]:
         """One cp for all that a folder holds, except for the subfolders that need a closer look."""

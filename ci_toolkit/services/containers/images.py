@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from docker.errors import DockerException, ImageNotFound
 
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import HostError
+from ci_toolkit.repo.programs import output_of
 from ci_toolkit.repo.reading import read_text
 from ci_toolkit.services.containers.engine import Api, explained
 
@@ -37,7 +37,7 @@ def provide_image(api: Api, container: Container, show: Callable[[str], None]) -
 def _build(api: Api, container: Container, dockerfile: Path, show: Callable[[str], None]) -> None:
     """The engine can run BuildKit alone, but without a log or the user's credentials."""
     buildkit = bool(_NEEDS_BUILDKIT.search(read_text(dockerfile)))
-    if buildkit and _has_buildx():
+    if buildkit and output_of("docker", "buildx", "version") is not None:
         return _build_with_buildx(container, dockerfile)
     if buildkit:
         show("this Dockerfile needs BuildKit. Install docker's buildx to see the log of its build.")
@@ -58,13 +58,6 @@ def _build(api: Api, container: Container, dockerfile: Path, show: Callable[[str
             decode=True,
         )
         return _follow(progress, show)
-
-
-def _has_buildx() -> bool:
-    command = ["docker", "buildx", "version"]
-    return (
-        bool(shutil.which("docker")) and not subprocess.run(command, capture_output=True).returncode
-    )
 
 
 def _build_with_buildx(container: Container, dockerfile: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ci_toolkit.model.errors import HostError
+from ci_toolkit.repo.programs import output_of
 from ci_toolkit.services.containers.spec import EXCHANGE
 
 _SESSION = (
@@ -25,7 +26,7 @@ def shell_in(name: str, terminal: bool) -> Iterator[None]:
     def attend() -> None:
         ready = ["docker", "exec", name, "test", "-f", f"{EXCHANGE}/shell"]
         while not over.wait(0.3):
-            if not subprocess.run(ready, stdin=subprocess.DEVNULL, capture_output=True).returncode:
+            if output_of(*ready) is not None:
                 subprocess.run(
                     ["docker", "exec", "-it" if terminal else "-i", name, "sh", "-c", _SESSION]
                 )

@@ -1,7 +1,6 @@
 """Which repository, on which host, and with which token."""
 
 import re
-import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from urllib.parse import urlsplit
 
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.repo.git import git
+from ci_toolkit.repo.programs import output_of
 
 PUBLIC = "github.com"
 _REMOTE = re.compile(
@@ -64,9 +64,4 @@ def _github_host(host: str) -> str:
 
 def _from_gh(api: str) -> str:
     host = (urlsplit(api).hostname or PUBLIC).removeprefix("api.")
-    command = ["gh", "auth", "token", "--hostname", host]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="replace") if done.returncode == 0 else ""
+    return output_of("gh", "auth", "token", "--hostname", host, timeout=30) or ""
