@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,8 +53,7 @@ class Repository:
     def __init__(self, root: Path, files: Sequence[str]) -> None:
         """`files` are all of its Python files."""
         self._root, self._files = root, set(files)
-        self._modules: dict[str, _Module] = {}
-        self._uses: dict[Code, list[Code]] = {}
+        self._module, self._used_by = cache(self._read_module), cache(self._find_uses)
         self._sizes = Counter(file.partition("/")[0] for file in files)
         self._by_name: dict[str, list[str]] = {}
         for file in files:
@@ -111,21 +111,15 @@ class Repository:
         )
         return [file, *(name for name in above if name in self._files)]
 
-    def _module(self, file: str) -> _Module:
-        if file not in self._modules:
-            path = self._root / file
-            self._modules[file] = _Module(read_bytes(path) if path.is_file() else b"")
-        return self._modules[file]
+    def _read_module(self, file: str) -> _Module:
+        path = self._root / file
+        return _Module(read_bytes(path) if path.is_file() else b"")
 
-    def _used_by(self, code: Code, only_here: bool) -> list[Code]:
-        if code not in self._uses:
-            own = self._module(code.file).named
-            names = (
-                n for n in _dotted_names(code.node) if not only_here or n.partition(".")[0] in own
-            )
-            used = (one for name in names for one in self._resolve(name, code.file))
-            self._uses[code] = list(dict.fromkeys(used))
-        return self._uses[code]
+    def _find_uses(self, code: Code, only_here: bool) -> list[Code]:
+        own = self._module(code.file).named
+        names = (n for n in _dotted_names(code.node) if not only_here or n.partition(".")[0] in own)
+        used = (one for name in names for one in self._resolve(name, code.file))
+        return list(dict.fromkeys(used))
 
     def _resolve(self, name: str, file: str, depth: int = 0) -> Iterator[Code]:
         """The statements behind a dotted name, as it is spelled in `file`."""

@@ -6,7 +6,8 @@ import os
 import stat
 import zipfile
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -34,47 +35,44 @@ def write_zip(
         ThreadPoolExecutor(threads) as pool,
         zipfile.ZipFile(file, "w") as zip,
     ):
-        writer = _Writer(zip, pool, 2 * threads)
-        digests = {entry.path: writer.add(entry, progress) for entry in entries}
+        add = partial(_add, zip, partial(ParallelDeflate, pool, 2 * threads))
+        digests = {entry.path: add(entry, progress) for entry in entries}
         listed = {
             e.path: {"sha256": digests[e.path], "size": e.size}
             for e in entries
             if stat.S_ISREG(e.mode)
         }
         manifest = tomli_w.dumps({"format": MANIFEST_FORMAT, "files": listed}).encode()
-        writer.add(Entry(MANIFEST, FILE, len(manifest), None, manifest), lambda size: None)
+        add(Entry(MANIFEST, FILE, len(manifest), None, manifest), lambda size: None)
 
 
-class _Writer:
-    def __init__(self, zip: zipfile.ZipFile, pool: Executor, depth: int) -> None:
-        self._zip = zip
-        self._pool = pool
-        self._depth = depth
-
-    def add(self, entry: Entry, progress: Callable[[int], None]) -> str:
-        """Returns its SHA-256."""
-        # ZipInfo's own date, 1980, keeps clocks out of the bytes.
-        info = zipfile.ZipInfo(entry.path + "/" * (entry.mode == FOLDER))
-        info.create_system, info.external_attr, info.file_size = _UNIX, entry.mode << 16, entry.size
-        digest, size = hashlib.sha256(), 0
-        with _opened(entry) as source:
-            deflated = stat.S_ISREG(entry.mode) and _worth_deflating(source, entry.size)
-            info.compress_type = zipfile.ZIP_DEFLATED if deflated else zipfile.ZIP_STORED
-            with self._zip.open(info, "w") as target:
-                if deflated and entry.size > BLOCK:
-                    # zipfile has no public way to take a compressor. Were it to stop reading
-                    # this attribute, it would use its own: slower, and still right.
-                    target._compressor = ParallelDeflate(self._pool, self._depth)  # type: ignore[attr-defined]
-                while size <= entry.size and (block := source.read(BLOCK)):
-                    target.write(block)
-                    digest.update(block)
-                    size += len(block)
-                    progress(len(block))
-        if size != entry.size:
-            raise InputError(
-                f"{entry.source} changed while it was packed. Let the build end first."
-            )
-        return digest.hexdigest()
+def _add(
+    zip: zipfile.ZipFile,
+    new_compressor: Callable[[], ParallelDeflate],
+    entry: Entry,
+    progress: Callable[[int], None],
+) -> str:
+    """Returns its SHA-256."""
+    # ZipInfo's own date, 1980, keeps clocks out of the bytes.
+    info = zipfile.ZipInfo(entry.path + "/" * (entry.mode == FOLDER))
+    info.create_system, info.external_attr, info.file_size = _UNIX, entry.mode << 16, entry.size
+    digest, size = hashlib.sha256(), 0
+    with _opened(entry) as source:
+        deflated = stat.S_ISREG(entry.mode) and _worth_deflating(source, entry.size)
+        info.compress_type = zipfile.ZIP_DEFLATED if deflated else zipfile.ZIP_STORED
+        with zip.open(info, "w") as target:
+            if deflated and entry.size > BLOCK:
+                # zipfile has no public way to take a compressor. Were it to stop reading
+                # this attribute, it would use its own: slower, and still right.
+                target._compressor = new_compressor()  # type: ignore[attr-defined]
+            while size <= entry.size and (block := source.read(BLOCK)):
+                target.write(block)
+                digest.update(block)
+                size += len(block)
+                progress(len(block))
+    if size != entry.size:
+        raise InputError(f"{entry.source} changed while it was packed. Let the build end first.")
+    return digest.hexdigest()
 
 
 def _opened(entry: Entry) -> BinaryIO:

@@ -32,27 +32,20 @@ def command(files: tuple[Path, ...], as_json: bool) -> int:
     return 0
 
 
-class _Tally:
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-
-    def over(self, records: Iterator[Record]) -> Iterator[Case | Timing]:
-        for record in records:
-            if isinstance(record, Counts):
-                self._counts.update(msgspec.structs.asdict(record))
-                continue
-            if isinstance(record, Case):
-                self._counts[record.status] += 1
-            yield record
-
-    @property
-    def counts(self) -> Counts:
-        return Counts(**self._counts)
+def _counted(records: Iterator[Record], tally: Counter[str]) -> Iterator[Case | Timing]:
+    """Adds every test to `tally`, and passes on the cases and timings."""
+    for record in records:
+        if isinstance(record, Counts):
+            tally.update(msgspec.structs.asdict(record))
+            continue
+        if isinstance(record, Case):
+            tally[record.status] += 1
+        yield record
 
 
 def _as_text(records: Iterator[Record]) -> None:
-    screen, tally = stdout_screen(is_result=True), _Tally()
-    for record in tally.over(records):
+    screen, tally = stdout_screen(is_result=True), Counter[str]()
+    for record in _counted(records, tally):
         if isinstance(record, Timing):
             screen.line(f"{record.elapsed:>8g}s {record.file}")
         elif record.red:
@@ -60,21 +53,21 @@ def _as_text(records: Iterator[Record]) -> None:
             screen.line(
                 f"{record.status:<9} {record.id}{': ' if first_line else ''}{first_line}", "red"
             )
-    screen.line(str(tally.counts) or "no tests", "bold")
+    screen.line(str(Counts(**tally)) or "no tests", "bold")
 
 
 def _as_json(records: Iterator[Record]) -> None:
     """Through temporary files, so that memory stays flat and an error leaves no half of a JSON."""
-    tally, encode, out = _Tally(), msgspec.json.Encoder().encode, sys.stdout.buffer
+    tally, encode, out = Counter[str](), msgspec.json.Encoder().encode, sys.stdout.buffer
     with tempfile.TemporaryFile() as cases, tempfile.TemporaryFile() as timings:
-        for record in tally.over(records):
+        for record in _counted(records, tally):
             if isinstance(record, Case):
                 cases.write(b",\n" + encode(record))
             else:
                 fields = msgspec.structs.asdict(record)
                 del fields["modified"]
                 timings.write(b",\n" + encode(fields))
-        out.write(b'{"counts": ' + encode(tally.counts))
+        out.write(b'{"counts": ' + encode(Counts(**tally)))
         for name, listed in ((b"cases", cases), (b"timings", timings)):
             out.write(b',\n"%s": [' % name)
             listed.seek(1)

@@ -3,33 +3,9 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from msgspec import Struct
-
 from ci_toolkit.model.errors import InputError, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.model.result import Cause, Reason
-
-
-class Selection(Struct, frozen=True):
-    registrations: list[Registration]
-    #: How many files of the suite were left out by their `nightly` value.
-    left_out: int = 0
-
-
-def select_suite(
-    registrations: Sequence[Registration],
-    suite: str,
-    backend: str | None = None,
-    nightly: bool = False,
-    with_nightly: bool = False,
-) -> Selection:
-    """One suite's registrations. A choice that holds no file is an error, never an empty run."""
-    members = of_one_backend(in_suite(registrations, suite), backend, f"suite {suite!r}")
-    chosen = [r for r in members if with_nightly or r.nightly == nightly]
-    if not chosen:
-        kind, fix = ("no nightly file", "Drop") if nightly else ("only nightly files", "Add")
-        raise InputError(f"suite {suite!r} has {kind}. {fix} --nightly.")
-    return Selection(chosen, len(members) - len(chosen))
 
 
 def in_suite(registrations: Sequence[Registration], suite: str) -> list[Registration]:

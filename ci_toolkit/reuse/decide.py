@@ -7,14 +7,14 @@ from ci_toolkit.model.item import Decision
 from ci_toolkit.reuse.checkout import Checkout, Unknown, content_of
 from ci_toolkit.reuse.differences import Differences, Harm, Rules
 from ci_toolkit.reuse.environment import Environment, difference
-from ci_toolkit.reuse.outline import Outline
+from ci_toolkit.reuse.outline import Outline, outline_of
 from ci_toolkit.reuse.store import Pass, Store
 
 
 class Decider:
     def __init__(self, checkout: Checkout, store: Store, rules: Rules) -> None:
         self._checkout, self._store, self._rules = checkout, store, rules
-        self._outlines: dict[str, Outline] = {}
+        self._outline = cache(self._read_outline)
         self._differences = cache(self._compare)
         self._content = cache(lambda path: content_of(f"{checkout.top}/{path}"))
 
@@ -58,4 +58,11 @@ class Decider:
     def _compare(self, digest: str) -> Differences | None:
         if not (old := self._store.tree(digest)):
             return None
-        return Differences(old, self._checkout, self._store, self._rules, self._outlines)
+        return Differences(old, self._checkout.tree, self._store, self._rules, self._outline)
+
+    def _read_outline(self, path: str) -> Outline:
+        try:
+            with open(f"{self._checkout.top}/{path}", "rb") as file:
+                return outline_of(file.read())
+        except OSError:
+            return Outline("unreadable")

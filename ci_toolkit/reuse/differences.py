@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ci_toolkit.model.config import Reuse
 from ci_toolkit.repo.globs import file_matcher
-from ci_toolkit.reuse.checkout import Checkout, Tree
-from ci_toolkit.reuse.outline import Outline, outline_of
+from ci_toolkit.reuse.checkout import Tree
+from ci_toolkit.reuse.outline import Outline
 from ci_toolkit.reuse.store import Store
 from ci_toolkit.reuse.trace import Trace, module_names
 
@@ -106,27 +106,13 @@ class _Change:
 
 class Differences:
     def __init__(
-        self,
-        old: Tree,
-        checkout: Checkout,
-        store: Store,
-        rules: Rules,
-        outlines: dict[str, Outline],
+        self, old: Tree, new: Tree, store: Store, rules: Rules, outline: Callable[[str], Outline]
     ) -> None:
-        """`outlines` keeps those of the checkout's files, for every comparison."""
-        self.old, self.new, self.store, self.rules = old, checkout.tree, store, rules
-        self._top, self._outlines = checkout.top, outlines
-        paths = {path for path, _ in old.files.items() ^ self.new.files.items()}
+        """`outline` gives that of a file in the checkout."""
+        self.old, self.new, self.store, self.rules = old, new, store, rules
+        self.current_outline = outline
+        paths = {path for path, _ in old.files.items() ^ new.files.items()}
         self._changes = [_Change(path, self) for path in sorted(paths)]
-
-    def current_outline(self, path: str) -> Outline:
-        if path not in self._outlines:
-            try:
-                with open(f"{self._top}/{path}", "rb") as file:
-                    self._outlines[path] = outline_of(file.read())
-            except OSError:
-                self._outlines[path] = Outline("unreadable")
-        return self._outlines[path]
 
     def first(self) -> str:
         more = f", and {len(self._changes) - 1} more file(s)" if len(self._changes) > 1 else ""

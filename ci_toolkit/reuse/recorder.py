@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +45,7 @@ class Recorder:
         self._checkout, self._store, self._run = checkout, store, run
         self._waiting: queue.SimpleQueue[Passed] = queue.SimpleQueue()
         self._closing = threading.Event()
-        self._outlines: dict[str, Outline] = {}
+        self._outline = cache(self._stored_outline)
         self._has_tree = False
         #: Why some passes were not stored.
         self.troubles: dict[str, None] = {}
@@ -108,14 +109,12 @@ class Recorder:
             return replace(found, untraced=records.blind)
         return replace(found, trace=records.trace(self._outline))
 
-    def _outline(self, path: str) -> Outline:
-        if path not in self._outlines:
-            digest, whole = self._checkout.tree.files[path], f"{self._checkout.top}/{path}"
-            new = None
-            if not (outline := self._store.outline(digest)):
-                outline = new = outline_of(Path(whole).read_bytes())
-                if content_of(whole) != digest:
-                    raise Unknown(f"{path} changed during the run")
-            self._store.keep_outline(digest, new)
-            self._outlines[path] = outline
-        return self._outlines[path]
+    def _stored_outline(self, path: str) -> Outline:
+        digest, whole = self._checkout.tree.files[path], f"{self._checkout.top}/{path}"
+        new = None
+        if not (outline := self._store.outline(digest)):
+            outline = new = outline_of(Path(whole).read_bytes())
+            if content_of(whole) != digest:
+                raise Unknown(f"{path} changed during the run")
+        self._store.keep_outline(digest, new)
+        return outline

@@ -64,20 +64,9 @@ class SlurmOptions(NamedTuple):
             with execution.RunOutput() as output:
                 ended = execution.run_here(own, config.root, self.task, new_run_id(), output)
             return ended.exit_status
-        if self.submitting and any(job.skip is None for job in work.jobs):
-            return self._submit(work, config, out, dry_run, width, then, in_chunks)
-        return execution.run_work(work, config.root, out, dry_run, then)
+        if not self.submitting or all(job.skip is not None for job in work.jobs):
+            return execution.run_work(work, config.root, out, dry_run, then)
 
-    def _submit(
-        self,
-        work: Work,
-        config: Config,
-        out: Path | None,
-        dry_run: bool,
-        width: int,
-        then: Callable[[Run, Path], None],
-        in_chunks: Callable[[int], Work] | None,
-    ) -> int:
         from ci_toolkit.services.slurm import client
         from ci_toolkit.services.slurm.state import FILE, LONGEST_ARRAY, new_state
 

@@ -16,7 +16,7 @@ from ci_toolkit.model.result import Reason
 from ci_toolkit.registry import scan_files
 from ci_toolkit.registry.configured import backend_of, scan_configured, unmarked, with_durations
 from ci_toolkit.registry.labels import Labels
-from ci_toolkit.registry.select import in_suite, of_one_backend, select_suite, why_skipped
+from ci_toolkit.registry.select import in_suite, of_one_backend, why_skipped
 
 
 class Targets(Struct, frozen=True, kw_only=True):
@@ -134,15 +134,19 @@ def _without_marker(
 def _of_suite(
     name: str, everything: list[Registration], config: Config, targets: Targets, notes: list[str]
 ) -> list[Registration]:
+    """One suite's registrations. A choice that holds no file is an error, never an empty run."""
     suite = config.settings.suite(name)
     nightly = targets.nightly or suite.nightly
-    selection = select_suite(
-        everything, name, targets.backend or suite.backend, nightly, targets.with_nightly
-    )
-    if selection.left_out:
+    backend = targets.backend or suite.backend
+    members = of_one_backend(in_suite(everything, name), backend, f"suite {name!r}")
+    chosen = [r for r in members if targets.with_nightly or r.nightly == nightly]
+    if not chosen:
+        kind, fix = ("no nightly file", "Drop") if nightly else ("only nightly files", "Add")
+        raise InputError(f"suite {name!r} has {kind}. {fix} --nightly.")
+    if left_out := len(members) - len(chosen):
         kind = "that are not nightly" if nightly else "that run only with --nightly"
-        notes.append(f"{name}: left out {selection.left_out} file(s) {kind}")
-    return selection.registrations
+        notes.append(f"{name}: left out {left_out} file(s) {kind}")
+    return chosen
 
 
 def _of_file(

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -27,20 +28,18 @@ class Packings:
         self._suite, self._root, self._remembered = suite, root, remembered
         self._committed = read_profiles(root / suite.durations) if suite.durations else {}
         self._declared = [(file_matcher([glob]), mb) for glob, mb in suite.memory_mb.items()]
-        self._made: dict[Key, Packing] = {}
+        self.of = cache(self._packing)
 
-    def of(self, key: Key) -> Packing:
-        if key not in self._made:
-            digest = digest_of(key.job, self._root)
-            known = (*self._committed.get(key.job, ()), *self._remembered.get(key, ()))
-            declared = [mb for matches, mb in self._declared if matches(key.job)]
-            self._made[key] = Packing(
-                sharers=most_sharers(self._suite),
-                declared_mb=declared[-1] if declared else None,
-                figures=_in_force(known, digest),
-                digest=digest,
-            )
-        return self._made[key]
+    def _packing(self, key: Key) -> Packing:
+        digest = digest_of(key.job, self._root)
+        known = (*self._committed.get(key.job, ()), *self._remembered.get(key, ()))
+        declared = [mb for matches, mb in self._declared if matches(key.job)]
+        return Packing(
+            sharers=most_sharers(self._suite),
+            declared_mb=declared[-1] if declared else None,
+            figures=_in_force(known, digest),
+            digest=digest,
+        )
 
 
 def most_sharers(suite: Suite) -> int:

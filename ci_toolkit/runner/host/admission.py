@@ -142,9 +142,9 @@ class Admission:
         ports = []
         try:
             for _ in range(start.ready.step.shares):
-                leased = lease_ports(self._leases, self._reserved_ports, holder)
-                own.append(leased.descriptor)
-                ports.append(leased.variables())
+                descriptor, variables = lease_ports(self._leases, self._reserved_ports, holder)
+                own.append(descriptor)
+                ports.append(variables)
         except HostError:
             self._leases.give_back(own)
             raise

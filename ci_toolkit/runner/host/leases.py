@@ -41,10 +41,6 @@ class Holder(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.job} (pid {self.pid}, user {self.user})"
 
 
-def lease_folder(env: Mapping[str, str]) -> Path:
-    return Path(env.get(FOLDER_VARIABLE) or DEFAULT_FOLDER).absolute()
-
-
 def release(descriptors: Iterable[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
@@ -52,7 +48,7 @@ def release(descriptors: Iterable[int]) -> None:
 
 class Leases:
     def __init__(self, env: Mapping[str, str]) -> None:
-        self.folder = lease_folder(env)
+        self.folder = Path(env.get(FOLDER_VARIABLE) or DEFAULT_FOLDER).absolute()
         outer_folder, *outer = env.get(HELD_VARIABLE, "").split("\n")
         #: What the job that this run is nested in holds.
         self.inherited = set(outer) if outer_folder == str(self.folder) else set()
@@ -73,7 +69,7 @@ class Leases:
         for request in requests:
             if request.name in self.inherited:
                 continue
-            ahead = in_turn and not self.inherited and self._someone_is_ahead(request)
+            ahead = in_turn and not self.inherited and self.is_wanted(request.name)
             taken = None if ahead else self._take(request)
             if taken is None or time.monotonic() < self._hold_off_until:
                 self.give_back([*held, *(taken or ())])
@@ -128,7 +124,7 @@ class Leases:
 
     def is_wanted(self, name: str) -> bool:
         """Whether another run stands in line for it."""
-        return self._someone_is_ahead(LeaseRequest(name, 1))
+        return name not in self._first_for and self.is_locked(f"{slug(name)}.next")
 
     def has_sharer(self, request: LeaseRequest) -> bool:
         """Whether a seat is taken beside the one that we have just been given."""
@@ -174,9 +170,6 @@ class Leases:
             if self.is_locked(path.name):
                 with suppress(OSError, msgspec.DecodeError), path.open("rb") as stream:
                     yield msgspec.json.decode(stream.readline(_LONGEST_HOLDER), type=Holder)
-
-    def _someone_is_ahead(self, request: LeaseRequest) -> bool:
-        return request.name not in self._first_for and self.is_locked(f"{slug(request.name)}.next")
 
     def _take(self, request: LeaseRequest) -> list[int] | None:
         name = slug(request.name)

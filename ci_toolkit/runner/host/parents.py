@@ -21,9 +21,8 @@ class Parent:
     def hand(self, message: dict[str, Any], descriptors: Sequence[int]) -> socket.socket:
         """Give a command to a keeper. Raises OSError if this parent is dead."""
         while True:
-            channel, was_idle = (
-                (self.idle.pop(), True) if self.idle else (self._new_keeper(), False)
-            )
+            was_idle = bool(self.idle)
+            channel = self.idle.pop() if was_idle else self._new_keeper()
             try:
                 wire.send(channel, message, descriptors)
                 return channel

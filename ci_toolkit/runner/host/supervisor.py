@@ -76,13 +76,10 @@ class RunningStep(msgspec.Struct):
     parent: Parent
     channel: socket.socket
     pipe: int
+    command: Command
     on_output: Callable[[bytes], None]
     on_end: Callable[[Ending], None]
-    #: A warm parent, not a step.
-    hosting: bool = False
     reusable: bool = True
-    mark: str = ""
-    grace: float = GRACE
 
 
 class Supervisor:
@@ -112,8 +109,7 @@ class Supervisor:
         warm: WarmStart | None = None,
     ) -> RunningStep:
         """Raises OSError where the step cannot be handed to a keeper."""
-        mark = next(self._marks)
-        command = replace(command, env={**command.env, MARK_VARIABLE: mark})
+        command = replace(command, env={**command.env, MARK_VARIABLE: next(self._marks)})
         plain = os.openpty if command.terminal else os.pipe
         pipe, outlet = output_terminal() if command.interactive else plain()
         try:
@@ -125,16 +121,7 @@ class Supervisor:
         finally:
             os.close(outlet)
         os.set_blocking(pipe, False)
-        step = RunningStep(
-            parent,
-            channel,
-            pipe,
-            on_output,
-            on_end,
-            bool(command.pass_descriptor),
-            mark=mark,
-            grace=command.grace,
-        )
+        step = RunningStep(parent, channel, pipe, command, on_output, on_end)
         self._running[channel] = step
         self._selector.register(pipe, selectors.EVENT_READ, lambda: self._relay(step))
         self._selector.register(channel, selectors.EVENT_READ, lambda: self._finish(step))
@@ -196,7 +183,8 @@ class Supervisor:
         """Have every keeper end its step, all at once. A signal handler may call this."""
         self.stopping = True
         for step in list(self._running.values()):
-            if not step.hosting or not self._warm:
+            is_warm_parent = bool(step.command.pass_descriptor)
+            if not is_warm_parent or not self._warm:
                 step.reusable = False
                 with suppress(OSError):
                     step.channel.shutdown(socket.SHUT_WR)
@@ -231,9 +219,8 @@ class Supervisor:
         from ci_toolkit.runner.host.orphans import end_orphans
 
         session = self._keepers.get(step.channel, 0)
-        return Ending(
-            "lost", survivors=tuple(end_orphans(session, (MARK_VARIABLE, step.mark), step.grace))
-        )
+        mark = (MARK_VARIABLE, step.command.env[MARK_VARIABLE])
+        return Ending("lost", survivors=tuple(end_orphans(session, mark, step.command.grace)))
 
     def _await_preload(self, control: socket.socket) -> str | None:
         replies = []

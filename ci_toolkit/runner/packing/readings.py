@@ -10,7 +10,6 @@ _MOST_POINTS = 1000
 
 class Readings:
     def __init__(self) -> None:
-        self.used = 0.0
         self.lowest = math.inf
         self.at = -math.inf
         #: (seconds, megabytes), each the highest reading since the point before.
@@ -19,7 +18,7 @@ class Readings:
         self._highest = 0.0
 
     def add(self, now: float, used: float) -> None:
-        self.used, self.at = used, now
+        self.at = now
         self.lowest, self._highest = min(self.lowest, used), max(self._highest, used)
         if not self.points or now - self.points[-1][0] >= self._spacing:
             self.points.append((round(now, 2), self._highest))
