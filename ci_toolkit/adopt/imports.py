@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ci_toolkit.adopt.reach import Definition, parsed
 from ci_toolkit.repo.reading import read_bytes
+from ci_toolkit.reuse.trace import module_names
 
 #: A test's helpers, theirs, and so on.
 _MOST_HOPS = 4
@@ -57,9 +58,8 @@ class Repository:
         self._sizes = Counter(file.partition("/")[0] for file in files)
         self._by_name: dict[str, list[str]] = {}
         for file in files:
-            steps = file.removesuffix(".py").removesuffix("/__init__").split("/")
-            for start in range(len(steps)):
-                self._by_name.setdefault(".".join(steps[start:]), []).append(file)
+            for name in module_names(file):
+                self._by_name.setdefault(name, []).append(file)
 
     def reached_by(self, file: str) -> list[Code]:
         """The file, the conftest.py files above it, and what they use of other modules.

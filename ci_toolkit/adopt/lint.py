@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
@@ -18,15 +18,13 @@ from ci_toolkit.model.config import Config, Registry, task_name
 from ci_toolkit.model.errors import Finding, InputError, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
+from ci_toolkit.registry.arguments import KNOWN_ARGUMENTS
 from ci_toolkit.registry.candidates import candidate_files
 from ci_toolkit.repo.git import listed_files
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 
-_ARGUMENTS = (
-    *("est_time", "suite", "nightly", "disabled", "disabled_on_runners", "labels"),
-    *("disabled_on_runners_reason", "stage", "runner_config", "in_process_group"),
-)
+_ARGUMENTS = (*KNOWN_ARGUMENTS, "labels", "in_process_group")
 #: A name that an expression or a variable completes is not judged.
 _NAME = r"""["']?(\w[\w.-]*)(?=["']?(?:\s|;|$))"""
 _PROGRAM = re.compile(r"[\w./-]+\.py\b|(?<= -m )\w+\.[\w.]+|\bci.toolkit\b|\bnox\b|\binvoke\b")
@@ -41,7 +39,7 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
         (file, read_bytes(config.root / file)) for file in dict.fromkeys(r.file for r in live)
     )
     workflows = _workflows(config)
-    groups = {
+    groups: dict[str, Iterable[Finding]] = {
         "unreadable-registration": found.findings,
         "misspelled-argument": _near_misses(found.registrations),
         "unregistered-file": _in_no_suite_or_lane(config, found),
@@ -49,14 +47,11 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
         "over-the-time-limit": _over_the_limit(config, live),
         "suite-in-no-workflow": _in_no_workflow(workflows, config, live),
         "stale-quarantine": _stale_quarantine(config),
-        # An unreadable registration may be the very one that these two miss.
-        "suite-without-files": ()
-        if found.findings
-        else _for_nothing(workflows, config, found.registrations),
-        "unused-settings": ()
-        if found.findings
-        else _settings_for_nothing(config, found.registrations),
     }
+    # An unreadable registration may be the very one that these two miss.
+    if not found.findings:
+        groups["suite-without-files"] = _for_nothing(workflows, config, found.registrations)
+        groups["unused-settings"] = _settings_for_nothing(config, found.registrations)
     listed = {kind: own for kind, findings in groups.items() if (own := sorted(findings))}
     return dict(sorted(listed.items(), key=lambda group: (len(group[1]), group[1][0])))
 

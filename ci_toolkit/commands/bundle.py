@@ -49,8 +49,7 @@ def command(name: str | None, results: Path | None, out: Path, dry_run: bool, **
         raise InputError("name a bundle, or give --results a folder that has a results.json.")
     screen = stdout_screen()
     if dry_run:
-        for entry in entries:
-            screen.line(f"{entry.size:>12}  {entry.path}")
+        screen.lines(f"{entry.size:>12}  {entry.path}" for entry in entries)
     else:
         pack(entries, out)
         screen.line(f"wrote {out}: {len(entries)} file(s), {out.stat().st_size / 1e6:.1f} MB")

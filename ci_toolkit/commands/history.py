@@ -75,6 +75,5 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
         screen.line(f"No run{f' of {suite}' if suite else ''} is recorded in this checkout yet.")
     for heading, rows in tables.items() if records or outcomes else ():
         screen.line(heading, "bold")
-        for line in columns(rows, "><<") or ["none"]:
-            screen.line(f"  {line}")
+        screen.lines(columns(rows, "><<") or ["none"], "  ")
     return 0

@@ -72,8 +72,7 @@ def command(pyproject: bool, dry_run: bool) -> int:
             click.echo(decode(content))
         else:
             write_whole(config.root / name, content)
-    for reason in reasons:
-        screen.line(reason)
+    screen.lines(reasons)
     if found.findings or run_by_nothing(replace(config, settings=settings), found):
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
     _show_savings(screen, settings, found.registrations)
@@ -104,13 +103,10 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
     here = {b: 1 if b == "cpu" else len(find_pool(b, None, os.environ).devices) for b in backends}
     devices = {backend: count or _USUAL_HOST for backend, count in here.items()}
     ranked = sorted(savings(settings, registrations, devices), key=lambda s: s.after - s.before)
-    if not ranked and (
-        lanes := [name for name, lane in settings.lanes.items() if not lane.template]
-    ):
-        screen.line(f"try: ci-toolkit lane {lanes[0]}")
-        return
     if not ranked:
-        screen.line("No file is registered yet: `ci-toolkit check --fix --suite NAME` does that.")
+        lanes = [name for name, lane in settings.lanes.items() if not lane.template]
+        advice = "No file is registered yet: `ci-toolkit check --fix --suite NAME` does that."
+        screen.line(f"try: ci-toolkit lane {lanes[0]}" if lanes else advice)
         return
     screen.line(f"try: nox -s {task_name(ranked[0].suite).replace('-', '_')}")
     screen.line(
@@ -126,5 +122,4 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
         )
         for s in ranked[:_MOST_SUITES]
     ]
-    for line in columns(rows, "<>>><<"):
-        screen.line(f"  {line}")
+    screen.lines(columns(rows, "<>>><<"), "  ")

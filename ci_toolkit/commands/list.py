@@ -57,9 +57,6 @@ def command(
         )
         for r in sorted(found, key=lambda r: (r.suite, r.backend, r.file))
     ]
-    screen = stdout_screen(is_result=True)
-    for line in columns(rows, "<<><<") or [
-        "No file is selected." if asked else "No file is registered."
-    ]:
-        screen.line(line)
+    if_none = "No file is selected." if asked else "No file is registered."
+    stdout_screen(is_result=True).lines(columns(rows, "<<><<") or [if_none])
     return 0

@@ -86,10 +86,8 @@ def command(
             (f"{i.est_time:g}s", i.path, i.skip.text if i.skip else "")
             for i in map(by_id.__getitem__, ids)
         ]
-        for line in columns(rows, "><<"):
-            screen.line(f"  {line}")
-    for note in notes:
-        screen.line(note)
+        screen.lines(columns(rows, "><<"), "  ")
+    screen.lines(notes)
     return 0
 
 

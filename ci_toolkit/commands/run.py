@@ -229,9 +229,7 @@ def command(
 
 
 def _show_rates(run: Run, folder: Path) -> None:
-    screen = stdout_screen()
-    for line in failure_rates(run):
-        screen.line(line)
+    stdout_screen().lines(failure_rates(run))
 
 
 def _part(part: str | None, index: int | None, count: int | None) -> Part:

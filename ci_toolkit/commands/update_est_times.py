@@ -93,12 +93,10 @@ def command(
     for file, old, new in edits:
         if dry_run:
             sides = (decode(old).splitlines(), decode(new).splitlines())
-            for line in difflib.unified_diff(*sides, f"a/{file}", f"b/{file}", n=0, lineterm=""):
-                screen.line(line)
+            screen.lines(difflib.unified_diff(*sides, f"a/{file}", f"b/{file}", n=0, lineterm=""))
         elif not check:
             write_whole(config.root / file, new)
-    for line in console_lines(estimates, samples, rules):
-        screen.line(line)
+    screen.lines(console_lines(estimates, samples, rules))
     if markdown:
         write_whole(markdown, pull_request_body(estimates, rules).encode())
     if check and not any(len(e.samples) >= rules.min_samples for e in estimates):

@@ -41,6 +41,10 @@ class _Log(msgspec.Struct):
     gone: str = ""
 
 
+#: A run's jobs, each with the download of its log.
+_Downloads = list[tuple[RunJob, Future[tuple[_Log, bool]]]]
+
+
 class Gatherer:
     def __init__(self, actions: Actions, cache: Path, samples: Samples, rules: EstTimes) -> None:
         self._actions = actions
@@ -51,7 +55,7 @@ class Gatherer:
 
     def gather(self, progress: Callable[[Fetched], None], workers: int = WORKERS) -> Fetched:
         pool = ThreadPoolExecutor(workers)
-        pending: deque[list[tuple[RunJob, Future[tuple[_Log, bool]]]]] = deque()
+        pending: deque[_Downloads] = deque()
         try:
             for jobs in self._usable_runs():
                 pending.append([(job, pool.submit(self._log_of, job)) for job in jobs])
@@ -94,11 +98,7 @@ class Gatherer:
         self._fetched.unknown_jobs.add(bare)
         return False
 
-    def _take(
-        self,
-        run: list[tuple[RunJob, Future[tuple[_Log, bool]]]],
-        progress: Callable[[Fetched], None],
-    ) -> None:
+    def _take(self, run: _Downloads, progress: Callable[[Fetched], None]) -> None:
         fetched = self._fetched
         fetched.runs += 1
         for job, download in run:

@@ -27,13 +27,10 @@ class Trend(NamedTuple):
     @property
     def slowing(self) -> float:
         """The seconds that it has gained, if that is more than noise."""
-        if (
-            self.recent_s is None
-            or self.earlier_s is None
-            or self.recent_s < _SLOWING * self.earlier_s
-        ):
+        if self.recent_s is None or self.earlier_s is None:
             return 0
-        return self.recent_s - self.earlier_s if self.recent_s - self.earlier_s >= 1 else 0
+        gain = self.recent_s - self.earlier_s
+        return gain if gain >= 1 and self.recent_s >= _SLOWING * self.earlier_s else 0
 
 
 class Cost(NamedTuple):

@@ -17,7 +17,7 @@ _POSITIONAL = (
 )
 _TEXT = (str, type(None))
 #: Each argument that we act on: its types, their name, and an example.
-_KNOWN: dict[str, tuple[tuple[type, ...], str, str]] = {
+KNOWN_ARGUMENTS: dict[str, tuple[tuple[type, ...], str, str]] = {
     "est_time": ((int, float), "a number", "600"),
     "suite": (_TEXT, "a string", '"runtime-1gpu"'),
     "nightly": ((bool,), "True or False", "True"),
@@ -76,9 +76,9 @@ def _named_arguments(call: ast.Call) -> dict[str, ast.expr]:
 
 def _value(name: str, node: ast.expr) -> Any:
     value = node.value if isinstance(node, ast.Constant) else _literal(node)
-    if name not in _KNOWN:
+    if name not in KNOWN_ARGUMENTS:
         return ast.unparse(node) if value is _COMPUTED else value
-    types, wanted, example = _KNOWN[name]
+    types, wanted, example = KNOWN_ARGUMENTS[name]
     items = value if isinstance(value, list | tuple) else ()
     if type(value) not in types or any(type(item) is not str for item in items):
         raise Unreadable(

@@ -1,7 +1,7 @@
 """Writes to the console, so that users' text stays text: in a terminal, and in a workflow log."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import BinaryIO
 
@@ -36,6 +36,10 @@ class Screen:
             self.divert(text)
         else:
             self._own_line(text)
+
+    def lines(self, texts: Iterable[str], indent: str = "") -> None:
+        for text in texts:
+            self.line(indent + text)
 
     def command(self, name: str, message: str = "", **properties: object) -> None:
         """Writes a workflow command under GitHub Actions, and nothing elsewhere."""

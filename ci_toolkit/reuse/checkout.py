@@ -133,18 +133,17 @@ class Checkout:
             is_module = entry.startswith("160000") and os.path.exists(f"{self.top}/{path}/.git")
             yield from self._listed(f"{path}/") if is_module else [path]
         untracked = [folder + name for name in listing("--others", "--exclude-standard")]
-        signs = ("/events.jsonl", "/slurm.json", "/pyvenv.cfg")
-        unwanted = tuple(p.rpartition("/")[0] + "/" for p in untracked if self._marks(p, signs))
+        unwanted = tuple(p.rpartition("/")[0] + "/" for p in untracked if self._marks(p))
         for path in untracked:
             if not (self.is_ours(path) or path.startswith(unwanted) or "__pycache__/" in path):
                 yield from self._listed(path) if path.endswith("/") else [path]
         for name in listing("--others", "--ignored", "--exclude-standard", "--directory"):
             yield from self._libraries(folder + name.rstrip("/"))
 
-    def _marks(self, path: str, signs: tuple[str, ...]) -> bool:
+    def _marks(self, path: str) -> bool:
         """Whether this file shows its folder to be a run's results or a virtual environment."""
         folder = f"{self.top}/{path.rpartition('/')[0]}"
-        return path.endswith(signs) and (
+        return path.endswith(("/events.jsonl", "/slurm.json", "/pyvenv.cfg")) and (
             not path.endswith(".jsonl") or os.path.exists(f"{folder}/results.json")
         )
 

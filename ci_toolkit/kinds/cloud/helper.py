@@ -109,14 +109,8 @@ def _record_results(
     cases = logs.read_cases(fetched, given.settings)
     record.write("session", "cloud")
     for case in cases:
-        facts: tuple[object, ...] = (
-            case.status,
-            case.duration_s,
-            [([], case.message)],
-            "",
-            0,
-            False,
-        )
+        # The fields that are left out get the defaults of `CaseEnded`.
+        facts: tuple[object, ...] = (case.status, case.duration_s, [([], case.message)])
         record.write("case", case.id, node_id(case), *facts)
         if case.red:
             _say(f"{case.status} {case.id}: {case.message}")

@@ -62,8 +62,7 @@ class Qdc:
         return None if target is None else str(target)
 
     def upload(self, bundle: Path) -> str:
-        call = "upload_file_v2" if hasattr(self._api, "upload_file_v2") else "upload_file"
-        kind = self._models.ArtifactType.TESTSCRIPT
+        call, kind = self._newest("upload_file"), self._models.ArtifactType.TESTSCRIPT
         return str(_given(self._call(call, str(bundle), kind, slow=True), "artifact id"))
 
     def active_jobs(self) -> int:
@@ -99,12 +98,11 @@ class Qdc:
             return JobState(state, False)
         details = self._call("get_job_by_id", job) if hasattr(self._api, "get_job_by_id") else None
         result = _word(getattr(details, "result", None))
+        text = f"{state} {result}".strip()
         # Completed says only that it ended, and a good job may have no result at all.
         if state != "completed" or result in ("error", "aborted"):
-            return JobState(f"{state} {result}".strip(), True, "error")
-        return JobState(
-            f"{state} {result}".strip(), True, "failed" if result == "unsuccessful" else None
-        )
+            return JobState(text, True, "error")
+        return JobState(text, True, "failed" if result == "unsuccessful" else None)
 
     def abort(self, job: str) -> None:
         self._call("abort_job", job)
@@ -119,19 +117,16 @@ class Qdc:
         return [name for name in names if isinstance(name, str) and name]
 
     def download(self, name: str, target: Path) -> None:
-        second = "download_job_log_files_v2"
-        self._call(
-            second if hasattr(self._api, second) else "download_job_log_files",
-            name,
-            str(target),
-            slow=True,
-        )
+        self._call(self._newest("download_job_log_files"), name, str(target), slow=True)
         if not target.is_file():
             raise TransientError("QDC gave no file")
         with target.open("rb") as file:
             # A failed transfer saves the storage's error page in the file's place.
             if re.match(rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?<Error>", file.read(200)):
                 raise TransientError("QDC's storage gave an error page")
+
+    def _newest(self, call: str) -> str:
+        return f"{call}_v2" if hasattr(self._api, f"{call}_v2") else call
 
     def _recent_jobs(self) -> Iterator[Any]:
         for number in range(_RECENT_PAGES):

@@ -95,13 +95,12 @@ def create(api: Api, spec: Spec, name: str, env: Mapping[str, str], labels: dict
 def _open_workspace(api: Api, id: str, container: Container) -> None:
     """The engine makes the working folder as root, so another user could not write to it."""
     user = container.user or api.inspect_container(id)["Config"].get("User") or "root"
+    name = user.partition(":")[0]
     targets = (mount.split(":")[1] for mount in (*container.mounts, *container.caches))
-    if user.partition(":")[0] in ("root", "0") or any(
-        map(Path(container.workspace).is_relative_to, targets)
-    ):
+    if name in ("root", "0") or any(map(Path(container.workspace).is_relative_to, targets)):
         return
     folder = tarfile.TarInfo(container.workspace.strip("/"))
     folder.type, folder.mode = tarfile.DIRTYPE, 0o777
-    if (number := user.partition(":")[0]).isdigit():
-        folder.uid = int(number)
+    if name.isdigit():
+        folder.uid = int(name)
     api.put_archive(id, "/", folder.tobuf() + bytes(2 * tarfile.BLOCKSIZE))
