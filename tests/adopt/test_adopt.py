@@ -226,7 +226,10 @@ def test_the_shell_completes_commands_flags_and_suites(tree):
 
 def test_the_schema_comes_from_the_configs_types(repo):
     suite = json.loads(repo.cli("schema"))["$defs"]["Suite"]
-    assert suite["properties"]["cwd"]["description"] == "The folder in which the files run."
+    assert (
+        suite["properties"]["cwd"]["description"]
+        == "The folder in which the tests run. A lane's paths are relative to it."
+    )
     assert (
         suite["additionalProperties"] is False
         and suite["properties"]["max_attempts"]["default"] == 2

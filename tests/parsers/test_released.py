@@ -6,7 +6,7 @@ import pytest
 
 from ci_toolkit.model.result import Run
 from ci_toolkit.parsers.results import load_run
-from tests.released.test_stored import STORED
+from tests.released.test_stored_8980ecb import STORED
 
 
 @pytest.mark.parametrize(
