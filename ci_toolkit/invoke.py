@@ -156,5 +156,7 @@ def _command_line(shortcut: Shortcut, values: dict[str, Any]) -> list[str]:
             elif isinstance(item, str):
                 words.append(f"{flag}={item}" if flag else item)
     words += (value for name, value in values.items() if name.startswith(_WORD))
+    # A task has no flags but ours, whichever the user's pytest has.
+    end = ["--"] if shortcut.command in ("lane", "pytest") else []
     # invoke's own copy of what follows `--` has lost its quoting.
-    return words + (sys.argv[sys.argv.index("--") :] if "--" in sys.argv else [])
+    return words + (sys.argv[sys.argv.index("--") :] if "--" in sys.argv else end)

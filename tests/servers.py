@@ -15,17 +15,17 @@ import docker
 from tests.harness import need, wait_until
 
 IMAGE = "ci-toolkit-tests:python"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ci-toolkit-tests"
 
 
 def python_root_filesystem():
     """Debian with Python and pytest, as a tar file. It takes a minute, so it is kept."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ci-toolkit-tests"
-    cache.mkdir(parents=True, exist_ok=True)
-    archive = cache / "bookworm-python.tar"
-    with (cache / "lock").open("w") as lock:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    archive = CACHE / "bookworm-python.tar"
+    with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not archive.exists():
-            with tempfile.TemporaryDirectory(dir=cache) as folder:
+            with tempfile.TemporaryDirectory(dir=CACHE) as folder:
                 packages = "--include=python3,python3-pytest"
                 subprocess.run(
                     ["debootstrap", "--variant=minbase", packages, "bookworm", f"{folder}/root"],

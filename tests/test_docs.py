@@ -72,9 +72,9 @@ def test_commands_and_programs_run(repo, page):
 
 
 def steady(line):
-    """Without what differs from run to run: times, and the order in which files end."""
+    """Without what differs from run to run: times, seeds, and the order in which files end."""
     line = line.replace("--devices none --jobs 2 ", "")  # These make any host one with two cores.
-    return " ".join(re.sub(r"[\d.]+s\b|\[\d+/", "N", line).split())
+    return " ".join(re.sub(r"[\d.]+s\b|\[\d+/|SEED=\d+|==+", "N", line).split())
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)

@@ -7,8 +7,8 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import lanes, options
-from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import warn
+from ci_toolkit.commands.wiring.pytest_words import PytestCommand
 from ci_toolkit.config import load_config
 from ci_toolkit.kinds.lanes.steps import LaneRun, container_of
 from ci_toolkit.model.errors import InputError, named
@@ -16,7 +16,7 @@ from ci_toolkit.repo.changes import Changes
 from ci_toolkit.services.containers.shell import shell_in
 
 
-@click.command("lane", cls=RunCommand, context_settings={"ignore_unknown_options": True})
+@click.command("lane", cls=PytestCommand, context_settings={"ignore_unknown_options": True})
 @click.argument("name")
 @click.argument("passed_on", nargs=-1, type=click.UNPROCESSED, metavar="[-- PYTEST ARGS]")
 @options.changed_since

@@ -7,9 +7,10 @@ from ci_toolkit.commands.wiring.output import say, stdout_screen
 from ci_toolkit.commands.wiring.publishing import publish, results_folder
 from ci_toolkit.config import load_config
 from ci_toolkit.merge import combine, gather
+from ci_toolkit.merge.coverage import with_coverage
 from ci_toolkit.model.config import Config
-from ci_toolkit.model.errors import InputError, ToolkitError, named
-from ci_toolkit.model.result import Run
+from ci_toolkit.model.errors import HostError, InputError, ToolkitError, named
+from ci_toolkit.model.result import Cause, Run
 from ci_toolkit.reports.recap import show_recap
 from ci_toolkit.runner.execute import new_run_id
 
@@ -52,9 +53,12 @@ def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool
     if dry_run:
         show_recap(merged, stdout_screen(), root, folder)
     else:
+        merged = with_coverage(merged, runs, root, folder, say)
         publish(merged, root, folder, page=bool(out))
         if store:
             _store_durations(merged, config)
+    if merged.cause is Cause.ENVIRONMENT:
+        return HostError.exit_status
     return 0 if merged.passed else ToolkitError.exit_status
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from ci_toolkit.commands.wiring import lanes, options
-from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands.wiring.pytest_words import INFORMING, PytestCommand, has_any
 from ci_toolkit.config import load_config
 from ci_toolkit.kinds.lanes.plain import PLAIN_NAME, plain_lane
 from ci_toolkit.kinds.lanes.steps import LaneRun
 
 
-class _Command(RunCommand):
+class _Command(PytestCommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # As a flag of ours, -h would also be found inside words such as -pno:cacheprovider.
         ctx.help_option_names = ["--help"]
@@ -37,7 +37,7 @@ def command(passed_on: tuple[str, ...], **flags: Any) -> int:
     """
     config, own = load_config(), lanes.LaneFlags.taken_from(flags)
     lane, source = plain_lane(config)
-    if source:
+    if source and not has_any(passed_on, INFORMING):
         stdout_screen().line(source)
     if "/" in (flags["python"] or ""):
         flags["python"] = os.path.abspath(flags["python"])

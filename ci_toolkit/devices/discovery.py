@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -91,6 +92,15 @@ def nvidia_sizes() -> dict[str, Size]:
 
 def nvidia_versions() -> dict[str, str]:
     return dict(_nvidia_rows("--query-gpu=uuid,name,driver_version"))
+
+
+def nvidia_can_share(devices: Sequence[Device]) -> bool:
+    """A GPU in exclusive compute mode takes one process. By default, it takes many."""
+    try:
+        modes = dict(_nvidia_rows("--query-gpu=uuid,compute_mode"))
+    except ToolFailure:
+        return True
+    return not any("exclusive" in modes.get(device.key, "").lower() for device in devices)
 
 
 def nvidia_in_use() -> set[str]:

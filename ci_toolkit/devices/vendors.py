@@ -115,6 +115,8 @@ class Vendor(Struct, frozen=True):
     sampler: tuple[str, ...] = ()
     #: Each device's model and its driver's version, by lease key.
     versions: Callable[[], dict[str, str]] = dict
+    #: Whether two processes can use each of these devices at once.
+    can_share: Callable[[Sequence[Device]], bool] = lambda devices: True
 
     def variable(self, env: Env) -> str:
         return next((v for v in self.variables if v in env), "".join(self.variables[:1]))
@@ -166,6 +168,7 @@ VENDORS = {
         sizes=discovery.nvidia_sizes,
         sampler=discovery.NVIDIA_SAMPLER,
         versions=discovery.nvidia_versions,
+        can_share=discovery.nvidia_can_share,
         by_tool=True,
     ),
     "amd": _AMD,
@@ -193,6 +196,7 @@ VENDORS = {
         discovery.tpu,
         _tpu,
         block_sizes=(1, 2, 4, 8),
+        can_share=lambda devices: False,
         node=(r"accel\d+|vfio/\d+", r"/dev/\g<0>"),
         carried=("TPU_VISIBLE_CHIPS", *_tpu_bounds("")),
     ),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from ci_toolkit.merge.split_files import joined, lost_tests
 from ci_toolkit.model.result import MERGED, Cause, Result, Run, Status
 
 
@@ -27,7 +28,10 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
             )
     problems += _of_parts(model, parts)
     _compare_commits(parts, problems, warnings)
+    problems += _of_selections(parts)
     results = _each_once(model, parts, problems)
+    problems += lost_tests(parts.values()) if len(parts) == len(model.planned) else ()
+    session = next((run.pytest for run in (model, *parts.values()) if run.pytest), None)
     warnings += dict.fromkeys(warning for run in parts.values() for warning in run.warnings)
     warnings += (
         f"{result.id} ran on no runner: {result.reason}"
@@ -54,6 +58,7 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
             for use in (parts[name].device_use if name in parts else ())
         ),
         results=results,
+        pytest=session,
     )
 
 
@@ -78,6 +83,19 @@ def _of_parts(model: Run, parts: dict[str, Run]) -> Iterator[str]:
             yield f"part {name} did not finish"
         elif not parts[name].passed and not any(r.status.at_fault for r in parts[name].results):
             yield f"part {name} did not pass: {parts[name].reason or 'no reason given'}"
+
+
+def _of_selections(parts: dict[str, Run]) -> Iterator[str]:
+    by_selection: dict[str, list[str]] = {}
+    for name, run in sorted(parts.items()):
+        if run.pytest:
+            by_selection.setdefault(run.pytest.selection, []).append(name)
+    if len(by_selection) > 1:
+        listed = (f"`{words}` (part {', '.join(names)})" for words, names in by_selection.items())
+        yield (
+            f"the parts selected their tests differently: {' and '.join(listed)}. "
+            "Give every part the same arguments"
+        )
 
 
 def _compare_commits(parts: dict[str, Run], problems: list[str], warnings: list[str]) -> None:
@@ -106,9 +124,15 @@ def _each_once(model: Run, parts: dict[str, Run], problems: list[str]) -> tuple[
             )
     planned = {id: name for name, ids in model.planned.items() for id in ids}
     reported = {result.planned_id for run in parts.values() for result in run.results}
+    sessions = [run.pytest for run in parts.values() if run.pytest]
+    is_whole = len(parts) == len(model.planned) and all(
+        session.collected is not None and not session.narrowed for session in sessions
+    )
     results = []
     for id in sorted((planned.keys() - reported) | entries.keys()):
         found = entries.get(id, [])
+        if len(found) > 1 and sessions and (one := joined(found, is_whole)):
+            found = [one]
         if len(found) > 1:
             problems.append(
                 f"{id} ran {len(found)} times, in parts {' and '.join(str(r.part) for r in found)}"

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.result import MERGED, Result, Run, Status
+from ci_toolkit.model.result import COVERAGE_FILE, MERGED, Result, Run, Status
 from ci_toolkit.parsers.results import RunOfPart, load_run
 from ci_toolkit.repo.paths import slug
 
@@ -55,6 +55,14 @@ def with_logs(
     )
 
 
+def with_data_in(run: Run, folder: str) -> Run:
+    """The part with its coverage data named from another folder, from which its own is `folder`."""
+    if not (run.pytest and run.pytest.coverage):
+        return run
+    coverage = replace(run.pytest.coverage, data=f"{folder}/{COVERAGE_FILE}")
+    return replace(run, pytest=replace(run.pytest, coverage=coverage))
+
+
 def _results_in(top: Path) -> Iterator[Path]:
     if top.is_file():
         yield top
@@ -88,4 +96,4 @@ def _rebased(run: Run, folder: Path, out: Path, copy_logs: bool) -> Run:
         with_logs(r, copied if copy_logs and r.status is not Status.PASSED else in_place, in_place)
         for r in run.results
     )
-    return replace(run, results=tuple(results))
+    return with_data_in(replace(run, results=tuple(results)), prefix)

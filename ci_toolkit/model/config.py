@@ -301,6 +301,8 @@ class Lane(Staged, frozen=True):
     locks: keys.Locks = default(keys.Locks)
     artifacts: keys.Artifacts = default(keys.Artifacts)
     reuse: keys.ReusePasses = default(keys.ReusePasses)
+    split_files: bool = False
+    """With `spread`, cut a file that is longer than a part between the parts, by test."""
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event
 from ci_toolkit.model.job import Job
-from ci_toolkit.model.result import Reason, Result
+from ci_toolkit.model.result import PytestSession, Reason, Result
 
 
 class JobControl(Protocol):
@@ -32,23 +32,29 @@ class JobControl(Protocol):
     def usable(self, pool: str) -> int:
         """How many of a pool's devices have not been set aside."""
 
-    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None: ...
+    def watch(
+        self, descriptor: int, on_ready: Callable[[], None], writable: bool = False
+    ) -> None: ...
 
     def unwatch(self, descriptor: int) -> None: ...
 
-    def fail(self, fault: HostError) -> None: ...
+    def stop(self, why: Reason) -> None:
+        """Cancel the running jobs, and start no other."""
+
+    def fail(self, fault: ToolkitError) -> None:
+        """The same, where the host or the user's input is at fault."""
 
 
 class Coordinator(Protocol):
+    #: The error in the command line that has stopped the run, if one has.
+    wrong_usage: InputError | None
+
     @property
-    def junit_file(self) -> str | None:
-        """Where its jobs would have written JUnit, which must now be written for them all."""
+    def session(self) -> PytestSession | None:
+        """What `merge` must know about the run."""
 
     def begin(self, control: JobControl, out: Path, emit: Emit) -> None:
         """Add the first jobs."""
-
-    def expects_more(self) -> bool:
-        """Whether the run must go on although no job is left."""
 
     def on_event(self, event: Event) -> None:
         """Gets the engine's events in place of the listeners, and decides which to pass on."""

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job, Step
 from ci_toolkit.model.result import Result, Run, StepResult
 
@@ -54,11 +55,14 @@ class Notice(Struct, frozen=True):
     warning: bool = False
 
 
-class Excerpt(Struct, frozen=True):
-    """Output that belongs to no job, with secrets masked."""
+class Quiet(Struct, frozen=True):
+    """The user has asked pytest for little output."""
 
-    title: str
-    data: bytes
+
+class RanBeforeFailure(Struct, frozen=True):
+    """These files ran before a failure in the same process, so they may have caused it."""
+
+    files: Sequence[Item]
 
 
 class Tick(Struct, frozen=True):
@@ -81,7 +85,8 @@ Event = (
     | StepEnded
     | JobEnded
     | Notice
-    | Excerpt
+    | Quiet
+    | RanBeforeFailure
     | Tick
     | Stopping
     | RunEnded

@@ -132,6 +132,8 @@ class Step(Struct, frozen=True, kw_only=True):
     trace: str = ""
     #: It gets its tests from a coordinator, which reports them and decides what runs again.
     worker: bool = False
+    #: It reports for the workers. It takes no worker's place, and shares any device that it has.
+    controller: bool = False
 
 
 def exporting(commands: Sequence[Step]) -> list[Step]:

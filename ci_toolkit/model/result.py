@@ -15,6 +15,8 @@ RESULTS_FORMAT = 1
 #: The `part` of a run that was merged from parts.
 MERGED = "merged"
 LONGEST_MESSAGE = 2000
+#: A part's coverage data. GitHub leaves a name that starts with a dot out of an artifact.
+COVERAGE_FILE = "coverage.sqlite"
 
 Outcome = Literal["passed", "failed", "error", "skipped"]
 
@@ -89,6 +91,7 @@ class Cause(StrEnum):
     OTHER_JOB_FAILED = auto()
     DEPENDENCY_FAILED = auto()
     MISSING = auto()
+    WRONG_USAGE = auto()
     OTHER = auto()
 
     @classmethod
@@ -218,8 +221,6 @@ class Result(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     #: The planned job that it stands in for, if it is not in the plan itself.
     parent: str | None = None
-    #: Its tests were scheduled one by one, so each of them is either in `cases` or in `unrun`.
-    by_test: bool = False
     #: Only some of its tests were asked for, so it says nothing about the file as a whole.
     narrowed: bool = False
     #: The files that its attempts have left in their artifact folders.
@@ -240,6 +241,10 @@ class Result(Struct, frozen=True, kw_only=True):
     part: str | None = None
     host: str | None = None
     run_id: str | None = None
+    #: Its tests were scheduled one by one, so each of them is either in `cases` or in `unrun`.
+    by_test: bool = False
+    #: A command that runs what ran before its first failure on that worker, and then the failure.
+    replay: str = ""
 
     @property
     def verdict(self) -> Verdict:
@@ -279,6 +284,36 @@ class DeviceUse(Struct, frozen=True, omit_defaults=True):
     memory: tuple[tuple[float, float], ...] = ()
 
 
+class PartCoverage(Struct, frozen=True, kw_only=True):
+    """What pytest-cov was asked for, in a part that leaves this to `merge`."""
+
+    #: The data's file, from the results folder.
+    data: str = COVERAGE_FILE
+    limit: float = 0
+    precision: int = 0
+    #: Where the part saw the root. pytest's folder is named from there, and the rest from that.
+    top: str
+    cwd: str
+    config: str
+    #: The file or folder of each kind of report.
+    reports: dict[str, str] = {}
+
+
+class PytestSession(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What pytest said about the session of a spread lane. Paths are named from the root."""
+
+    #: The paths and options that select its tests.
+    selection: str = ""
+    rootdir: str = "."
+    junit: str = ""
+    #: pytest-split's file of durations, if that plugin is installed.
+    split_durations: str = ""
+    coverage: PartCoverage | None = None
+    #: With `split_files`, the tests of the whole lane, and whether the arguments left some out.
+    collected: tuple[str, ...] | None = None
+    narrowed: bool = False
+
+
 class Run(Struct, frozen=True, kw_only=True):
     format: int = RESULTS_FORMAT
     name: str
@@ -304,3 +339,4 @@ class Run(Struct, frozen=True, kw_only=True):
     lower_bound_s: float = 0.0
     device_use: tuple[DeviceUse, ...] = ()
     results: tuple[Result, ...] = ()
+    pytest: PytestSession | None = None

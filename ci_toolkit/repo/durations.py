@@ -60,6 +60,13 @@ def with_times(
     return _encoded(_FileTimes(FORMAT, files, dict(sorted(memory.items()))))
 
 
+def with_test_times(path: Path, seconds: Mapping[str, float]) -> bytes:
+    """The same in pytest-split's format, which has the seconds of each test."""
+    files = set(map(file_of, seconds))
+    kept = {name: time for name, time in read_durations(path).items() if name not in files}
+    return msgspec.json.format(msgspec.json.encode(kept | dict(seconds), order="sorted"), indent=4)
+
+
 def read_step_times(path: Path) -> dict[str, list[float]]:
     try:
         return _ours(_decoded(path), _StepTimes, path).steps if path.exists() else {}

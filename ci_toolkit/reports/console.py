@@ -50,11 +50,6 @@ class Console:
                 self._screen.raw(data)
             case events.RunStarted(run, serial):
                 self._begin(run.run_id, serial)
-            case events.JobsFound(parent, jobs):
-                self._ids.update(job.id for job in jobs)
-                self._ids.discard(parent)
-            case events.Excerpt(title, data):
-                self._show_excerpt(title, data)
             case events.StepStarted():
                 self._step_started(event)
             case events.StepEnded():
@@ -108,14 +103,6 @@ class Console:
                             self._screen.line(f"(the first {cut} bytes are only in {started.log})")
                         self._screen.raw(log.read(_MOST_REPLAYED))
 
-    def _show_excerpt(self, title: str, data: bytes) -> None:
-        if not self._live:
-            with self._screen.block(title):
-                self._screen.raw(data)
-            return
-        for line in [f"--- {title}", *data.decode(errors="replace").splitlines()]:
-            self._screen.line(line)
-
     def _job_ended(self, result: Result) -> None:
         counted = result.id in self._ids
         self._done.update([result.id] if counted else ())
@@ -125,10 +112,11 @@ class Console:
         reason = f": {result.reason}" if result.reason else ""
         text = f"{result.status:<9} {place}{result.id} ({duration(result.duration_s)}){reason}"
         self._screen.line(text, style_of(result.status))
+        self._show_timing(result)
+
+    def _show_timing(self, result: Result) -> None:
         timed = result.file and result.attempts and not (result.narrowed or result.shared)
-        # The line is for scrapers, so a spread lane leaves it out on a terminal.
-        is_unwanted = self._work.coordinator and self._screen.terminal
-        if timed and result.status is not Status.CANCELLED and not is_unwanted:
+        if timed and result.status is not Status.CANCELLED:
             self._screen.line(timing_line(result, self._root, self._run_id))
 
     def _beat(self) -> None:

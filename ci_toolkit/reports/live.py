@@ -36,9 +36,6 @@ class LiveProgress:
 
     def __call__(self, event: events.Event) -> None:
         match event:
-            case events.JobsFound(parent, jobs):
-                self._total += len(jobs) - (self._left.pop(parent, None) is not None)
-                self._left |= {job.id: job.steps for job in jobs}
             case events.StepStarted(job):
                 self._running[event.log] = (event, time.monotonic())
                 if job.id in self._left:

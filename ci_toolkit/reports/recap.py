@@ -1,6 +1,7 @@
 """The end of a run on the console: failures, what did not run, device use and the verdict."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from ci_toolkit.model.result import Cause, Result, Run, Status
@@ -34,12 +35,16 @@ def style_of(status: Status) -> str:
 def show_recap(run: Run, screen: Screen, root: Path, out: Path, old_block: bool = False) -> None:
     failures = [result for result in run.results if result.status.at_fault]
     for result in failures:
-        _show_failure(result, screen, root, out)
-    for result in failures[:_MOST_ANNOTATIONS]:
-        _annotate(result, screen, _MOST_ANNOTATIONS // len(failures) or 1)
+        show_failure(result, screen, root, out)
+    annotate(failures, screen)
     for line in summary_block(run, root) if old_block else ():
         screen.line(line)
-    screen.line()
+    show_ending(run, screen, root, out)
+
+
+def show_ending(run: Run, screen: Screen, root: Path, out: Path, is_brief: bool = False) -> None:
+    if not is_brief:
+        screen.line()
     for status in (
         Status.FLAKY,
         Status.QUARANTINED,
@@ -49,11 +54,15 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path, old_block: bool 
         Status.PENDING,
     ):
         listed = collapsed([result for result in run.results if result.status is status])
+        if run.pytest and status in (Status.SKIPPED, Status.CANCELLED):
+            listed = [result for result in listed if not result.by_test]  # They are counted.
         for result in listed[:_MOST_LISTED]:
             screen.line(f"{status:<9} {result.id}: {result.reason}", "yellow")
+            if result.by_test and status is Status.FLAKY:
+                screen.lines(_notes_and_replay(result), indent=" " * 10)
         if len(listed) > _MOST_LISTED:
             screen.line(f"{status:<9} and {len(listed) - _MOST_LISTED} more, in results.json")
-    for line in use_lines(run):
+    for line in () if is_brief else use_lines(run):
         screen.line(line)
     for warning in run.warnings:
         screen.line(f"warning: {warning}", "yellow")
@@ -68,13 +77,16 @@ def _count(run: Run) -> str:
     """For a lane, as for pytest, it is tests that are counted."""
     if run.kind != "lane" or not (tests := tally_of_tests(run.results)):
         return tally(run.results)
-    cut_short = any(
-        r.unrun if r.by_test else not r.status.green and r.cause is not Cause.TESTS_FAILED
-        for r in run.results
-    )
     if reused := sum(result.status is Status.REUSED for result in run.results):
         tests += f", {reused} file(s) reused"
-    return f"{tests}, but the lane did not run to a clean end," if cut_short else tests
+    if unrun := sum(len(result.unrun) for result in run.results if result.by_test):
+        tests += f", {unrun} not run"
+    others = (r for r in run.results if not (r.by_test or r.status.green))
+    if not (unclean := next((r for r in others if r.cause is not Cause.TESTS_FAILED), None)):
+        return tests
+    if run.pytest and not unclean.cases:
+        return f"{tests} ({one_line(unclean.reason)[:200]})"
+    return f"{tests}, but pytest did not run to a clean end,"
 
 
 def use_lines(run: Run) -> list[str]:
@@ -84,12 +96,19 @@ def use_lines(run: Run) -> list[str]:
         (f"{use.pool} {use.device}", "busy", duration(use.busy_s), "idle", duration(use.idle_s))
         for use in run.device_use
     ]
+    lines = columns(rows[:_MOST_DEVICES], "<<><>")
+    if run.pytest:  # Its bound leaves out the start of pytest, and so means little.
+        return [
+            line
+            for line, use in zip(lines, run.device_use, strict=False)
+            if not use.pool.endswith("cpu")
+        ]
     ratio = run.duration_s / run.lower_bound_s
     wall = f"wall time {duration(run.duration_s)}, lower bound {duration(run.lower_bound_s)}"
-    return [*columns(rows[:_MOST_DEVICES], "<<><>"), f"{wall} ({ratio:.2f}x)"]
+    return [*lines, f"{wall} ({ratio:.2f}x)"]
 
 
-def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
+def show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
     screen.line()
     with screen.block(f"{result.status} {result.id}: {result.reason}", fold=False):
         # These come first, since the end of a log is often only a server shutting down.
@@ -107,16 +126,32 @@ def _show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None
             if red:
                 screen.line("the end of its log:")
             screen.raw(end.encode())
+    show_next_steps(result, screen, root, out)
+
+
+def show_next_steps(
+    result: Result, screen: Screen, root: Path, out: Path, log: bool = True
+) -> None:
     if result.artifacts:
         screen.line(f"artifacts: {shown(out / os.path.commonpath(result.artifacts), root)}")
-    if result.log:
+    if result.log and log:
         screen.line(f"log:   {shown(out / result.log, root)}")
-    for note in result.notes[:_MOST_LISTED]:
-        screen.line(note)
+    screen.lines(result.notes[:_MOST_LISTED])
     if result.build_folder:
         screen.line(f"build: {shown(Path(result.build_folder), root)}")
     if result.rerun:
         screen.line(f"rerun: {result.rerun}")
+    if result.replay:
+        screen.line(f"replay: {result.replay}")
+
+
+def _notes_and_replay(result: Result) -> list[str]:
+    return [*result.notes[:_MOST_LISTED], *([f"replay: {result.replay}"] if result.replay else [])]
+
+
+def annotate(failures: Sequence[Result], screen: Screen) -> None:
+    for result in failures[:_MOST_ANNOTATIONS]:
+        _annotate(result, screen, _MOST_ANNOTATIONS // len(failures) or 1)
 
 
 def _annotate(result: Result, screen: Screen, most: int) -> None:

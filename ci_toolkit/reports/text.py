@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from ci_toolkit.model.result import MERGED, Counts, Result, Run, Status
+from ci_toolkit.model.result import MERGED, Case, Counts, Result, Run, Status
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -38,12 +38,20 @@ def tally(results: Iterable[Result]) -> str:
 
 
 def tally_of_tests(results: Sequence[Result]) -> str:
-    """A quarantined failure is not counted as failed."""
-    counts = sum((result.counts for result in results), Counts())
-    excused = Counts.of(c for r in results for c in r.cases if c.failing and c.quarantined)
-    red = replace(counts, failed=counts.failed - excused.failed, error=counts.error - excused.error)
-    quarantined = excused.failed + excused.error
-    return ", ".join(filter(None, [str(red), f"{quarantined} quarantined" if quarantined else ""]))
+    """As in pytest, an expected failure is no skip. A quarantined one is not counted as failed."""
+    tally = Counter(asdict(sum((result.counts for result in results), Counts())))
+    for case in (case for result in results for case in result.cases):
+        if kind := _special_kind(case):
+            tally.update({case.status: -1, kind: 1})
+    return ", ".join(f"{count} {kind}" for kind, count in tally.items() if count)
+
+
+def _special_kind(case: Case) -> str:
+    if case.failing:
+        return "quarantined" if case.quarantined else ""
+    if case.status == "skipped":
+        return "xfailed" if case.message.startswith("expected failure") else ""
+    return "xpassed" if case.message == "unexpected pass" else ""
 
 
 def collapsed(results: Sequence[Result]) -> list[Result]:

@@ -55,6 +55,7 @@ class Session:
         self._decider: Decider | None = None
         self._recorder: Recorder | None = None
         self._decisions: dict[str, Decision] = {}
+        self._suspects: set[str] = set()
         self._began: dict[str, int] = {}
         # Set-up may install packages, so a pass is stored under what is found after it.
         self._before, self._after = cache(self._describe), cache(self._describe)
@@ -103,6 +104,10 @@ class Session:
                 self._recorder = Recorder(self._checkout, self._store, run)
             case events.StepStarted(job) if job.backend:  # A set-up job has no pass.
                 self._began.setdefault(job.id, time.time_ns())
+            case events.RanBeforeFailure(files):
+                for file in files:
+                    self._suspects.add(file.id)
+                    self._end_passes(self._name(file))
             case events.JobEnded(result, is_setup=False) if result.suite in self._policies:
                 self._ended(result)
 
@@ -114,7 +119,11 @@ class Session:
         if not interrupted and all(
             r.file and r.status is not Status.CANCELLED for r in run.results
         ):
-            for result in (result for result in run.results if result.by_test):
+            for result in (
+                result
+                for result in run.results
+                if result.by_test and result.id not in self._suspects
+            ):
                 self._store_if_clean(result)
         self._recorder.close(_PATIENCE_AFTER_SIGNAL if interrupted else None)
         shutil.rmtree(self._traces, ignore_errors=True)
@@ -125,14 +134,16 @@ class Session:
         return notices + (self._audited(run) if self._audit else [])
 
     def _ended(self, result: Result) -> None:
-        name = self._name(result)
         if result.status.at_fault or result.status in (Status.FLAKY, Status.QUARANTINED):
-            # With reuse off, too, it must end the passes that are stored.
-            if self._recorder or any(self._store.passes(name)):
-                with suppress(OSError):
-                    self._store.add_failure(name)
+            self._end_passes(self._name(result))
         elif not result.by_test:
             self._store_if_clean(result)
+
+    def _end_passes(self, name: str) -> None:
+        # With reuse off, too, a failure must end the passes that are stored.
+        if self._recorder or any(self._store.passes(name)):
+            with suppress(OSError):
+                self._store.add_failure(name)
 
     def _store_if_clean(self, result: Result) -> None:
         policy = self._policies[result.suite]

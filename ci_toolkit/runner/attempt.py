@@ -105,7 +105,8 @@ class Attempt:
         self._pool = pool
         self._ready_at, self._started_at = times
         self._run = run
-        self._probe_file = f"{run.out}/{self.log}.probe"
+        # The steps of a run that was killed may still be ending, with their reports in this folder.
+        self._probe_file = f"{run.out}/{self.log}.{os.getpid()}.probe"
         self._junit_file = f"{self._probe_file}.xml"
         self._remove_reports()
         self._exports = Exports(self._probe_file) if self.step.exports else None

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ci_toolkit.model.coordination import Coordinator
-from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.errors import HostError, ToolkitError
 from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
 from ci_toolkit.model.job import Evidence, Hooks, Job, OnFailure, WarmStart, Work
 from ci_toolkit.model.result import (
@@ -50,6 +50,12 @@ _WITHOUT_PROBE = (
     "pytest is not installed for the Python that starts it, so it ran without the probe, and "
     "without being split or narrowed. Its results come from JUnit. Install pytest there."
 )
+
+
+def reason_of(fault: ToolkitError) -> Reason:
+    return Reason(
+        Cause.ENVIRONMENT if isinstance(fault, HostError) else Cause.WRONG_USAGE, str(fault)
+    )
 
 
 class Engine:
@@ -90,7 +96,7 @@ class Engine:
         #: Why no further job may start.
         self.halted: Reason | None = None
         self.signal: int | None = None
-        self.fault: HostError | None = None
+        self.fault: ToolkitError | None = None
 
     def now(self) -> float:
         return time.monotonic() - self._began
@@ -101,10 +107,13 @@ class Engine:
         self.halted = Reason(Cause.SIGNAL, f"stopped by {signal_name(number)}")
         self._supervisor.stop_steps()
 
-    def fail(self, fault: HostError) -> None:
-        """The host has failed: stop everything."""
+    def fail(self, fault: ToolkitError) -> None:
+        """The host has failed, or the user's input is wrong: stop everything."""
         self.fault = self.fault or fault
-        self.halted = self.halted or Reason(Cause.ENVIRONMENT, str(fault))
+        self.stop(reason_of(fault))
+
+    def stop(self, why: Reason) -> None:
+        self.halted = self.halted or why
         self._supervisor.stop_steps()
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
@@ -135,7 +144,7 @@ class Engine:
         emit = self._emit
         self._emit = self._context.emit = coordinator.on_event
         coordinator.begin(self, self._context.out, emit)
-        self._loop(coordinator.expects_more)
+        self._loop()
         return coordinator.finish()
 
     def add(self, job: Job) -> None:
@@ -159,18 +168,15 @@ class Engine:
     def usable(self, pool: str) -> int:
         return self._scheduler.usable(pool)
 
-    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
-        self._supervisor.watch(descriptor, on_readable)
+    def watch(self, descriptor: int, on_ready: Callable[[], None], writable: bool = False) -> None:
+        self._supervisor.watch(descriptor, on_ready, writable)
 
     def unwatch(self, descriptor: int) -> None:
         self._supervisor.unwatch(descriptor)
 
-    def _loop(self, expects_more: Callable[[], bool] = lambda: False) -> None:
-        def goes_on() -> bool:
-            return bool(self._open) or (expects_more() and not self.halted)
-
+    def _loop(self) -> None:
         tick_at = check_at = self._dispatch_at = 0.0
-        while goes_on():
+        while self._open:
             if self.halted:
                 self._wind_down(self.halted)
             elif self.now() >= self._dispatch_at:
@@ -182,7 +188,7 @@ class Engine:
                 tick_at = self.now() + _TICK
                 self._emit(Tick())
                 self.packer.check()
-            if goes_on() and (self._running or not self.halted):
+            if self._open and (self._running or not self.halted):
                 wake_at = tick_at if self.halted else min(tick_at, self._dispatch_at)
                 self._supervisor.wait(min(wake_at, check_at) - self.now())
 
@@ -256,7 +262,8 @@ class Engine:
             if answer == LeaseRequest(HOST, 1):
                 self._scheduler.postpone(start.ready)
         self._retire_devices()
-        wanted = self._scheduler.next(self.now()) if refused and not self._running else None
+        is_idle = all(attempt.step.controller for attempt, _ in self._running.values())
+        wanted = self._scheduler.next(self.now()) if refused and is_idle else None
         if wanted and not self.halted:
             self._admission.wait_for(wanted, refused, self.now())
         return refused

@@ -18,7 +18,7 @@ from ci_toolkit.model.result import Cause, Reason, Run, Status, timestamp
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.rules.verdict import PENDING
 from ci_toolkit.runner.device_use import device_use, lower_bound
-from ci_toolkit.runner.engine import Engine
+from ci_toolkit.runner.engine import Engine, reason_of
 from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.progress import JobProgress
 from ci_toolkit.stop import on_stop_signal
@@ -97,7 +97,7 @@ def execute(
         if work.why_empty and not engine.halted:
             why = Reason(Cause.DESELECTED, work.why_empty)
         if engine.fault and not engine.signal:
-            why = Reason(Cause.ENVIRONMENT, str(engine.fault))
+            why = reason_of(engine.fault)
         uses = device_use(results, work.pools, wall)
         run = replace(
             run,
@@ -110,12 +110,13 @@ def execute(
             lower_bound_s=round(setting_up + lower_bound(results, work.pools), 3),
             device_use=tuple(map(engine.packer.with_readings, uses)),
             results=results,
+            pytest=work.coordinator.session if work.coordinator else None,
         )
         run = flag_if_all_skipped(run, work.if_all_skipped)
         emit(RunEnded(run))
     if engine.signal:
         return Execution(run, 128 + engine.signal)
-    return Execution(run, HostError.exit_status if engine.fault else exit_status(run))
+    return Execution(run, engine.fault.exit_status if engine.fault else exit_status(run))
 
 
 def flag_if_all_skipped(run: Run, rule: IfAllSkipped) -> Run:
@@ -181,8 +182,6 @@ def _set_up(engine: Engine, commands: tuple[Job, ...]) -> None:
 
 
 def _is_serial(work: Work) -> bool:
-    if work.coordinator:
-        return work.limit == 1
     runnable = [job for job in work.jobs if job.skip is None]
     steps = [step for job in runnable for step in job.steps]
     sizes = {pool.name: len(pool.devices) for pool in work.pools}

@@ -40,7 +40,7 @@ def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
         return _failure(step, Cause.CRASH, f"killed by {signal_name(-ending.exit_code)}{during}")
     if step.evidence is not Evidence.NONE:
         verdict = _judge_tests(ending.exit_code, report, during)
-        if step.worker and verdict == NO_TEST:  # Its coordinator has the tests that it ran.
+        if (step.worker or step.controller) and verdict == NO_TEST:  # The coordinator has them.
             return Verdict(Status.PASSED, None, f"exit status {ending.exit_code}")
         if step.named_tests and (missing := _not_found(step.named_tests, verdict, report)):
             return Verdict(Status.EMPTY, Cause.NO_TESTS, f"it has no test {some_of(missing)}")

@@ -34,6 +34,11 @@ class Mask:
         tables = [env, *(step.env for job in (*work.setup, *work.jobs) for step in job.steps)]
         return cls({table.get(name, "") for name in work.rules.secrets for table in tables})
 
+    @property
+    def pattern(self) -> bytes:
+        """A regular expression for the secrets, which is empty if there is none."""
+        return self._coloured.pattern
+
     def text(self, text: str) -> str:
         """Also makes the text valid Unicode, which JSON needs."""
         return self.whole(text.encode(errors="replace")).decode(errors="replace")

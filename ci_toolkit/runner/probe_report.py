@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ci_toolkit.inside.probing.messages import CaseEnded, Exceptions
+from ci_toolkit.inside.probing.spread.messages import CaseEnded, Exceptions
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Step
 from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, Status, Verdict

@@ -131,6 +131,8 @@ class Scheduler:
     def started(self, start: Start, now: float) -> None:
         job = start.ready.job
         self.withdraw(start.ready)
+        if start.ready.step.controller:
+            return
         packing, until = start.ready.step.packing, now + start.ready.step.est_time
         host_mb = host_need(packing, start.devices[0]) if packing else 0
         for request in (host_request(job), *start.device_requests):
@@ -145,6 +147,8 @@ class Scheduler:
                 members.discard(job.id)
 
     def ended(self, start: Start) -> None:
+        if start.ready.step.controller:
+            return
         for name in (HOST, *(device.key for device in start.devices)):
             self._leases[name] = [h for h in self._leases[name] if h.job_id != start.ready.job.id]
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO, cast
 
 import click
@@ -14,14 +15,16 @@ import click
 from ci_toolkit.commands.wiring.history import history_listener
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.commands.wiring.publishing import results_folder, summarise, write_page
-from ci_toolkit.model.errors import InputError, Interrupted
-from ci_toolkit.model.events import Emit, Event, RunEnded
+from ci_toolkit.model.errors import HostError, InputError, Interrupted
+from ci_toolkit.model.events import Emit, Event, Notice, Output, RunEnded
 from ci_toolkit.model.job import Work
-from ci_toolkit.model.result import Run
+from ci_toolkit.model.result import Cause, Run
+from ci_toolkit.repo.paths import state_folder
 from ci_toolkit.reports.console import HEARTBEAT, Console
 from ci_toolkit.reports.plan import show_plan
 from ci_toolkit.reports.results import ResultFiles
 from ci_toolkit.reports.screen import Screen
+from ci_toolkit.reports.session_console import SessionConsole
 from ci_toolkit.reports.spool import Spool
 from ci_toolkit.runner import Execution, execute
 from ci_toolkit.runner.execute import new_run_id
@@ -75,6 +78,26 @@ def run_work(
     return execution.exit_status
 
 
+def inform(work: Work, root: Path) -> int:
+    """Runs a command that only informs. Its output and its exit status are passed on."""
+    with RunOutput() as output, TemporaryDirectory(dir=state_folder(root)) as folder:
+
+        def emit(event: Event) -> None:
+            if isinstance(event, Output):
+                output.screen.raw(event.data)
+            elif isinstance(event, Notice) and not event.warning:
+                output.screen.line(event.text)
+
+        parent = click.get_current_context().meta.pop(_PARENT, None)
+        ended = execute(work, Path(folder), emit, None, None, output.hurry, None, parent)
+    result = ended.run.results[0]
+    if ended.exit_status >= 128:
+        return ended.exit_status
+    if result.exit_code is None or result.exit_code < 0 or result.cause is Cause.NOT_STARTED:
+        raise HostError(ended.run.reason or result.reason)
+    return result.exit_code
+
+
 class RunOutput:
     """The console during a run. Writing to it never waits, and leaving it waits for the reader."""
 
@@ -107,9 +130,10 @@ def run_here(
 ) -> Execution:
     files = ResultFiles(folder)
     interactive = any(step.interactive for job in work.jobs for step in job.steps)
+    kind = SessionConsole if work.coordinator else Console
     with (
         terminal_restored() if interactive else nullcontext(),
-        closing(Console(output.screen, work, root, folder, _heartbeat())) as console,
+        closing(kind(output.screen, work, root, folder, _heartbeat())) as console,
     ):
 
         def emit(event: Event) -> None:

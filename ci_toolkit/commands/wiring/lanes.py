@@ -9,28 +9,42 @@ from typing import Any, NamedTuple
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands.wiring import options, reuse, slurm
+from ci_toolkit.commands.wiring import execution, options, reuse, slurm
 from ci_toolkit.commands.wiring.history import RECENT_RUNS, earlier_run, history_of
-from ci_toolkit.commands.wiring.output import say
+from ci_toolkit.commands.wiring.output import say, stdout_screen
+from ci_toolkit.commands.wiring.pytest_words import (
+    INFORMING,
+    NEED_NO_DEVICE,
+    FlagIsTheirs,
+    command_line,
+    has_any,
+)
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Records, Unsettled
+from ci_toolkit.kinds.lanes.commands import asks_for_one_worker
 from ci_toolkit.kinds.lanes.durations import store_durations
 from ci_toolkit.kinds.lanes.items import expected_files, lane_items, narrowed_to_paths
 from ci_toolkit.kinds.lanes.jobs import draft_work, lane_work
 from ci_toolkit.kinds.lanes.steps import LaneRun
 from ci_toolkit.model.config import A_YEAR, Config, Lane
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Cause, Reason, Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, RunPlan, plan
 from ci_toolkit.plan.failed import failed_tests, failed_tests_in
-from ci_toolkit.reports.junit import write_junit
 
 #: With these, pytest runs only some of a file's tests.
 NARROWING = ("-k", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise")
-_SPREAD_KEYS = ("jobs", "test_timeout", "enable_retry", "locks", "exclusive", "reuse")
+_SPREAD_KEYS = (
+    "jobs",
+    "test_timeout",
+    "enable_retry",
+    "locks",
+    "exclusive",
+    "reuse",
+    "split_files",
+)
 _SPREAD_FLAGS = (*_SPREAD_KEYS, "devices_per_worker", "failed", "failed_from", "reuse_audit")
 
 
@@ -56,6 +70,9 @@ class LaneFlags(NamedTuple):
 
 flags = options.together(
     options.part,
+    options.setting(
+        "--split-files/--no-split-files", help="Cut a file that is longer than a part, by test."
+    ),
     options.device_ids,
     options.setting(
         "--devices-per-worker", type=int, help="The devices for each pytest worker.  [default: 1]"
@@ -106,6 +123,23 @@ def is_narrowed(words: Sequence[str], by: tuple[str, ...] = NARROWING) -> bool:
 
 
 def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
+    line = command_line()
+    try:
+        return _run(replace(run, our_flags=line.our_flags, flag_clash=line.clash), config, own)
+    except FlagIsTheirs as theirs:
+        run = replace(
+            run,
+            lane=replace(run.lane, split_files=False),
+            pytest_args=theirs.pytest_args,
+            rerun=[word for word in run.rerun if word != "--split-files"],
+        )
+        return _run(run, config, own)
+
+
+def _run(run: LaneRun, config: Config, own: LaneFlags) -> int:
+    replayed = None
+    if run.lane.spread:
+        run, replayed = _for_spreading(run, own)
     if own.interactive or options.opens_a_debugger(run.pytest_args):
         run = _for_debugging(run, own)
     if path := options.with_durations_file(config, own.durations_file, [None]).durations:
@@ -127,7 +161,9 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
         from ci_toolkit.kinds.lanes.spread import work as spread
 
         records = history_of(config.root).records([run.name], newest=RECENT_RUNS)
-        is_whole = not (run.narrowed or run.interactive or cluster.submitting)
+        is_whole = not (
+            run.narrowed or run.interactive or cluster.submitting or run.informs or replayed
+        )
         passes = reuse.session(
             config,
             "lane",
@@ -139,7 +175,7 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
             run.pytest_args,
         )
         request = PlanRequest(
-            failed_tests=_failed(run, planned, config, own, records),
+            failed_tests=replayed or _failed(run, planned, config, own, records),
             chunk=cluster.chunk,
             decide=passes.decide if passes else None,
         )
@@ -147,20 +183,47 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
             run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
         work = spread.spread_work(run, planned, config, pools, records, request, own.dry_run)
         work = reuse.listening(work, passes)
-        in_chunks = partial(spread.in_chunks, work, planned)
+        if run.informs and work.jobs and not (own.dry_run or run.skip):
+            return execution.inform(work, config.root)
+        in_chunks = partial(spread.in_chunks, work, planned, lane.split_files)
     else:
         work = lane_work(run, planned, config, pools)
         if chunk := cluster.chunk:
             work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
 
     def afterwards(ended: Run, folder: Path) -> None:
-        _write_own_junit(work, run, config, ended, folder)
         if own.store and any(r.cases or r.cause is Cause.DESELECTED for r in ended.results):
             files = set(expected_files(lane, config.root))
             say(store_durations(lane, config.root, files, ended, run.narrowed))
 
     width = lane.devices if isinstance(lane.devices, int) else 1
-    return cluster.run_work(work, config, own.out, own.dry_run, width, afterwards, in_chunks)
+    status = cluster.run_work(work, config, own.out, own.dry_run, width, afterwards, in_chunks)
+    if work.coordinator and work.coordinator.wrong_usage:
+        raise work.coordinator.wrong_usage
+    return status
+
+
+def _for_spreading(run: LaneRun, own: LaneFlags) -> tuple[LaneRun, Unsettled | None]:
+    """Applies what pytest's arguments ask of us. It also returns a replay's tests."""
+    from ci_toolkit.kinds.lanes.spread.rerun import REPLAY_SUFFIX, read_replay
+
+    lane, replayed = run.lane, None
+    if asks_for_one_worker([*lane.args, *run.pytest_args]):
+        lane = replace(lane, jobs=1)
+    if own.failed_from and own.failed_from.suffix == REPLAY_SUFFIX:
+        replayed = Unsettled(dict.fromkeys(read_replay(own.failed_from), "absent"))
+        lane = replace(lane, jobs=1, enable_retry=False, split_files=False)
+    if has_any(run.pytest_args, NEED_NO_DEVICE) and not lane.container:
+        lane = replace(lane, backend="cpu", devices=None)
+    changed = replace(
+        run,
+        lane=lane,
+        informs=has_any(run.pytest_args, INFORMING) and not own.cluster.submitting,
+        is_replay=bool(replayed),
+        terminal=stdout_screen().terminal,
+        task=own.cluster.task,
+    )
+    return changed, replayed
 
 
 def _for_debugging(run: LaneRun, own: LaneFlags) -> LaneRun:
@@ -184,11 +247,3 @@ def _failed(
     if own.cluster.submitting:
         raise InputError("the tasks of --slurm cannot share one history. Use --failed-from DIR.")
     return failed_tests(jobs[0].id, records, history_of(config.root).unsettled_tests(run.name))
-
-
-def _write_own_junit(work: Work, run: LaneRun, config: Config, ended: Run, folder: Path) -> None:
-    """The file that --junitxml names, which no single worker could write."""
-    path = work.coordinator and work.coordinator.junit_file
-    # An absolute path in a container means nothing here.
-    if path and not (run.lane.container and os.path.isabs(path)):
-        write_junit(ended, folder, config.root / run.lane.cwd / path)

@@ -19,8 +19,9 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import Work
-from ci_toolkit.model.result import Run
+from ci_toolkit.model.result import Cause, Run
 from ci_toolkit.plan import Chunk
+from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.runner.execute import exit_status, flag_if_all_skipped, new_run_id
 from ci_toolkit.services.slurm import TASK_VARIABLE
 
@@ -135,6 +136,7 @@ def _drive(
     then: Callable[[Run, Path], None] = lambda run, folder: None,
 ) -> int:
     from ci_toolkit.merge import combine
+    from ci_toolkit.merge.coverage import with_coverage
     from ci_toolkit.services.slurm.driver import Driver
 
     screen = stdout_screen()
@@ -149,9 +151,29 @@ def _drive(
     if driver.stopped:
         cause, text = driver.stopped
         run = replace(run, passed=False, reason=text, cause=cause, problems=())
+    else:
+        run = with_coverage(run, parts, root, folder, screen.line)
+    _write_junit(run, state, folder, root)
     publish(run, root, folder, page and not driver.signal, state.summary_block)
     remember(run, root)
     then(run, folder)
     if driver.signal:
         return 128 + driver.signal
-    return HostError.exit_status if driver.stopped else exit_status(run)
+    is_hosts = driver.stopped or run.cause is Cause.ENVIRONMENT
+    return HostError.exit_status if is_hosts else exit_status(run)
+
+
+def _write_junit(run: Run, state: "State", folder: Path, root: Path) -> None:
+    """The file that a spread lane's --junitxml names. Each task has written one of its own."""
+    from ci_toolkit.inside.probing.spread.report_files import place_in
+    from ci_toolkit.merge.junit import joined_junit
+    from ci_toolkit.reports.junit import write_junit
+
+    if not (name := run.pytest and run.pytest.junit):
+        return
+    tasks = (folder / tries[-1].folder for tries in state.tries.values() if tries)
+    joined = joined_junit(Path(place_in(str(task / "reports"), name)) for task in tasks)
+    if joined and not run.reason:
+        write_whole(root / name, joined)
+    else:
+        write_junit(run, folder, root / name)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from functools import wraps
 from typing import Any
 
@@ -30,10 +30,8 @@ def watch(module: Any) -> None:
     def with_plugins(manager: Any, *arguments: Any, **keywords: Any) -> None:
         construct(manager, *arguments, **keywords)
         if not sessions.nested():
-            selection = Selection(record.settings)
-            manager.register(selection, "ci-toolkit-selection")
-            manager.register(CoverageFiles(record.settings), "ci-toolkit-coverage")
-            manager.register(_plugin_for(selection), "ci-toolkit-probe")
+            for plugin in _plugins():
+                manager.register(plugin, f"ci-toolkit-{type(plugin).__name__}")
 
     @wraps(main)
     def watched_main(*arguments: Any, **keywords: Any) -> Any:
@@ -58,14 +56,28 @@ def watch(module: Any) -> None:
     module.main = watched_main
 
 
-def _plugin_for(selection: Selection) -> object:
-    if "survey" in record.settings:
-        return _Survey()
-    if "worker" in record.settings:
-        from ci_toolkit.inside.probing.spread_worker import Worker
+def _plugins() -> Iterator[object]:
+    settings = record.settings
+    if "controller" in settings:
+        from ci_toolkit.inside.probing.spread.controller import Controller
 
-        return Worker(selection)
-    return Recorder(selection)
+        yield Controller()
+        return
+    yield (selection := Selection(settings))
+    if "data_name" in settings:
+        yield CoverageFiles(settings["data_name"][0])
+    if "informs" in settings:
+        from ci_toolkit.inside.probing.spread.session import SpreadSession
+
+        yield SpreadSession()
+    if "worker" in settings:
+        from ci_toolkit.inside.probing.spread.identity import Identity
+        from ci_toolkit.inside.probing.spread.worker import Worker
+
+        yield (identity := Identity(talks="survey" not in settings))
+        yield _Survey() if "survey" in settings else Worker(selection, identity)
+    else:
+        yield _Survey() if "survey" in settings else Recorder(selection)
 
 
 def _with_own(given: Any) -> list[Any]:
@@ -232,7 +244,7 @@ class Recorder:
         if any(report.passed for report in bodies if hasattr(report, "context")):
             # A subtest that skipped does not make its test a skip where another has passed.
             reports = [r for r in reports if not (r.skipped and hasattr(r, "context"))]
-        worst = max(reports, key=lambda report: _BEST_TO_WORST.index(_status(report)))
+        worst = max(reports, key=_badness)
         path = self._path_in(reports[0])
         self._note_file(path)
         self._record(
@@ -275,6 +287,10 @@ class Recorder:
         return (str(place[0]), int(place[1])) if place else ("", 0)
 
 
+def _badness(report: Any) -> tuple[int, bool]:
+    return _BEST_TO_WORST.index(_status(report)), report.passed and hasattr(report, "wasxfail")
+
+
 def _status(report: Any) -> str:
     if report.failed:
         return "error" if report.when in ("setup", "teardown", "collect") else "failed"
@@ -283,7 +299,7 @@ def _status(report: Any) -> str:
 
 def _exceptions_in(report: Any) -> list[tuple[list[str], str]]:
     if report.passed:
-        return []
+        return [([], "unexpected pass")] if hasattr(report, "wasxfail") else []
     if report.skipped:
         skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected failure"
         return [([], failures.message_of(skip).replace("Skipped: ", "", 1))]

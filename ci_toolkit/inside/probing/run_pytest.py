@@ -27,7 +27,8 @@ def for_lane(program: str, *arguments: str) -> int:
     """`program` is `-m` in place of `python -m pytest`, or else the name of pytest's program."""
     if program == "-m" and not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, os.getcwd())
-    if program != "-m" and not find_spec("pytest") and "worker" not in record.settings:
+    is_spread = "worker" in record.settings or "controller" in record.settings
+    if program != "-m" and not find_spec("pytest") and not is_spread:
         # The program belongs to another environment, into which the probe cannot follow it.
         record.write("junit")
         report = ["-o", "junit_family=xunit1", "--junitxml", f"{record.path}.xml"]

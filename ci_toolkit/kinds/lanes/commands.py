@@ -120,16 +120,6 @@ def as_typed(lane: Lane, command: str) -> str:
     return f"({' && '.join([f'cd {shlex.quote(lane.cwd)}', *exports, command])})"
 
 
-def rerun_command(
-    start: Sequence[str], given: Sequence[str], tests: Sequence[str], cwd: str
-) -> str:
-    """`start` and the pytest arguments `given`, with `tests` in place of the paths among those."""
-    if tests:
-        paths = given_paths(given, cwd)
-        given = [*(word for word in given if word not in paths), *tests]
-    return shlex.join([*start, *(["--", *given] if given else [])])
-
-
 def given_paths(words: Sequence[str], cwd: str) -> list[str]:
     """Guesses which arguments are paths. Only pytest knows, so this never decides what runs."""
     return [
@@ -141,6 +131,12 @@ def xdist_workers(words: Sequence[str], cores: int) -> int:
     """How many workers -n asks for. It only says how many shares to lease, so a guess will do."""
     found = re.findall(r"(?:^| )(?:-n|--numprocesses)[ =]?(\d+|auto|logical)\b", " ".join(words))
     return 1 if not found else max(int(found[-1]), 1) if found[-1].isdigit() else cores
+
+
+def asks_for_one_worker(words: Sequence[str]) -> bool:
+    """Whether the last -n is 0."""
+    found = re.findall(r"(?:^| )(?:-[lqsvx]*n|--numprocesses)[ =]?(\w+)", " ".join(words))
+    return found[-1:] == ["0"]
 
 
 def _positional(words: Sequence[str]) -> list[str]:

@@ -10,7 +10,13 @@ import msgspec
 from ci_toolkit.model.config import Lane
 from ci_toolkit.model.result import MERGED, Cause, Run
 from ci_toolkit.model.test_ids import file_of
-from ci_toolkit.repo.durations import by_file, read_durations, with_times
+from ci_toolkit.repo.durations import (
+    by_file,
+    read_durations,
+    read_profiles,
+    with_test_times,
+    with_times,
+)
 from ci_toolkit.repo.paths import shown, slug, state_folder
 from ci_toolkit.repo.writing import write_whole
 
@@ -24,6 +30,8 @@ class _Measured(msgspec.Struct):
     #: The seconds of each file whose tests have all run, and of each file that was cut short.
     whole: dict[str, float] = {}
     partial: dict[str, float] = {}
+    #: The seconds of each test, by pytest's id. They are kept only for pytest-split's format.
+    tests: dict[str, float] = {}
 
 
 def store_durations(
@@ -34,6 +42,9 @@ def store_durations(
     The file decides the parts, so it changes only when every part has run in this checkout.
     """
     path, measured = root / lane.cwd / lane.durations, [_measure(lane, root, run, narrowed)]
+    split = root / run.pytest.split_durations if run.pytest and run.pytest.split_durations else None
+    if split and split != root / lane.cwd / Lane().durations:
+        path = split  # It was given with --durations-path.
     parts = [part for part, jobs in run.planned.items() if jobs]
     if run.part != MERGED and len(parts) > 1:
         folder = state_folder(root) / "durations" / slug(f"{run.name} {run.plan}")
@@ -46,6 +57,10 @@ def store_durations(
             )
         for part in parts:
             (folder / slug(part)).unlink(missing_ok=True)
+    if split and not read_profiles(path):
+        tests = {test: time for one in measured for test, time in one.tests.items()}
+        write_whole(path, with_test_times(path, tests))
+        return f"durations: {shown(path, root)}"
     seconds = by_file(read_durations(path).items(), files)
     for one in measured:
         seconds |= one.whole | {f: max(s, seconds.get(f, 0)) for f, s in one.partial.items()}
@@ -55,6 +70,11 @@ def store_durations(
 
 def _measure(lane: Lane, root: Path, run: Run, narrowed: bool) -> _Measured:
     measured = _Measured()
+    if run.pytest and run.pytest.split_durations:
+        for case in (c for result in run.results for c in result.cases if "::" in c.test):
+            file, _, names = case.test.partition("::")
+            file = os.path.relpath(root / file, root / run.pytest.rootdir)
+            measured.tests[f"{file}::{names}"] = case.duration_s
     for result in run.results:
         by_root = result.seconds_by_file().items()
         seconds = {os.path.relpath(root / file, root / lane.cwd): time for file, time in by_root}

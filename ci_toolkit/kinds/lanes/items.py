@@ -30,7 +30,8 @@ def lane_items(name: str, lane: Lane, root: Path, parts: int, listed: bool = Fal
     folder = root / lane.cwd
     if not folder.is_dir():
         raise InputError(f"lane {name}: cwd {lane.cwd!r} is not a folder in {root}.")
-    files = expected_files(lane, root) if parts > 1 or listed else []
+    is_cut_later = lane.spread and lane.split_files and parts > 1
+    files = expected_files(lane, root) if (parts > 1 or listed) and not is_cut_later else []
     if not files:
         # No file need be known, or none can be, as with --pyargs. Every part still has to run.
         return [Item(id=f"{name} {n}", path=".", est_time=0) for n in range(parts)]

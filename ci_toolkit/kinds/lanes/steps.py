@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.record import with_settings
 from ci_toolkit.kinds.lanes import commands
 from ci_toolkit.model.config import Config, Container, HostRules, Lane, combined_rules
-from ci_toolkit.model.errors import named
+from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.job import Evidence, Pool, Step, exporting
 from ci_toolkit.model.result import Reason
 from ci_toolkit.plan import RunPlan
@@ -37,6 +38,16 @@ class LaneRun(Struct, frozen=True, kw_only=True):
     interactive: bool = False
     #: It stands in for the `pytest` program, and not for `python -m pytest`.
     as_program: bool = False
+    #: The rest are for a spread lane. It runs no test, as with --collect-only or --version.
+    informs: bool = False
+    is_replay: bool = False
+    #: Its output goes to a terminal.
+    terminal: bool = False
+    #: The folder of the Slurm task that this process is.
+    task: Path | None = None
+    #: The flags that were taken for ours without a `--`, and the error if pytest knows some too.
+    our_flags: Sequence[str] = ()
+    flag_clash: Callable[[Sequence[str]], InputError] = lambda flags: InputError(flags[0])
 
 
 def container_of(lane: Lane, config: Config) -> Container | None:
@@ -143,7 +154,13 @@ class LaneSteps:
         ]
 
     def rerun(self, tests: Sequence[str] = ()) -> str:
-        """The command for these tests, which are named from the root, or else for all."""
+        return shlex.join(self.rerun_words(tests))
+
+    def rerun_words(self, tests: Sequence[str], paths: Collection[int] | None = None) -> list[str]:
+        """The command for these tests, which are named from the root, or else for all.
+
+        `paths` are the places of the paths among the arguments, where pytest has told them.
+        """
         if len(tests) > _MOST_NAMED:
             tests = list(dict.fromkeys(test.partition("::")[0] for test in tests))
         places = (test.partition("::") for test in dict.fromkeys(tests))
@@ -154,4 +171,11 @@ class LaneSteps:
         start = list(self._run.rerun)
         if few and "--part" in start:  # Fewer files would be split in another way.
             del start[start.index("--part") : start.index("--part") + 2]
-        return commands.rerun_command(start, self._run.pytest_args, few, self.cwd)
+        given = list(self._run.pytest_args)
+        if few:
+            guessed = commands.given_paths(given, self.cwd)
+            paths = (
+                [n for n, word in enumerate(given) if word in guessed] if paths is None else paths
+            )
+            given = [*(word for n, word in enumerate(given) if n not in paths), *few]
+        return [*start, *(["--", *given] if given else [])]

@@ -43,6 +43,8 @@ class Admission:
         self._job_locks: dict[str, list[int]] = {}
         #: For each device, the packed steps on it with the descriptors of each.
         self._packed: dict[str, dict[str, list[int]]] = {}
+        #: The devices that a controller holds until the end, so that no other run can have a turn.
+        self._kept: set[str] = set()
 
     def admit(self, start: Start, now: float) -> StepLeases | LeaseRequest:
         """The step's leases, or the request that was refused."""
@@ -67,8 +69,11 @@ class Admission:
         self._job_locks[job.id] = locks
         self.stop_waiting()
         leases = self._with_ports(start, own, locks)
-        for device in start.devices if start.ready.step.packing else ():
+        step = start.ready.step
+        shares = step.packing or (step.controller and self._pools[step.pool].backend)
+        for device in start.devices if shares else ():
             self._packed.setdefault(device.key, {})[job.id] = leases.descriptors
+            self._kept.update([device.key] if step.controller else ())
         return leases
 
     def ended(self, start: Start) -> None:
@@ -100,7 +105,9 @@ class Admission:
         """Packed steps share one lease, so that other runs see one holder, and get their turn."""
         joined = [device.key for device in start.devices if self._packed.get(device.key)]
         joined = [key for key in joined if key not in self._leases.inherited]
-        if wanted := [key for key in joined if self._leases.is_wanted(key)]:
+        if wanted := [
+            key for key in joined if key not in self._kept and self._leases.is_wanted(key)
+        ]:
             return LeaseRequest(wanted[0], 1)
         requests = [request for request in self._step_requests(start) if request.name not in joined]
         if isinstance(own := self._leases.acquire(requests, in_turn), LeaseRequest):
@@ -115,7 +122,7 @@ class Admission:
             LeaseRequest(device.alias, ANY_NUMBER) for device in start.devices if device.alias
         ]
         return [
-            host_request(start.ready.job),
+            *([] if start.ready.step.controller else [host_request(start.ready.job)]),
             *([*start.device_requests, *aliases] if leased else ()),
         ]
 

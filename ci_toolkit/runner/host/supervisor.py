@@ -145,8 +145,9 @@ class Supervisor:
             if step.pipe < 0 or not self._relay(step):
                 break
 
-    def watch(self, descriptor: int, on_readable: Callable[[], None]) -> None:
-        self._selector.register(descriptor, selectors.EVENT_READ, on_readable)
+    def watch(self, descriptor: int, on_ready: Callable[[], None], writable: bool = False) -> None:
+        event = selectors.EVENT_WRITE if writable else selectors.EVENT_READ
+        self._selector.register(descriptor, event, on_ready)
 
     def unwatch(self, descriptor: int) -> None:
         self._selector.unregister(descriptor)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ci_toolkit.merge.gather import with_logs
+from ci_toolkit.merge.gather import with_data_in, with_logs
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Cause, Reason, Result, Run, Status
 from ci_toolkit.parsers.results import load_run
@@ -69,7 +69,7 @@ def as_part(state: State, folder: Path, part: str, stopped: Reason | None) -> Ru
             }
     results = tuple(result for id in state.run.planned[part] for result in done[id].values())
     return replace(
-        last or state.run,
+        with_data_in(last, tries[-1].folder) if last else state.run,
         name=state.run.name,
         part=part,
         plan=state.run.plan,

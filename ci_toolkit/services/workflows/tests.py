@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from ci_toolkit.model.config import Cloud, Lane, Settings, Suite, Workflow, task_name
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.result import COVERAGE_FILE
 from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
@@ -35,6 +36,15 @@ _HISTORY = "${{ runner.tool_cache }}/ci-toolkit/${{ github.repository }}/history
 _RUNNERS_OWN = re.compile(r"HOME|PWD|USER|PATH|TMPDIR|(RUNNER|GITHUB|XDG)_\w+")
 _DEFAULT_MINUTES = 360
 _SPARE_MINUTES = 15
+_INSTALL_COVERAGE = {
+    "name": "Install coverage.py",
+    "if": f"hashFiles('ci-parts/**/{COVERAGE_FILE}') != ''",
+    "run": (
+        'python3 -m venv "$RUNNER_TEMP/coverage"\n'
+        '"$RUNNER_TEMP/coverage/bin/pip" install --quiet "coverage[toml]"\n'
+        'echo "$RUNNER_TEMP/coverage/bin" >>"$GITHUB_PATH"\n'
+    ),
+}
 
 
 def tests_workflow(
@@ -138,9 +148,11 @@ def _jobs(entry: Entry, settings: Settings, command: str, awaited: Sequence[str]
     start |= {"if": expression("!cancelled()", *conditions)} if conditions else {}
     part = expression("matrix.part")
     passes = passes_of(entry, part if split else "whole")
+    # Without it, a flag of ours that the user's pytest has too would stop the run.
+    end = " --" if _is_spread(entry) else ""
     run = {
         "name": "Run",
-        "run": f"{command}{f' --part {part}' if split else ''} --out {OUT}",
+        "run": f"{command}{f' --part {part}' if split else ''} --out {OUT}{end}",
         "env": _environment(entry, settings) | passes.env,
     }
     upload = _upload_of_part(entry) if split else [_upload(entry.id)]
@@ -176,6 +188,10 @@ def _jobs(entry: Entry, settings: Settings, command: str, awaited: Sequence[str]
         "steps": steps,
     }
     return jobs | {f"merge-{entry.id}": _merge(entry, workflow, needs, conditions)}
+
+
+def _is_spread(entry: Entry) -> bool:
+    return isinstance(entry.settings, Lane) and entry.settings.spread
 
 
 def _title(entry: Entry, *details: str) -> str:
@@ -217,6 +233,7 @@ def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[
         "steps": around(
             workflow,
             {**DOWNLOAD, "with": download},
+            *([_INSTALL_COVERAGE] if _is_spread(entry) else []),
             {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}"},
             _upload(f"merged.{entry.id}"),
         ),

@@ -9,6 +9,8 @@ from ci_toolkit.runner import execute
 
 
 class Coordinator:
+    session = None
+
     def __init__(self, jobs):
         self._jobs, self._results = jobs, []
 
@@ -21,9 +23,6 @@ class Coordinator:
 
     def finish(self):
         return self._results
-
-    def expects_more(self):
-        return False
 
     def close(self):
         pass

@@ -28,7 +28,9 @@ from ci_toolkit.model.job import Device
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.services.containers import engine as sdk
 from ci_toolkit.services.containers.spec import Spec
+from tests.environments import packages_of
 from tests.harness import PROJECT, TASKS, wait_until
+from tests.kinds.lanes.spread.driving import check_reports, reporting_suite
 from tests.kinds.lanes.test_probed import ENDINGS, check_ending, source_of
 from tests.runner.test_output import read_until
 from tests.servers import IMAGE, image_registry
@@ -148,9 +150,18 @@ def test_invoke_spreads_a_lane_over_containers_with_a_chip_each(repo, tpu):
         "0",
         "1",
     }
-    # Two workers, perhaps one in place of the hung one, and the one with both chips.
-    assert (repo / "../cache/set-up").read_text().count("x") in (3, 4)
+    # The controller, two workers, perhaps one in place of the hung one, and the one with both chips.
+    assert (repo / "../cache/set-up").read_text().count("x") in (4, 5)
     assert (repo / "on-host").read_text() == "x\n"
+
+
+def test_the_reports_of_a_spread_lane_come_back_from_its_containers(repo, tpu):
+    shutil.copytree(packages_of("pytest8"), repo / "../plugins")
+    lane = "spread = true\nenv = {PYTHONPATH = '/plugins', PYTEST_DISABLE_PLUGIN_AUTOLOAD = '1'}"
+    tpu(container=f"mounts = ['{repo.root.parent}/plugins:/plugins:ro']", lane=lane)
+    flags = ["--devices-per-worker", 1, *reporting_suite(repo)]
+    repo.run("tpu-tests", *flags, command="lane", env={"TPU_VISIBLE_CHIPS": "0,1"})
+    check_reports(repo)
 
 
 def test_the_projects_own_tpu_lane_can_be_tried_on_the_cpu(repo, engine):

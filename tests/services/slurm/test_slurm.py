@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.harness import NOXFILE, wait_until
+from tests.kinds.lanes.spread.driving import check_reports, reporting_suite
 from tests.runner.test_output import read_until
 from tests.servers import slurm_cluster
 
@@ -70,6 +71,12 @@ def test_a_spread_lane_is_shared_among_tasks_and_a_lost_task_runs_again(repo, sl
     assert [len(result["cases"]) for result in results.values()] == [1] * 5
     assert {result["part"] for result in results.values()} == {"1/2", "2/2"}
     assert "resubmitting" in repo.output and "PASSED unit: 5 passed" in repo.output
+
+
+def test_the_reports_of_a_spread_lanes_tasks_are_joined(repo, slurm):
+    slurm.configure("chunks = 2\n[lanes.unit]\nspread = true\ndevices = 1")
+    repo.run("unit", "--slurm", *reporting_suite(repo), command="lane")
+    check_reports(repo)
 
 
 def fail_the_node(slurm, task):

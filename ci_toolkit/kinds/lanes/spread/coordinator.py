@@ -1,38 +1,38 @@
 """The state machine of a spread lane: which workers it has, and what each of them does next.
 
-    QUEUED ──▶ COLLECTING ──▶ IDLE ◀──▶ TESTING
-        StepStarted    WantsTest │    RunTest, WantsTest
-                                 ▼ RunTest with no test
-                              EXITING
+    QUEUED ──▶ STARTING ──▶ COLLECTING ──▶ IDLE ◀──▶ TESTING
+       StepStarted      Begin       WantsTest │   RunTest, WantsTest
+                                              ▼ Exit
+                                           EXITING
 
-A worker's process can end in any phase, and `_on_exit` says what that means. The first worker to
-collect gives the plan. No other process imports the tests, so none touches a device that it does
-not hold. The coordinator starts no process and reads no clock: it asks the engine for both.
+The controller starts first, prepares each worker, and is told to finish when no worker is left. A
+worker's process can end in any phase, and `_on_exit` says what that means. The coordinator starts
+no process and reads no clock: it asks the engine for both.
 """
 
 import itertools
-import sys
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+from msgspec import convert
 from msgspec.structs import replace
 
-from ci_toolkit.inside.probing import messages
+from ci_toolkit.inside.probing.spread import messages
 from ci_toolkit.kinds.lanes.commands import junit_id
-from ci_toolkit.kinds.lanes.spread.crashes import as_crash, with_stack
+from ci_toolkit.kinds.lanes.spread.collection import Selected, TestCollection, items_of
+from ci_toolkit.kinds.lanes.spread.controller import Controller
+from ci_toolkit.kinds.lanes.spread.crashes import as_crash, before_stack, with_stack
 from ci_toolkit.kinds.lanes.spread.files import FileResults, FileRun
 from ci_toolkit.kinds.lanes.spread.pipes import PipeFolder, Pipes
-from ci_toolkit.kinds.lanes.spread.settings import Spread
-from ci_toolkit.kinds.lanes.spread.tracker import TestTracker
+from ci_toolkit.kinds.lanes.spread.settings import Spread, Start
+from ci_toolkit.kinds.lanes.spread.tracker import Report, TestRun, TestTracker
 from ci_toolkit.kinds.lanes.spread.worker import Phase, Worker, WorkerRequirements
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
-from ci_toolkit.model.errors import HostError
-from ci_toolkit.model.item import Item
-from ci_toolkit.model.result import Case, Cause, Reason, Result, Status, Verdict
-from ci_toolkit.model.test_ids import COPY, file_of, without_copy
-from ci_toolkit.plan import plan
+from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.model.result import Cause, PytestSession, Reason, Result, Status, Verdict
+from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules import quarantine
 from ci_toolkit.rules.retry import AttemptEnd, first_match
 from ci_toolkit.rules.verdict import NO_TEST, result_of, some_of, verdict_of
@@ -40,10 +40,13 @@ from ci_toolkit.runner.probe_report import case_in, failure_texts
 
 _ORDINARY = WorkerRequirements()
 _WHOLE_POOL = WorkerRequirements(whole_pool=True)
-_RUNNING = (Phase.COLLECTING, Phase.TESTING, Phase.EXITING)
+_BEFORE_TESTS = (Phase.STARTING, Phase.COLLECTING)
+_RUNNING = (*_BEFORE_TESTS, Phase.TESTING, Phase.EXITING)
 #: The first import of a large library can take far longer than any one test.
 _LEAST_IMPORT_LIMIT = 30
-_LOST_COVERAGE = "the coverage report lacks what a worker had measured before it died."
+#: A plugin may ask for a crashed test to run again. This keeps that from going on for ever.
+_MOST_CRASHES = 50
+_OUTPUT_REPORTED = 4000
 
 
 class SpreadCoordinator:
@@ -52,66 +55,83 @@ class SpreadCoordinator:
         self._folder: PipeFolder | None = None
         self._numbers = itertools.count(1)
         self._workers: dict[str, Worker] = {}
+        self._collection = TestCollection(spread)
+        #: What the controller has said about pytest's options.
+        self._options = messages.Ready()
         #: The file that each worker is in.
         self._runs: dict[Worker, FileRun] = {}
-        #: Workers that start at the end, even if no test waits for them.
-        self._final_workers: list[WorkerRequirements] = []
+        #: A worker with the whole pool is still to start, even if no test waits for it.
+        self._needs_whole_pool = False
         #: These workers are not replaced, so that a crash at start-up cannot loop.
         self._failed_starts: Counter[WorkerRequirements] = Counter()
-        #: What the first worker collected, and pytest's options. Until then, no worker is dropped.
-        self._collected: dict[str, int] | None = None
-        self._options = messages.Collected([])
         #: The files and folders that skipped themselves, with as many devices as any worker had.
-        self._skipped: list[Case] = []
-        self._reused_files: set[str] = set()
-        #: The files whose tests differ from one process to the next.
-        self._unstable_files: set[str] = set()
+        self._skipped: dict[str, TestRun] = {}
         #: The files that no new worker imports, as workers name them.
         self._crashing_imports: set[str] = set()
+        #: How often each test has crashed, and the crashes on which the plugins have yet to decide.
+        self._crash_counts: Counter[str] = Counter()
+        self._undecided: dict[str, TestRun] = {}
         #: When the lane's time is up. Its clock starts with the first import of a test file.
         self._deadline: float | None = None
         #: Why no further test starts.
         self._stopped: Reason | None = None
-        #: What went wrong outside any file, each with the log that shows it.
+        #: What went wrong outside any test, each with the log that shows it.
         self._session_failures: list[tuple[Verdict, str | None]] = []
         self._verdict_without_tests = NO_TEST
         self._last_log: str | None = None
-        self._has_crashed = False
+        #: Every worker has ended its session, and so has told the controller's plugins what it did.
+        self._all_accounted_for = True
+        self._notes: set[str] = set()
         #: What the workers have left in their artifact folders, by the last file of each.
         self._artifacts: dict[str, list[str]] = {}
+        self.wrong_usage: InputError | None = None
 
     # The engine calls these.
 
     @property
-    def junit_file(self) -> str | None:
-        return self._options.junit_file
+    def session(self) -> PytestSession | None:
+        if not self._options.facts:
+            return None
+        spread, session = self._spread, convert(self._options.facts, PytestSession)
+        is_cut = spread.cuts and not spread.request.failed_tests
+        return replace(
+            session,
+            selection=spread.mask.text(session.selection) + spread.selection,
+            collected=tuple(map(without_copy, self._collection.known)) if is_cut else None,
+            narrowed=spread.planned.narrowed,
+        )
 
     def begin(self, control: JobControl, out: Path, emit: events.Emit) -> None:
-        self._control, self._emit = control, emit
-        self._files = FileResults(self._spread, control, out, emit)
-        self._tests = TestTracker(self._spread, self._files)
-        special = set(map(self._tests.requirements_of, self._spread.expected_files)) - {_ORDINARY}
-        first = sorted(special, key=lambda kind: (not kind.exclusive, kind))
-        for kind in [*first, *[_ORDINARY] * self._spread.workers]:
-            self._start_worker(kind)
-
-    def expects_more(self) -> bool:
-        return bool(self._tests.pending_retries) and not self._stopped
+        spread, self._control, self._out, self._emit = self._spread, control, out, emit
+        self._files = FileResults(spread, control, out, emit)
+        self._tests = TestTracker(spread, self._collection, self._files, self._report)
+        self._start_controller(Start.USUAL)
 
     def on_event(self, event: events.Event) -> None:
+        controller = self._controller
         try:
             match event:
+                case events.Output() | events.Stopping() if self.wrong_usage:
+                    pass
+                case events.Output(job, data) if job.id == controller.id:
+                    controller.on_output(data)
                 case events.Output(job, data):
                     self._on_output(self._workers[job.id], data)
+                case events.StepStarted(job) if job.id == controller.id:
+                    self._on_controller_start()
                 case events.StepStarted(job):
                     worker = self._workers[job.id]
-                    worker.started, worker.phase = event, Phase.COLLECTING
+                    worker.started, worker.phase = event, Phase.STARTING
+                    self._introduce(worker)
+                case events.JobEnded(result) if result.id == controller.id:
+                    self._on_controller_exit(result)
                 case events.JobEnded(result):
                     self._on_exit(self._workers[result.id], result)
                     self._balance()
                 case events.Tick():
                     self._check_limits()
                     self._balance()
+                    controller.flush()
                     self._emit(event)
                 case events.Notice() | events.Stopping():
                     self._emit(event)
@@ -119,10 +139,7 @@ class SpreadCoordinator:
             self._control.fail(fault)
 
     def finish(self) -> list[Result]:
-        for case in self._skipped:
-            self._tests.settle(case.test, [case])
-        if self._has_crashed and self._options.coverage:
-            self._emit(events.Notice(_LOST_COVERAGE, warning=True))
+        self._settle_skipped_files()
         stopped = self._control.halted or self._stopped or Reason(Cause.OTHER, "no worker was left")
         # The artifacts of a worker that ran no test go with the first file.
         results = [
@@ -134,13 +151,13 @@ class SpreadCoordinator:
         job, failures = self._spread.planned, self._session_failures
         log = failures[0][1] if failures else self._last_log
         others = dict.fromkeys(other.reason for other, _ in failures if other != verdict)
-        notes = tuple(f"another worker: {reason}" for reason in others)
         lane_result = result_of(
             job,
             verdict,
-            attempts=int(bool(log)),
+            attempts=int(bool(log or failures)),
             log=log,
-            notes=notes,
+            rerun=self._spread.rerun.rerun(),
+            notes=tuple(f"also: {reason}" for reason in others),
             parent=job.id,
             narrowed=False,
         )
@@ -151,11 +168,12 @@ class SpreadCoordinator:
         for worker in self._workers.values():
             worker.pipes.close()
         if self._folder:
+            self._controller.close(is_watched=False)
             self._folder.remove()
 
     def _lane_verdict(self, results: list[Result], stopped: Reason) -> Verdict | None:
         """The lane has a result of its own only where its files cannot tell what happened."""
-        if self._session_failures:
+        if self._session_failures and not self.wrong_usage:
             return self._session_failures[0][0]
         if results:
             # If the lane was stopped early, tests that need several devices have not run.
@@ -163,18 +181,142 @@ class SpreadCoordinator:
             return Verdict(Status.FAILED, *stopped) if is_incomplete else None
         if self._control.halted:
             return Verdict(Status.CANCELLED, stopped.cause, f"not run: {stopped.text}")
-        if self._collected and self._spread.request.failed_tests:
+        why = self._controller.finished.why_empty if self._controller.finished else ""
+        if self._collection.known and self._spread.request.failed_tests:
             why = "none of the tests that failed is among those collected"
-            return Verdict(Status.SKIPPED, Cause.DESELECTED, why)
-        return self._verdict_without_tests
+        elif self._collection.known and self._spread.cuts:
+            why = "the selected tests are all in other parts"
+        return (
+            Verdict(Status.SKIPPED, Cause.DESELECTED, why) if why else self._verdict_without_tests
+        )
+
+    # The controller.
+
+    def _start_controller(self, start: Start) -> None:
+        folder = self._folder or PipeFolder(self._spread.pipes_under)
+        self._controller = Controller(
+            self._spread, self._control, folder.path, start, self._emit, self._on_controller_message
+        )
+        self._folder = folder
+
+    def _on_controller_start(self) -> None:
+        lane = self._lane
+        setting_up = lane.setup_timeout if lane.container or lane.uv else 0
+        self._controller.deadline = self._control.now() + lane.timeout + setting_up
+        special = set(map(self._tests.requirements_of, self._spread.expected_files)) - {_ORDINARY}
+        first = sorted(special, key=lambda kind: (not kind.exclusive, kind))
+        for kind in [*first, *[_ORDINARY] * self._spread.workers]:
+            self._start_worker(kind)
+
+    def _on_controller_message(self, message: Any) -> None:
+        match message:
+            case messages.Ready(dist="each"):
+                self._refuse(
+                    InputError("--dist each would run every test more than once. Drop it.")
+                )
+            case messages.Ready():
+                self._options = message
+                self._spread.rerun.learn(message.paths, message.seeds)
+                if message.quiet:
+                    self._emit(events.Quiet())
+                self._tests.limit_workers(message.most_workers or self._spread.workers)
+                waiting = self._having(Phase.STARTING, Phase.QUEUED, kind=_ORDINARY)
+                self._dismiss(waiting[self._tests.workers :])
+                for worker in self._having(Phase.STARTING):
+                    self._introduce(worker)
+            case messages.Configured(name):
+                for worker in (w for w in self._having(Phase.STARTING) if w.pipes.name == name):
+                    worker.phase = Phase.COLLECTING
+                    worker.pipes.send(messages.Begin())
+            case messages.CrashHandled(test, runs_again):
+                run = self._undecided.pop(test)
+                if runs_again:
+                    self._tests.run_again(test, run.kind)
+                else:
+                    self._settle_attempt(run)
+                    self._files.report([file_of(test)])
+                self._balance()
+            case _:
+                self._on_session_message(message)
+
+    def _on_session_message(self, message: Any) -> None:
+        """What the controller and the workers may both send."""
+        hide = self._spread.mask.text
+        match message:
+            case messages.Note(text) if text not in self._notes:
+                self._notes.add(text)
+                self._emit(events.Notice(hide(text), warning=True))
+            case messages.SessionStopped(reason):
+                self._stop(Cause.OTHER_JOB_FAILED, hide(reason))
+            case messages.WrongUsage(text):
+                self._refuse(InputError(hide(text).strip()))
+            case messages.FlagsKnown(flags):
+                self._refuse(self._spread.flag_clash(flags))
+
+    def _refuse(self, error: InputError) -> None:
+        if not self.wrong_usage:
+            self.wrong_usage = error
+            self._control.fail(error)
+
+    def _introduce(self, worker: Worker) -> None:
+        if self._controller.ready and not (worker.is_node or self._control.halted):
+            worker.is_node = True
+            self._controller.send(messages.AddWorker(worker.pipes.name, self._tests.workers))
+
+    def _report(self, report: Report) -> None:
+        self._controller.report(report)
+
+    def _finish_session(self) -> None:
+        self._tests.report_held()
+        self._settle_skipped_files()
+        spread, collection, stopped = self._spread, self._collection, self._stopped
+        is_whole = collection.first is not None and collection.selected == len(collection.known)
+        complete = is_whole and self._all_accounted_for and not (stopped or spread.is_part)
+        self._controller.finish(messages.Finish(complete, stopped.text if stopped else ""))
+
+    def _on_controller_exit(self, result: Result) -> None:
+        controller = self._controller
+        controller.read()
+        controller.close()
+        controller.keep_files(self._out)
+        if result.status is Status.CANCELLED or self._control.halted:
+            return None
+        may_start_again = controller.start is Start.USUAL and result.cause is not Cause.NOT_STARTED
+        second = None if controller.ready else self._spread.processes.second_start()
+        if second and may_start_again:
+            how = "with a worker's device" if second is Start.WITH_A_DEVICE else "without conftests"
+            self._emit(events.Notice(f"pytest did not start with no device, so it starts {how}"))
+            self._dismiss(self._having(Phase.STARTING, Phase.QUEUED))
+            return self._start_controller(second)
+        controller.show_held_output()
+        verdict, finished = result.verdict, controller.finished
+        if verdict.status is Status.TIMEOUT and verdict.cause is Cause.TIME_LIMIT:
+            verdict = verdict._replace(reason=f"timed out after {self._lane.timeout:g} s")
+        if not controller.is_finishing or not (finished or verdict.status.at_fault):
+            what = "pytest's controller ended early" if controller.ready else "pytest did not start"
+            status = verdict.status if verdict.status.at_fault else Status.FAILED
+            failure = Verdict(
+                status, verdict.cause or Cause.UNFINISHED, f"{what}: {verdict.reason}"
+            )
+            self._session_failures.append((failure, result.log))
+            self._control.stop(Reason(Cause.OTHER_JOB_FAILED, what))
+        elif verdict.status.at_fault:
+            is_red = self._tests.red or self._stopped or self._session_failures
+            if not (finished and is_red and result.exit_code in (1, 2)):
+                why = finished and finished.why_red
+                why = why or f"no test explains how pytest ended ({verdict.reason})"
+                self._session_failures.append((verdict._replace(reason=why), result.log))
+        return None
 
     # What a worker prints and sends.
 
     def _on_output(self, worker: Worker, data: bytes) -> None:
+        """It is what pytest did not capture. At a worker's start, the controller says the same."""
         worker.add_output(data)
         if run := self._runs.get(worker):
             run.log.write(data)
-        elif self._spread.interactive:
+        is_news = worker.phase not in _BEFORE_TESTS and not worker.is_dying
+        if is_news or self._spread.planned.steps[0].interactive:
             self._emit(events.Output(self._spread.planned, data))
 
     def _read_messages(self, worker: Worker) -> None:
@@ -184,22 +326,24 @@ class SpreadCoordinator:
         except HostError as fault:
             self._control.fail(fault)
 
-    def _on_message(self, worker: Worker, message: messages.Message) -> None:
+    def _on_message(self, worker: Worker, message: Any) -> None:
         match message:
-            case messages.WantsTest(raised) if not (worker.expired or worker.exited):
-                self._on_request(worker, raised)
             case messages.CaseEnded():
                 self._on_case(worker, message)
+            case messages.WantsTest() if not (worker.expired or worker.exited):
+                self._on_request(worker, message)
             case messages.FailureText(text):
                 worker.failure_text += f"{text}\n"
             case messages.Importing(path):
                 self._on_import(worker, path)
             case messages.Collected():
                 self._on_collected(worker, message)
-            case messages.SessionStopped(reason):
-                self._stop(Cause.OTHER_JOB_FAILED, self._spread.mask.text(reason))
+            case messages.SessionFailed(reason):
+                self._fail_session(worker, self._spread.mask.text(reason))
             case messages.TornDown():
                 worker.limit = None
+            case _:
+                self._on_session_message(message)
 
     def _on_import(self, worker: Worker, path: str) -> None:
         worker.importing, now, limit = path, self._control.now(), self._lane.test_timeout
@@ -211,26 +355,34 @@ class SpreadCoordinator:
     def _on_case(self, worker: Worker, message: messages.CaseEnded) -> None:
         case, failure = case_in(message, self._spread.mask)
         case = replace(self._spread.names.case(case), id=junit_id(case.id))
-        (case,) = quarantine.marked([case], self._spread.quarantine)
-        worker.saw_failure |= case.failing
+        if not (worker.session_failed or message.late):
+            (case,) = quarantine.marked([case], self._spread.quarantine)
         if worker.collected is not None and not message.late:
             worker.cases.append(case)
             worker.failures += [failure] if case.failing else []
             return
-        if message.late:
-            if not worker.faulted:
-                self._fail_outside_a_test(worker, worker.earlier_test, case)
-        elif not case.failing:
-            worker.skipped.append(case)
-        elif case.test not in self._files:  # Every worker meets the same error in collection.
-            self._fail_outside_a_test(worker, case.test, case)
-        worker.failure_text = ""
+        test = worker.earlier_test if message.late else case.test
+        report = messages.Reports(worker.pipes.name, message.data)
+        run = TestRun(test, worker.requirements, [case], report)
+        if not case.failing:
+            worker.skipped += [] if message.late else [(case, message.data)]
+        elif message.late and not worker.faulted:
+            if not worker.session_failed:
+                self._fail_session(worker, f"a teardown failed after {case.test}")
+            self._fail_outside_a_test(worker, run)
+        elif not message.late:
+            worker.failed.append(test)
+            if test not in self._files:  # Every worker meets the same error in collection.
+                self._fail_outside_a_test(worker, run)
+        worker.failure_text, worker.session_failed = "", False
 
-    def _on_request(self, worker: Worker, raised: messages.Exceptions) -> None:
+    def _on_request(self, worker: Worker, message: messages.WantsTest) -> None:
         is_first = worker.phase is Phase.COLLECTING
         if not is_first:
-            self._end_test(worker)
-        if fault := first_match(self._lane.restart_on, failure_texts(raised, self._spread.mask)):
+            report = messages.Reports(worker.pipes.name, message.data)
+            self._settle_attempt(self._end_test(worker, report))
+        raised = failure_texts(message.raised, self._spread.mask)
+        if fault := raised and first_match(self._lane.restart_on, raised):
             worker.faulted = True
             self._emit(events.Notice(f"{worker.test}: {fault[0]!r}; going on in a fresh process"))
         worker.begin(Phase.IDLE, self._control.now())
@@ -238,73 +390,55 @@ class SpreadCoordinator:
         if is_first or self._stopped or worker.phase is not Phase.TESTING:
             self._balance()
 
+    def _fail_session(self, worker: Worker, reason: str) -> None:
+        if not worker.faulted:  # On a faulted device, any teardown may fail.
+            worker.session_failed = True
+            self._session_failures.append((Verdict(Status.FAILED, Cause.EXCEPTION, reason), None))
+            self._suspect_earlier_files(worker)
+
     # The plan.
 
     def _on_collected(self, worker: Worker, message: messages.Collected) -> None:
-        collected = worker.collected = self._positions(message.tests)
-        if self._collected is None:
-            self._collected, self._options = collected, message._replace(tests=[])
-            self._make_plan(worker, collected)
-        elif worker.requirements.reports or not message.runs_tests:
-            return
-        elif worker.requirements.whole_pool:
-            # With more devices, a file may have more tests, or may no longer skip itself.
-            self._skipped = [] if self._spread.request.failed_tests else worker.skipped
-            left_out = self._unstable_files | self._reused_files
-            selected = (t for file in self._planned(collected, reuse=False) for t in file.tests)
-            new = [t for t in selected if t not in self._files and file_of(t) not in left_out]
-            self._tests.add(self._spread.items(new), whole_pool=True)
-        elif collected == self._collected:
-            worker.collected = self._collected  # This saves memory where there are many workers.
-        else:
-            self._warn_of_unstable_ids(collected.keys() ^ self._collected.keys())
+        collection, kind = self._collection, worker.requirements
+        collected = worker.collected = collection.positions(message)
+        self._controller.send(messages.WorkerCollected(worker.pipes.name))
+        if collection.first is None:
+            # A report of coverage would lack the files that were reused.
+            reuse = message.runs_tests and not (self._options.measures_coverage or worker.failed)
+            selected = collection.begin(collected, message.ranks, reuse)
+            # With --collect-only, pytest only lists the tests.
+            if message.runs_tests or worker.failed:
+                self._add_tests(worker, selected)
+            if not message.runs_tests:
+                self._stop(Cause.OTHER_JOB_FAILED, "pytest runs no test after this collection")
+            self._needs_whole_pool = self._spread.widens
+        elif message.runs_tests and collected is not collection.first:
+            if not kind.whole_pool and (files := collection.newly_unstable(collected)):
+                text = (
+                    f"the tests of {some_of(sorted(files))} differ from one process to the next, "
+                    "so only some workers can run them. Give their parameters fixed ids."
+                )
+                self._emit(events.Notice(text, warning=True))
+            if kind.attempt == 1:
+                self._add_tests(worker, collection.add(collected))
 
-    def _positions(self, names: list[str]) -> dict[str, int]:
-        positions: dict[str, int] = {}
-        copies: Counter[str] = Counter()
-        for position, name in enumerate(names):
-            test = self._spread.names.test(self._spread.mask.text(name))
-            if test in positions:
-                copies[test] += 1
-                test = f"{test}{COPY}{copies[test]}"
-            positions[sys.intern(test)] = position
-        return positions
+    def _add_tests(self, worker: Worker, selected: Selected) -> None:
+        collection = self._collection
+        self._files.narrow(selected.narrowed)
+        self._tests.add(selected, worker.requirements.whole_pool)
+        left_out = len(collection.known) - collection.selected
+        self._controller.send(messages.Planned(collection.selected, left_out))
+        for case, data in () if self._spread.request.failed_tests else worker.skipped:
+            report = messages.Reports(worker.pipes.name, data)
+            self._skipped[case.test] = TestRun(case.test, worker.requirements, [case], report)
 
-    def _planned(self, tests: Iterable[str], reuse: bool) -> list[Item]:
-        """The files that `plan` keeps, in pytest's order."""
-        items, request = self._spread.items(tests), self._spread.request
-        planned = plan(items, request if reuse else replace(request, decide=None))
-        by_id = {item.id: item for item in planned.items}
-        return [by_id[item.id] for item in items if item.id in by_id]
-
-    def _make_plan(self, worker: Worker, collected: dict[str, int]) -> None:
-        options = self._options
-        # A report of coverage would lack the files that were reused.
-        reuse = options.runs_tests and not (options.coverage or worker.saw_failure)
-        files = self._planned(collected, reuse)
-        self._reused_files = {file.id for file in files if file.skip}
-        self._files.narrow(map(file_of, collected.keys() - {t for f in files for t in f.tests}))
-        # With --collect-only, pytest only lists the tests.
-        if options.runs_tests or worker.saw_failure:
-            self._tests.add(files)
-            self._skipped = [] if self._spread.request.failed_tests else worker.skipped
-        if not options.runs_tests:
-            self._stop(Cause.OTHER_JOB_FAILED, "pytest runs no test after an error in collection")
-            return
-        self._final_workers += [_WHOLE_POOL] if self._spread.widens else []
-        self._final_workers += [WorkerRequirements(reports=True)] if options.coverage else []
-        counts = [len(file.tests) for file in files if not file.skip]
-        self._emit(events.Notice(f"collected {sum(counts)} test(s) in {len(counts)} file(s)"))
-
-    def _warn_of_unstable_ids(self, tests: Iterable[str]) -> None:
-        crashing = set(map(self._spread.names.file, self._crashing_imports))
-        if files := set(map(file_of, tests)) - self._unstable_files - crashing:
-            self._unstable_files |= files
-            text = (
-                f"the tests of {some_of(sorted(files))} differ from one process to the next, so "
-                "only some workers can run them. Give their parameters fixed ids."
-            )
-            self._emit(events.Notice(text, warning=True))
+    def _settle_skipped_files(self) -> None:
+        """On another device, or with more devices, such a file may have had tests after all."""
+        collected = set(map(file_of, self._collection.known)) if self._skipped else ()
+        for name, run in self._skipped.items():
+            if not any(f"{file}/".startswith(f"{name}/") for file in collected):
+                self._tests.settle(run)
+        self._skipped.clear()
 
     # Tests begin and end.
 
@@ -321,39 +455,68 @@ class SpreadCoordinator:
                 self._runs[worker] = self._begin_run(worker, file_of(test), kind.attempt)
             worker.begin(Phase.TESTING, self._control.now(), self._lane.test_timeout)
             worker.earlier_test, worker.test = worker.test, test
+            worker.tests.append(test)
             following = collected.get(queue.likely_next(worker.id) or "")
             worker.pipes.send(messages.RunTest(collected[test], following))
             return
-        if goes_on and not self._having(Phase.COLLECTING, kind=kind):
+        if goes_on and not self._having(*_BEFORE_TESTS, kind=kind):
             able = [w.collected or () for w in self._having(Phase.TESTING, Phase.IDLE, kind=kind)]
             self._tests.give_up(queue.remove_free(keep=able), "a fresh process did not collect it")
         devices_are_wanted = any(w.requirements != kind for w in self._having(Phase.QUEUED))
         if not goes_on or devices_are_wanted or not queue.has_tests():
             self._stop_worker(worker)
 
-    def _end_test(self, worker: Worker, crash: AttemptEnd | None = None) -> None:
-        no_outcome = "it ran nowhere: pytest gave it no outcome"
-        cases = worker.cases or [self._tests.new_case(worker.test, "error", no_outcome)]
-        run, log = self._runs[worker], ""
+    def _end_test(self, worker: Worker, report: Report, crash: AttemptEnd | None = None) -> TestRun:
+        cases, end, run = worker.cases, crash, self._runs[worker]
+        if not cases:
+            cases = [
+                self._tests.new_case(
+                    worker.test, "error", "it ran nowhere: pytest gave it no outcome"
+                )
+            ]
+            report = messages.Failure(worker.pipes.name, worker.test, cases[0].message)
+        log = ""
         if worker.failure_text:
             self._control.flush(worker.id)
             run.log.write(worker.failure_text.encode(errors="replace"))
             log = worker.printed + self._spread.mask.text(worker.failure_text)
         run.cases += cases
-        end = crash or AttemptEnd(verdict_of(cases), worker.failures, log)
-        self._tests.test_ended(worker.test, worker.requirements, cases, end, self._control.now())
-        worker.cases, worker.failures, worker.failure_text = [], [], ""
-        if 0 < (maxfail := self._options.maxfail) <= self._tests.failures:
-            self._stop(Cause.OTHER_JOB_FAILED, f"stopped after {maxfail} failure(s)")
+        if any(case.failing for case in cases):
+            end = crash or AttemptEnd(verdict_of(cases), worker.failures, log)
+            worker.failed.append(worker.test)
+        if any(case.red for case in cases):
+            self._files.add_replay(worker.tests)
+            self._suspect_earlier_files(worker)
+        ended = TestRun(worker.test, worker.requirements, cases, report, end, worker.session_failed)
+        worker.cases, worker.failures, worker.failure_text, worker.session_failed = (
+            [],
+            [],
+            "",
+            False,
+        )
+        return ended
+
+    def _settle_attempt(self, run: TestRun) -> None:
+        self._tests.test_ended(run, self._control.now())
+        if 0 < (maxfail := self._options.maxfail) <= len(self._tests.red):
+            self._stop(Cause.OTHER_JOB_FAILED, f"stopping after {maxfail} failures")
+
+    def _suspect_earlier_files(self, worker: Worker) -> None:
+        """If these were reused next time, the failure might not come."""
+        tests, worker.before_failure = worker.tests[worker.before_failure :], len(worker.tests)
+        self._emit(events.RanBeforeFailure(items_of(tests, self._spread.planned)))
 
     def _fail_outside_a_test(
-        self, worker: Worker, test: str, case: Case, ending: Verdict | None = None
+        self, worker: Worker, failure: TestRun, ending: Verdict | None = None
     ) -> None:
-        run = self._runs.get(worker) or self._begin_run(worker, file_of(test), 1)
+        run = self._runs.get(worker) or self._begin_run(worker, file_of(failure.test), 1)
         run.log.write(worker.failure_text.encode(errors="replace"))
-        self._tests.settle(test, [case])
+        if self._tests.is_held(failure.test):  # Its own outcome is still to come.
+            self._tests.report(failure)
+        else:
+            self._tests.settle(failure)
         if worker not in self._runs:
-            run.cases.append(case)
+            run.cases += failure.cases
             self._files.end_run(run, ending)
 
     def _begin_run(self, worker: Worker, file: str, attempt: int) -> FileRun:
@@ -373,24 +536,26 @@ class SpreadCoordinator:
 
     def _balance(self) -> None:
         """Answers the idle workers that can be answered, and starts or drops others."""
-        if self._control.halted:
+        controller = self._controller
+        if self._control.halted or not controller.ready or controller.is_finishing:
             return
         self._tests.queue_due_retries(self._control.now())
         present = (worker.requirements for worker in self._workers.values())
         for kind in dict.fromkeys([*present, *self._tests.queues]):
-            if not kind.reports and (self._collected is not None or self._stopped):
+            if self._collection.first is not None or self._stopped:
                 self._resize(kind)
         for worker in self._having(Phase.IDLE):
             self._answer(worker)
-        final = self._final_workers = [
-            kind for kind in self._final_workers if kind.reports or not self._stopped
-        ]
-        if final and not self._workers and not (final[0].reports and self.expects_more()):
-            self._start_worker(final.pop(0))
+        if self._workers or self._undecided:
+            return
+        if self._needs_whole_pool and not self._stopped:
+            self._start_worker(_WHOLE_POOL)
+        elif self._stopped or not self._tests.pending_retries:
+            self._finish_session()
 
     def _resize(self, kind: WorkerRequirements) -> None:
         queue, queued = self._tests.queue(kind), self._having(Phase.QUEUED, kind=kind)
-        free = len(self._having(Phase.COLLECTING, Phase.IDLE, kind=kind))
+        free = len(self._having(*_BEFORE_TESTS, Phase.IDLE, kind=kind))
         busy = len(self._having(Phase.TESTING, kind=kind))
         capacity = queue.workers - self._failed_starts[kind]
         if capacity <= 0 and not free + busy and not self._stopped:
@@ -399,12 +564,9 @@ class SpreadCoordinator:
         if kind == _WHOLE_POOL:  # Even with no test to run, this worker may collect new ones.
             wanted = max(wanted, len(queued))
         wanted = 0 if self._stopped else max(wanted, 0)
-        for worker in queued[wanted:]:
-            self._control.withdraw(worker.id)
-            self._forget(worker)
+        self._dismiss(queued[wanted:])
         # In the scheduler's queue, a worker that needs the whole host would hold up the others.
         if wanted > len(queued) and not (kind.alone and self._others_have_work(kind)):
-            self._final_workers = [final for final in self._final_workers if final != kind]
             for _ in range(wanted - len(queued)):
                 self._start_worker(kind)
 
@@ -415,12 +577,13 @@ class SpreadCoordinator:
 
     def _start_worker(self, kind: WorkerRequirements) -> None:
         spread, number = self._spread, next(self._numbers)
-        self._folder = self._folder or PipeFolder(spread.pipes_under)
+        assert self._folder
+        self._needs_whole_pool &= kind != _WHOLE_POOL
         id, prefix = f"{spread.planned.id} worker {number}", self._folder.path / f"w{number}"
         width = self._control.usable(spread.planned.steps[0].pool) if kind.whole_pool else None
         worker = self._workers[id] = Worker(id, kind, Pipes(prefix))
         self._control.watch(worker.pipes.up, lambda: self._read_messages(worker))
-        self._control.add(spread.worker_job(id, kind, width, prefix, self._crashing_imports))
+        self._control.add(spread.processes.worker(id, kind, width, prefix, self._crashing_imports))
 
     def _stop_worker(self, worker: Worker) -> None:
         """The rest of its file goes to another worker only once its processes are gone."""
@@ -428,7 +591,18 @@ class SpreadCoordinator:
         limit = self._lane.test_timeout or (self._lane.exit_wait if worker.faulted else None)
         worker.begin(Phase.EXITING, self._control.now(), limit)
         worker.earlier_test = worker.test
-        worker.pipes.send(messages.RunTest())
+        worker.excused = self._tests.red.isdisjoint(worker.failed)
+        worker.pipes.send(messages.Exit(worker.excused))
+
+    def _dismiss(self, workers: list[Worker]) -> None:
+        """Drops workers whose sessions have not begun."""
+        for worker in workers:
+            if worker.phase is Phase.QUEUED:
+                self._control.withdraw(worker.id)
+                self._forget(worker)
+            else:
+                worker.dismissed, worker.phase = True, Phase.EXITING
+                worker.pipes.send(messages.Exit())
 
     def _forget(self, worker: Worker) -> None:
         self._control.unwatch(worker.pipes.up)
@@ -448,6 +622,9 @@ class SpreadCoordinator:
         now = self._control.now()
         if self._deadline and now > self._deadline:
             self._time_out_lane()
+        if (deadline := self._controller.deadline) and now > deadline:
+            self._controller.deadline = None
+            self._control.expire(self._controller.id)
         for worker in self._workers.values():
             if worker.is_late(now):
                 why = f"timed out after {worker.limit:g} s"
@@ -455,7 +632,7 @@ class SpreadCoordinator:
 
     def _time_out_lane(self) -> Reason:
         reason = Reason(Cause.TIME_LIMIT, f"the lane timed out after {self._lane.timeout:g} s")
-        self._deadline, self._final_workers = None, []
+        self._deadline = None
         self._stop(*reason)
         for worker in self._having(*_RUNNING):
             self._expire(worker, reason)
@@ -472,14 +649,22 @@ class SpreadCoordinator:
         worker.exited = True
         self._read_messages(worker)
         self._forget(worker)
+        if worker.dismissed:
+            return
         if reason := worker.expired or (result.cause is Cause.TIME_LIMIT and self._time_out_lane()):
             verdict = Verdict(Status.TIMEOUT, *reason)
         else:
             verdict = result.verdict
         self._last_log = result.log or self._last_log
         self._artifacts.setdefault(file_of(worker.test), []).extend(result.artifacts)
-        if result.status is Status.CANCELLED:
-            self._end_run(worker, result.verdict)
+        if worker.is_node:
+            has_ended = verdict.cause in (None, Cause.EXIT_STATUS, Cause.DESELECTED)
+            self._all_accounted_for &= has_ended
+            self._controller.send(
+                messages.WorkerDown(worker.pipes.name, "" if has_ended else verdict.reason)
+            )
+        if result.status is Status.CANCELLED or self.wrong_usage:
+            self._end_run(worker, result.verdict if result.status is Status.CANCELLED else None)
         elif worker.phase is Phase.TESTING:
             self._crashed_in_test(worker, verdict, result)
         elif worker.phase is Phase.EXITING:
@@ -491,14 +676,29 @@ class SpreadCoordinator:
         self._tests.queue(worker.requirements).release(worker.id, self._control.now())
 
     def _crashed_in_test(self, worker: Worker, verdict: Verdict, result: Result) -> None:
-        self._has_crashed = True
         message = with_stack(as_crash(verdict).reason, worker.printed, file_of(worker.test))
         seconds = self._control.now() - worker.began
         case = self._tests.new_case(worker.test, "failed", message, seconds)
         worker.cases = [case]
         worker.failure_text += f"\n{case.test}: {message}\n"
         ending = as_crash(verdict, f" during {without_copy(worker.test)}")
-        self._end_test(worker, AttemptEnd(ending, (), worker.printed, result.exit_code))
+        output = before_stack(worker.output)[-_OUTPUT_REPORTED:]
+        report = messages.Failure(worker.pipes.name, worker.test, message, output, seconds)
+        run = self._end_test(
+            worker, report, AttemptEnd(ending, (), worker.printed, result.exit_code)
+        )
+        self._crash_counts[run.test] += 1
+        may_run_again = verdict.status is not Status.TIMEOUT and not self._stopped
+        if (
+            self._options.handles_crashes
+            and may_run_again
+            and self._crash_counts[run.test] < _MOST_CRASHES
+        ):
+            self._undecided[run.test] = run
+            self._tests.hold(run)
+            self._controller.send(report._replace(ask=True))
+        else:
+            self._settle_attempt(run)
         self._end_run(worker, ending if case.red else None)
         if verdict.status is Status.ERROR:
             self._session_failures.append((verdict, result.log))
@@ -512,30 +712,28 @@ class SpreadCoordinator:
             message = with_stack(ending.reason, worker.printed, file)
             worker.failure_text = f"{worker.printed}\n{file}: {message}\n"
             case = self._tests.new_case(file, "error", message)
-            self._fail_outside_a_test(worker, file, case, ending)
+            report = messages.Failure(worker.pipes.name, file, message)
+            self._fail_outside_a_test(
+                worker, TestRun(file, worker.requirements, [case], report), ending
+            )
         if not (self._stopped or self._control.halted):
             self._start_worker(worker.requirements)
 
     def _exited_without_tests(self, worker: Worker, verdict: Verdict, result: Result) -> None:
         self._failed_starts[worker.requirements] += 1
-        if worker.saw_failure and verdict.cause is Cause.EXIT_STATUS:
+        if worker.failed and verdict.cause is Cause.EXIT_STATUS:
             return  # Its errors in collection are in their files' results.
         if verdict.status.green:  # pytest only listed the tests, as with --collect-only.
             verdict = self._verdict_without_tests
-        if verdict == NO_TEST and not self._session_failures:
-            self._emit(events.Excerpt(worker.id, bytes(worker.output)))
         self._session_failures.append((verdict, result.log))
 
     def _exited_when_told(self, worker: Worker, verdict: Verdict, result: Result) -> None:
         if worker.faulted and verdict.status is not Status.ERROR:
             return
-        reports = worker.requirements.reports
+        is_explained = worker.failed and not worker.excused and result.exit_code == 1
         if verdict.cause is Cause.DESELECTED:
             self._verdict_without_tests = verdict
-        elif not verdict.status.green and not (worker.saw_failure and result.exit_code == 1):
-            when = "in the coverage report" if reports else "after its last test"
-            failure = verdict._replace(reason=f"{when}: {verdict.reason}")
+        elif not (verdict.status.green or is_explained):
+            failure = verdict._replace(reason=f"after its last test: {verdict.reason}")
             self._session_failures.append((failure, result.log))
-        if worker.output.strip() and not self._spread.interactive:
-            title = "coverage" if reports else f"the end of {worker.id}"
-            self._emit(events.Excerpt(title, bytes(worker.output).lstrip(b"\n")))
+            self._suspect_earlier_files(worker)

@@ -7,6 +7,8 @@ from ci_toolkit.model.result import LONGEST_MESSAGE, Cause, Status, Verdict
 _STACK = re.compile(
     r"(?:Current thread 0x|Thread 0x|Stack \().*most recent call first.*(?:\n  .*)+"
 )
+#: How Python begins the stacks that it logs as it dies.
+STACK_START = re.compile(rb"Fatal Python error|(?:Current t|T)hread 0x|Stack \(most recent")
 
 
 def as_crash(verdict: Verdict, when: str = "") -> Verdict:
@@ -16,6 +18,12 @@ def as_crash(verdict: Verdict, when: str = "") -> Verdict:
     killed = verdict.cause in (Cause.CRASH, Cause.OUT_OF_MEMORY)
     cause = verdict.cause if killed else Cause.UNFINISHED
     return Verdict(Status.FAILED, cause, f"pytest ended{when}: {verdict.reason}")
+
+
+def before_stack(output: bytes | bytearray) -> str:
+    """The failure's message has the part of the stack that matters."""
+    found = STACK_START.search(output)
+    return output[: found.start() if found else None].decode(errors="replace")
 
 
 def with_stack(reason: str, output: str, file: str) -> str:

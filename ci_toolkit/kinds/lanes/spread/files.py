@@ -42,6 +42,7 @@ class _File(Struct):
     #: How a test's process ended, if it did.
     ending: Verdict | None = None
     notes: dict[str, None] = {}
+    replay: str | None = None
     #: None while something has changed since it was reported.
     result: Result | None = None
 
@@ -86,16 +87,18 @@ class FileResults:
         pending = tuple(self._result(file, PENDING) for file in due)
         self._emit(events.JobsFound(self._spread.planned.id, tuple(f.job for f in due), pending))
 
-    def cases(self, test: str) -> list[Case]:
-        return self._files[file_of(test)].cases[test]
-
-    def record(self, test: str, cases: list[Case], final: bool, note: str = "") -> None:
+    def record(self, test: str, cases: list[Case], final: bool, *notes: str) -> None:
         file = self._file(file_of(test))
         file.cases[test], file.result = cases, None
         if final:
             file.open.pop(test, None)
-        if note:
+        for note in notes:
             file.notes[note] = None
+
+    def add_replay(self, tests: list[str]) -> None:
+        """The last of `tests` has failed. A file's replay is that of its first failure."""
+        if (file := self._file(file_of(tests[-1]))).replay is None:
+            file.replay = self._spread.rerun.replay(self._out, file.job.id, tests)
 
     def begin_run(self, name: str, worker: events.StepStarted, attempt: int) -> FileRun:
         file = self._file(name)
@@ -107,10 +110,7 @@ class FileResults:
         started = events.StepStarted(file.job, file.job.steps[0], worker.slots, attempt, path)
         self._emit(started)
 
-        def show(data: bytes) -> None:
-            self._emit(events.Output(file.job, data))
-
-        log = Log({self._out / path: False}, self._spread.mask, show, self._control.fail)
+        log = Log({self._out / path: False}, self._spread.mask, lambda _: None, self._control.fail)
         return FileRun(name, started, log, self._control.now())
 
     def end_run(self, run: FileRun, ending: Verdict | None = None) -> None:
@@ -181,7 +181,8 @@ class FileResults:
             cases,
             devices=tuple(dict.fromkeys(d for s in steps if s.pool != "cpu" for d in s.slots)),
             log=self._whole_log(job.id, steps),
-            rerun=self._spread.rerun([case.test for case in cases if case.red] or [job.id]),
+            rerun=self._spread.rerun.rerun([case.test for case in cases if case.red] or [job.id]),
+            replay=(file.replay or "") if verdict.status is not Status.PASSED else "",
             unrun=tuple(map(without_copy, file.open)),
             notes=tuple(file.notes),
             parent=self._spread.planned.id,

@@ -1,7 +1,8 @@
 """Decides which test a worker runs next. Pure: no process, and no clock of its own.
 
 Files start longest first. A worker runs its file to the end, in order, unless the file is too long
-for one worker's share of the whole. Then a free worker takes the latter half of what is left.
+for one worker's share of the whole. Then a free worker takes the latter half of what is left. A
+group of tests that belong together is queued like a file that is never split.
 """
 
 from collections import deque
@@ -22,6 +23,8 @@ class _File(Struct):
     #: From the durations or the history.
     seconds: float | None = None
     too_long: bool = False
+    whole: bool = False
+    was_split: bool = False
     started: int = 0
     #: The seconds of the tests that have ended.
     spent: float = 0
@@ -48,29 +51,41 @@ class TestQueue:
         self._running: dict[Hashable, tuple[_File, float]] = {}
         self._spent = 0.0
 
-    def fill(self, tests: Mapping[str, Sequence[str]], seconds: Mapping[str, float]) -> None:
-        """`tests` is by file. `seconds` has the time of each file or test that has one."""
+    def fill(
+        self,
+        tests: Mapping[str, Sequence[str]],
+        seconds: Mapping[str, float],
+        whole: Container[str] = (),
+    ) -> None:
+        """`tests` is by file or group. `seconds` has the time of each of those, or of a test."""
+        for name in tests.keys() & self._files.keys():
+            for test in tests[name]:
+                self.add(name, test)
+        tests = {name: listed for name, listed in tests.items() if name not in self._files}
         timed = [file for file in tests if file in seconds]
         per_test = sum(seconds[file] for file in timed) / (sum(len(tests[f]) for f in timed) or 1)
         estimates = {file: seconds.get(file, (per_test or 1) * len(tests[file])) for file in tests}
         share = sum(estimates.values()) / self.workers
         pieces: list[_Piece] = []
         for name, own in tests.items():
-            file = self._files[name] = _File(len(own), seconds.get(name))
-            file.too_long = _exceeds(file.seconds or 0, share)
+            file = self._files[name] = _File(len(own), seconds.get(name), whole=name in whole)
+            file.too_long = not file.whole and _exceeds(file.seconds or 0, share)
             long = {
                 t: seconds[t]
                 for t in own
                 if file.too_long and seconds.get(t, 0) > _LONG_TEST * share
             }
+            file.was_split = bool(long) and len(own) > 1
             pieces += (_Piece(file, deque([test]), time) for test, time in long.items())
             if rest := deque(test for test in own if test not in long):
                 pieces.append(_Piece(file, rest, estimates[name] - sum(long.values())))
-        # One worker gains nothing by another order, so it keeps pytest's.
-        self._free += sorted(pieces, key=lambda p: -p.seconds) if self.workers > 1 else pieces
+        self._free += sorted(pieces, key=lambda piece: -piece.seconds)
 
-    def add(self, name: str, test: str) -> None:
-        file = self._files.setdefault(name, _File())
+    def was_split(self, name: str) -> bool:
+        return name in self._files and self._files[name].was_split
+
+    def add(self, name: str, test: str, whole: bool = False) -> None:
+        file = self._files.setdefault(name, _File(whole=whole))
         file.tests += 1
         pieces = (*self._held.values(), *reversed(self._free))
         if piece := next((piece for piece in pieces if piece.file is file), None):
@@ -134,6 +149,7 @@ class TestQueue:
         busiest = max(shared, key=lambda p: len(p.tests) * self._pace(p.file, now), default=None)
         # Whole files that take longer than one of its tests go first, as they cannot fill gaps.
         if busiest and (not free or self._pace(busiest.file, now) > free.seconds):
+            busiest.file.was_split = True
             half = [busiest.tests.pop() for _ in range((len(busiest.tests) + 1) // 2)]
             return self._own_part(_Piece(busiest.file, deque(reversed(half))), collected)
         if free:
@@ -154,7 +170,7 @@ class TestQueue:
             ahead = sum(self._projected(file, now) - file.spent for file in active)
             share = (self._spent + ahead) / self.workers
             for file in active:
-                observed = self._observed(file, now) >= _LEAST_OBSERVED
+                observed = not file.whole and self._observed(file, now) >= _LEAST_OBSERVED
                 file.too_long |= observed and _exceeds(self._projected(file, now), share)
         return (piece for piece in pieces if piece.file.too_long)
 

@@ -1,18 +1,52 @@
 """All that the coordinator of a spread lane is told."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum, auto
 from pathlib import Path
+from typing import Protocol
 
 from msgspec import Struct
 
+from ci_toolkit.kinds.lanes.spread.rerun import RerunLines
 from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 from ci_toolkit.model.config import Lane
-from ci_toolkit.model.item import Item
+from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Job
-from ci_toolkit.model.test_ids import file_of
+from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.probe_report import RootNames
+
+#: Given the tests by file, it has the seconds of those files and tests that have a known time.
+Times = Callable[[Mapping[str, Sequence[str]]], dict[str, float]]
+
+
+class Start(Enum):
+    """How the controller is started."""
+
+    USUAL = auto()
+    #: It sees a worker's device, since the conftests did not load without one.
+    WITH_A_DEVICE = auto()
+    WITHOUT_CONFTESTS = auto()
+
+
+class Processes(Protocol):
+    """Makes the jobs. `pipes` is the start of the names of a process's pipes."""
+
+    def worker(
+        self,
+        id: str,
+        kind: WorkerRequirements,
+        width: int | None,
+        pipes: Path,
+        crashes: Collection[str],
+    ) -> Job:
+        """`width` is given if it is not the usual one. `crashes` are the files not to import."""
+
+    def controller(self, id: str, start: Start, pipes: Path) -> Job: ...
+
+    def second_start(self) -> Start | None:
+        """What to try if the controller does not start in the usual way."""
 
 
 class Spread(Struct, frozen=True, kw_only=True):
@@ -22,34 +56,31 @@ class Spread(Struct, frozen=True, kw_only=True):
     workers: int
     #: The whole pool is more than one worker has.
     widens: bool
-    #: Makes a job from a worker's id, kind, unusual width and pipes, and the files not to import.
-    worker_job: Callable[[str, WorkerRequirements, int | None, Path, Collection[str]], Job]
+    processes: Processes
     #: Where the pipes must be, if not in the usual temporary folder.
     pipes_under: Path | None
+    #: Where the reports go that the controller writes in a container.
+    reports_to: Path | None = None
     names: RootNames
     mask: Mask
-    #: Given the tests by file, it has the seconds of those files and tests that have a known time.
-    estimates: Callable[[Mapping[str, Sequence[str]]], dict[str, float]]
+    estimates: Times
+    #: The times in the checkout, which alone may decide the parts.
+    durations: Times
     #: Lets workers that need locks start before anything has been collected.
     expected_files: Sequence[str]
     quarantine: tuple[str, ...]
-    rerun: Callable[[Sequence[str]], str]
+    rerun: RerunLines
     #: Selects among the tests that are collected, by --failed and by reuse.
     request: PlanRequest
+    #: The tests of `request` run in the order in which it names them.
+    is_replay: bool = False
+    #: Other parts or Slurm tasks run some of the lane's tests.
+    is_part: bool = False
+    #: With `split_files`, the part and then the chunk to take from what is collected.
+    cuts: tuple[Part, ...] = ()
+    #: What selects tests beside pytest's own options, which all parts must agree on.
+    selection: str = ""
     #: The arguments leave some tests out, of any file.
     narrowed: bool = False
-
-    def items(self, tests: Iterable[str]) -> list[Item]:
-        """An item for each file that has some of these tests."""
-        by_file: dict[str, list[str]] = {}
-        for test in tests:
-            by_file.setdefault(file_of(test), []).append(test)
-        suite, backend = self.planned.suite, self.planned.backend
-        return [
-            Item(id=file, path=file, est_time=0, suite=suite, backend=backend, tests=tuple(listed))
-            for file, listed in by_file.items()
-        ]
-
-    @property
-    def interactive(self) -> bool:
-        return self.planned.steps[0].interactive
+    #: Gives the error for flags of ours that pytest knows too.
+    flag_clash: Callable[[Sequence[str]], InputError] = lambda flags: InputError(flags[0])

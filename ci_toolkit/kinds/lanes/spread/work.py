@@ -1,9 +1,8 @@
-"""Builds the work of a spread lane: its pool, its set-up, and the job of each worker."""
+"""Builds the work of a spread lane: its pools, its set-up and its coordinator."""
 
 import os
-import random
 import statistics
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,21 +12,21 @@ from ci_toolkit.history import Records
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.kinds.lanes.jobs import draft_work, other_files
+from ci_toolkit.kinds.lanes.spread.collection import items_of
 from ci_toolkit.kinds.lanes.spread.coordinator import SpreadCoordinator
+from ci_toolkit.kinds.lanes.spread.jobs import Placement, ProcessJobs
+from ci_toolkit.kinds.lanes.spread.rerun import RerunLines
 from ci_toolkit.kinds.lanes.spread.settings import Spread
-from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps, container_of
 from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.job import Job, Pool, Step, Work
+from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, RunPlan, plan, split
 from ci_toolkit.plan.order import RECENT_PASSES
 from ci_toolkit.repo.durations import located, read_durations
 from ci_toolkit.repo.paths import shown, state_folder
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.probe_report import RootNames
-
-#: Where a container sees the pipes.
-_PIPES = "/tmp/ci-workers"
 
 
 def spread_work(
@@ -43,22 +42,25 @@ def spread_work(
     work, lane = draft_work(run, part, config), run.lane
     if not work.jobs or run.skip:
         return work
-    backend, pool, width = _devices(run, config, pools)
-    workers = (
-        min(len(pool.devices) // width, lane.jobs or 4096) if pool else lane.jobs or cpu_count()
-    )
+    placement = backend, pool, width, workers = _placement(run, config, pools)
     steps = LaneSteps(run, config, pool, {} if lane.container else pools.hidden(backend))
-    parts, planned, others = steps.part_of(part), work.jobs[0], other_files(part)
+    planned, others = work.jobs[0], other_files(part)
+    names = [part.part, *([request.chunk.part] if request.chunk else [])]
+    cuts = tuple(cut for cut in map(Part.parse, names) if cut.count > 1 and lane.split_files)
+    parts = [] if lane.split_files else steps.part_of(part)
     if chunk := request.chunk:
-        index, count = map(int, chunk.part.split("/"))
-        chunks = list(split(part.items, count).parts.values())
-        parts.append(part_setting(chunks, index - 1, steps.cwd))
+        own = Part.parse(chunk.part)
+        chunks = list(split(part.items, own.count).parts.values())
+        parts += [] if lane.split_files else [part_setting(chunks, own.index - 1, steps.cwd)]
         planned = replace(planned, id=chunk.ids[0])
         work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
+    is_part = bool(chunk) or len(part.planned) > 1
+    processes = ProcessJobs(run, config, steps, placement, parts, is_part)
+    rerun = RerunLines(steps.rerun_words, processes.hash_seed)
     sample = steps.placed(steps.pytest(width, others), ())
     narrowed = run.narrowed or bool(request.failed_tests)
     planned = replace(
-        planned, backend=backend, steps=(sample,), rerun=steps.rerun(), narrowed=narrowed
+        planned, backend=backend, steps=(sample,), rerun=rerun.rerun(), narrowed=narrowed
     )
     where = (
         f"with {width} {backend} device(s) each" if pool else "on the cores, with no accelerator"
@@ -73,6 +75,8 @@ def spread_work(
         notes=(f"{workers} pytest worker(s) {where}",),
         warnings=tuple(pools.warnings),
     )
+    if run.informs:
+        return replace(work, jobs=(replace(planned, steps=(processes.informing(),)),))
     # A process can use only one MIG instance.
     widens = pool and len(pool.devices) > width and not pool.devices[-1].id.startswith("MIG-")
     explains_reuse = dry_run and request.decide
@@ -83,39 +87,50 @@ def spread_work(
         planned=planned,
         workers=workers,
         widens=bool(widens),
-        worker_job=_WorkerJobs(run, steps, width, parts).job,
+        processes=processes,
         # The Docker engine is known to see the checkout, but not our temporary folder.
         pipes_under=state_folder(config.root) if steps.container else None,
+        reports_to=(run.task / "reports" if run.task else config.root) if steps.container else None,
         names=RootNames(replace(sample, cwd=steps.cwd), config.root),
         mask=Mask.of(work, os.environ),
         estimates=_Estimates(lane, config.root, records, backend),
+        durations=_Estimates(lane, config.root, {}, backend),
         expected_files=[
             shown(Path(steps.cwd, file), config.root) for file in expected if file not in others
         ],
         quarantine=steps.quarantine,
-        rerun=steps.rerun,
+        rerun=rerun,
         request=replace(request, chunk=None),
+        is_replay=run.is_replay,
+        is_part=is_part,
+        cuts=cuts,
+        selection=" --failed" * bool(request.failed_tests)
+        + f" seed={processes.hash_seed}" * bool(cuts),
         narrowed=run.narrowed,
+        flag_clash=run.flag_clash,
     )
     if explains_reuse:
-        files = plan(spread.items(spread.expected_files), PlanRequest(decide=request.decide)).items
+        files = plan(
+            items_of(spread.expected_files, planned), PlanRequest(decide=request.decide)
+        ).items
         said = ((f.id, [f"reused: {f.skip.text}"] if f.skip else f.notes) for f in files)
         lines = sorted(f"{file}: {note}" for file, notes in said for note in notes)
         work = replace(work, notes=(*work.notes, *lines))
     return replace(work, coordinator=SpreadCoordinator(spread))
 
 
-def in_chunks(work: Work, part: RunPlan, count: int) -> Work:
+def in_chunks(work: Work, part: RunPlan, split_files: bool, count: int) -> Work:
     """The work with a job for each Slurm task, which spreads its own files over its own devices."""
-    chunks, (job,) = split(part.items, min(count, len(part.items))), work.jobs
-    times = chunks.est_times.items()
+    (job,) = work.jobs
+    times = split(part.items, min(count, len(part.items))).est_times.items()
+    if split_files:
+        times = {f"{n + 1}/{count}": job.est_time / count for n in range(count)}.items()
     return replace(
         work, jobs=tuple(replace(job, id=f"{job.id}[{c}]", est_time=s) for c, s in times)
     )
 
 
-def _devices(run: LaneRun, config: Config, pools: DevicePools) -> tuple[str, Pool | None, int]:
-    """The backend, its pool unless the workers run on the cores, and each worker's width."""
+def _placement(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
     lane, container = run.lane, container_of(run.lane, config)
     backend = lane.backend or (container and container.backend)
     if not backend:
@@ -126,7 +141,9 @@ def _devices(run: LaneRun, config: Config, pools: DevicePools) -> tuple[str, Poo
         pools.check_tool(backend)
     width = lane.devices if isinstance(lane.devices, int) else 1
     pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
-    return backend, pool, width if pool else 1
+    if not pool:
+        return Placement(backend, None, 1, lane.jobs or cpu_count())
+    return Placement(backend, pool, width, min(len(pool.devices) // width, lane.jobs or 4096))
 
 
 def _setup(steps: LaneSteps, pool: Pool | None) -> tuple[Job, ...]:
@@ -137,34 +154,6 @@ def _setup(steps: LaneSteps, pool: Pool | None) -> tuple[Job, ...]:
 
     images = [steps.container.image_job()] if steps.container else []
     return (*images, *(job(n + 1, step) for n, step in enumerate(steps.preparations())))
-
-
-class _WorkerJobs:
-    def __init__(self, run: LaneRun, steps: LaneSteps, width: int, parts: Sequence[str]) -> None:
-        self._steps, self._width, self._parts = steps, width, parts
-        # With one seed, a set of parameters has the same order, and so the same ids, everywhere.
-        seed = run.lane.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
-        self._env = {"PYTHONHASHSEED": seed if seed.isdigit() else str(random.randrange(1, 2**32))}
-
-    def job(
-        self,
-        id: str,
-        kind: WorkerRequirements,
-        width: int | None,
-        pipes: Path,
-        crashes: Collection[str],
-    ) -> Job:
-        step = self._steps.pytest(
-            width or self._width,
-            (),
-            worker=f"{_PIPES}/{pipes.name}" if self._steps.container else pipes,
-            crashes=sorted(crashes),
-            part=() if kind.reports else self._parts,
-            combine=[True] if kind.reports else (),
-        )
-        step = replace(step, env=step.env | self._env, worker=True)
-        step = self._steps.placed(step, (), [f"{pipes.parent}:{_PIPES}"])
-        return Job(id=id, est_time=0, steps=(step,), locks=kind.locks, exclusive=kind.exclusive)
 
 
 class _Estimates:

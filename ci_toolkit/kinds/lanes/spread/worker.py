@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from ci_toolkit.kinds.lanes.spread.crashes import STACK_START
 from ci_toolkit.kinds.lanes.spread.pipes import Pipes
 from ci_toolkit.model.events import StepStarted
 from ci_toolkit.model.result import Case, Reason
@@ -19,18 +20,18 @@ class WorkerRequirements(NamedTuple):
     exclusive: bool = False
     whole_pool: bool = False
     attempt: int = 1
-    #: It runs no test, and writes the coverage report.
-    reports: bool = False
 
     @property
     def alone(self) -> bool:
         """Whether it cannot run beside another worker."""
-        return self.exclusive or self.whole_pool or self.reports
+        return self.exclusive or self.whole_pool
 
 
 class Phase(Enum):
     #: It waits for devices.
     QUEUED = auto()
+    #: It waits until the controller has prepared it.
+    STARTING = auto()
     COLLECTING = auto()
     TESTING = auto()
     #: It has asked for a test, and has no answer yet.
@@ -48,13 +49,20 @@ class Worker(Struct, eq=False):
     limit: float | None = None
     #: What it has printed in this phase.
     output: bytearray = field(default_factory=bytearray)
+    #: It has begun to log its stack in this phase.
+    is_dying: bool = False
     started: StepStarted | None = None
     #: The position of each test that it has collected. None until it has.
     collected: dict[str, int] | None = None
     #: The file that it is importing, as it names it.
     importing: str = ""
     #: The files and folders that skipped themselves when it collected them.
-    skipped: list[Case] = []
+    skipped: list[tuple[Case, bytes]] = []
+    #: The tests that it has been given, in order, and those of them that failed.
+    tests: list[str] = []
+    failed: list[str] = []
+    #: How many of `tests` are known to have run before a failure.
+    before_failure: int = 0
     #: The test that it runs, or ran last.
     test: str = ""
     #: The test whose fixtures it may still have to tear down.
@@ -63,7 +71,14 @@ class Worker(Struct, eq=False):
     cases: list[Case] = []
     failures: list[list[str]] = []
     failure_text: str = ""
-    saw_failure: bool = False
+    #: The session has failed during the running test.
+    session_failed: bool = False
+    #: The controller knows it.
+    is_node: bool = False
+    #: None of its failures is final, so they do not explain its exit status.
+    excused: bool = False
+    #: It was stopped before its session began.
+    dismissed: bool = False
     #: Why we ended it, if we did.
     expired: Reason | None = None
     exited: bool = False
@@ -77,6 +92,7 @@ class Worker(Struct, eq=False):
     def begin(self, phase: Phase, now: float, limit: float | None = None) -> None:
         if phase is not self.phase:
             self.output.clear()
+        self.is_dying = False
         self.phase, self.began, self.limit = phase, now, limit
 
     def is_late(self, now: float) -> bool:
@@ -84,4 +100,5 @@ class Worker(Struct, eq=False):
 
     def add_output(self, data: bytes) -> None:
         self.output += data
+        self.is_dying |= bool(STACK_START.search(self.output, len(self.output) - len(data) - 20))
         del self.output[:-_OUTPUT_KEPT]

@@ -1,4 +1,4 @@
-"""The state machine, with no process: the test plays both the engine and the workers."""
+"""The state machine, with no process: the test plays both the engine and pytest's processes."""
 
 import contextlib
 import os
@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ci_toolkit.inside.probing import messages
+from ci_toolkit.inside.probing.spread import messages
 from ci_toolkit.kinds.lanes.spread.coordinator import SpreadCoordinator
+from ci_toolkit.kinds.lanes.spread.rerun import RerunLines
 from ci_toolkit.kinds.lanes.spread.settings import Spread
 from ci_toolkit.model import events
 from ci_toolkit.model.config import Lane
@@ -26,36 +27,45 @@ ASSERTION = [(["AssertionError"], "no")]
 class Engine:
     halted = None
 
-    def __init__(self, out, workers=1, widens=False, request=None, **keys):
+    def __init__(self, out, workers=1, widens=False, request=None, maxfail=0, **keys):
         self.time, self.queued, self.expired, self._readers = 0.0, [], [], {}
+        self._reported = []
         self.coordinator = SpreadCoordinator(
             Spread(
                 lane=Lane(spread=True, **keys),
                 planned=Job(id="lane", est_time=0, steps=(STEP,)),
                 workers=workers,
                 widens=widens,
-                worker_job=self._job,
+                processes=self,
+                durations=lambda tests: {},
                 pipes_under=out,
                 names=RootNames(STEP, Path("/r")),
                 mask=Mask([]),
                 estimates=lambda tests: {},
                 expected_files=(),
                 quarantine=(),
-                rerun=" ".join,
+                rerun=RerunLines(lambda tests, paths: list(tests), "1"),
                 request=request or PlanRequest(),
             )
         )
         self.coordinator.begin(self, out, lambda event: None)
+        self.coordinator.on_event(events.StepStarted(self.pytest.job, STEP, (), 1, ""))
+        self.pytest.send(messages.Ready(maxfail=maxfail))
 
-    def _job(self, id, kind, width, pipes, crashes):
-        self.queued.append(Worker(self, Job(id=id, est_time=0), kind, pipes, set(crashes)))
-        return self.queued[-1].job
+    def worker(self, id, kind, width, pipes, crashes):
+        self._newest = Worker(self, Job(id=id, est_time=0), kind, pipes, set(crashes))
+        self.queued.append(self._newest)
+        return self._newest.job
+
+    def controller(self, id, start, pipes):
+        self._newest = self.pytest = Process(self, Job(id=id, est_time=0), pipes)
+        return self.pytest.job
 
     def now(self):
         return self.time
 
     def add(self, job):
-        self.queued[-1].notify = self._readers.popitem()[1]
+        self._newest.notify = self._readers.popitem()[1]
 
     def watch(self, descriptor, on_readable):
         self._readers[descriptor] = on_readable
@@ -78,6 +88,8 @@ class Engine:
         """Starts the next worker. Unless `tests` is None, it collects and asks for a test."""
         worker = self.queued.pop(0)
         self.coordinator.on_event(events.StepStarted(worker.job, STEP, ("0",), 1, ""))
+        self.pytest.send(messages.Configured(worker.pipes.name))
+        assert worker.received() == [messages.Begin()]
         if tests is not None:
             worker.tests = tests
             collected = messages.Collected([f"/r/{test}" for test in tests], **options)
@@ -89,34 +101,63 @@ class Engine:
         self.time += seconds
         self.coordinator.on_event(events.Tick())
 
+    def reported(self):
+        """All that the controller has been sent."""
+        self.wait(0)
+        self._reported += self.pytest.received()
+        return self._reported
+
+    def results(self):
+        assert not self.queued and isinstance(self.reported()[-1], messages.Finish)
+        self.pytest.send(messages.Finished())
+        self.pytest.exits()
+        return self.coordinator.finish()
+
     def statuses(self):
-        assert not self.queued
-        return {result.id: result.status for result in self.coordinator.finish()}
+        return {result.id: result.status for result in self.results()}
 
 
-class Worker:
-    def __init__(self, engine, job, kind, pipes, not_imported):
-        self.engine, self.job, self.kind = engine, job, kind
-        self.pipes, self.not_imported = pipes, not_imported
-        self.test = None
+class Process:
+    def __init__(self, engine, job, pipes):
+        self.engine, self.job, self.pipes = engine, job, pipes
 
     def send(self, *sent):
-        Path(f"{self.pipes}.up").write_bytes(b"".join(map(messages.encode, sent)))
+        pieces = (piece for message in sent for piece in messages.encode(message))
+        Path(f"{self.pipes}.up").write_bytes(b"".join(pieces))
         self.notify()
+
+    def received(self):
+        descriptor, block = os.open(f"{self.pipes}.down", os.O_RDONLY | os.O_NONBLOCK), b""
+        with contextlib.suppress(BlockingIOError):
+            block = os.read(descriptor, 1 << 16)
+        os.close(descriptor)
+        return messages.Decoder().feed(block)
+
+    def exits(self, code=0):
+        cause = None if not code else Cause.CRASH if code < 0 else Cause.EXIT_STATUS
+        status = Status.FAILED if code else Status.PASSED
+        result = Result(id=self.job.id, status=status, cause=cause, exit_code=code)
+        self.engine.coordinator.on_event(events.JobEnded(result))
+
+
+class Worker(Process):
+    def __init__(self, engine, job, kind, pipes, not_imported):
+        super().__init__(engine, job, pipes)
+        self.kind, self.not_imported, self.test = kind, not_imported, None
+
+    def send(self, *sent):
+        super().send(*sent)
         self.read_answer()
 
     def read_answer(self):
         self.test = None
-        descriptor = os.open(f"{self.pipes}.down", os.O_RDONLY | os.O_NONBLOCK)
-        with contextlib.suppress(BlockingIOError):
-            position = messages.decode(os.read(descriptor, 256)).position
-            self.test = "exit" if position is None else self.tests[position]
-        os.close(descriptor)
+        for answer in self.received():
+            self.test = "exit" if isinstance(answer, messages.Exit) else self.tests[answer.position]
 
     def ends_test(self, status="passed", raised=()):
         """Returns its next test."""
         case = messages.CaseEnded(self.test, f"/r/{self.test}", status, exceptions=raised)
-        self.send(case, messages.WantsTest(raised))
+        self.send(case, messages.WantsTest(raised, f"{self.test} {status}".encode()))
         return self.test
 
     def runs_all(self):
@@ -126,12 +167,6 @@ class Worker:
             self.ends_test()
         self.exits()
         return ran
-
-    def exits(self, code=0):
-        cause = None if not code else Cause.CRASH if code < 0 else Cause.EXIT_STATUS
-        status = Status.FAILED if code else Status.PASSED
-        result = Result(id=self.job.id, status=status, cause=cause, exit_code=code)
-        self.engine.coordinator.on_event(events.JobEnded(result))
 
 
 @pytest.fixture
@@ -169,7 +204,7 @@ def test_an_exit_during_a_test_fails_it_and_a_new_worker_takes_the_rest(lane, co
 
 
 def test_a_faulted_worker_keeps_its_file_until_it_is_gone_and_its_exit_says_nothing(lane):
-    engine = lane()
+    engine = lane(workers=2)
     worker = engine.start()
     assert worker.ends_test("skipped", [(["RuntimeError"], "misaligned address")]) == "exit"
     second = engine.start()
@@ -186,9 +221,11 @@ def test_a_retry_waits_its_time_and_gets_a_worker_of_its_own(lane):
     worker.ends_test("failed", ASSERTION)
     worker.runs_all()
     engine.wait(59)
-    assert engine.coordinator.expects_more() and not engine.queued
+    assert not engine.queued
     engine.wait(1)
     assert engine.start().runs_all() == ["a.py::one"]
+    reports = [one.data for one in engine.reported() if isinstance(one, messages.Reports)]
+    assert reports == [b"a.py::two passed", b"b.py::one passed", b"a.py::one passed"]
     assert engine.statuses() == {"a.py": "flaky", "b.py": "passed"}
 
 
@@ -250,15 +287,20 @@ def test_only_a_failed_test_explains_a_workers_status_1(lane, outcome, code, is_
     assert ("lane" in engine.statuses()) == is_red
 
 
+def test_one_worker_keeps_the_order_of_collection(lane):
+    tests = ["a.py::one", "b.py::one", "b.py::two", "a.py::two"]
+    assert lane().start(tests).runs_all() == tests
+
+
 def test_maxfail_counts_the_failures_of_all_workers(lane):
-    engine = lane(workers=2)
+    engine = lane(workers=2, maxfail=2)
     tests = [*TESTS, "a.py::three"]
-    first, second = engine.start(tests, maxfail=2), engine.start(tests, maxfail=2)
+    first, second = engine.start(tests), engine.start(tests)
     assert first.ends_test("failed") == "a.py::two"
     assert (second.ends_test("failed"), first.ends_test()) == ("exit", "exit")
     first.exits(1)
     second.exits(1)
-    assert [result.unrun for result in engine.coordinator.finish()] == [("a.py::three",), ()]
+    assert [result.unrun for result in engine.results()] == [("a.py::three",), ()]
 
 
 def test_failed_tests_and_reuse_both_narrow_the_plan(lane):

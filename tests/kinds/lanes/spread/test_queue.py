@@ -53,7 +53,3 @@ def test_a_file_with_half_the_work_is_shared(large, known, most):
 
 def test_a_long_test_with_a_known_time_starts_first():
     assert play({"a": [*[0.5] * 60, 10]}, 4, "tests")[0] == 10
-
-
-def test_one_worker_keeps_the_order_of_collection():
-    assert [test for test, _ in play({"a": [1], "b": [9, 9]}, 1)[1]] == ["a::0", "b::0", "b::1"]

@@ -10,7 +10,16 @@ import pytest
 
 from tests.harness import NOXFILE
 from tests.inside.probing.test_against_pytest import SHARED, generate
-from tests.kinds.lanes.spread.driving import WITNESS, case, cases, seen, spread, write_tests
+from tests.kinds.lanes.spread.driving import (
+    WITNESS,
+    case,
+    cases,
+    check_reports,
+    reporting_suite,
+    seen,
+    spread,
+    write_tests,
+)
 from tests.kinds.lanes.test_probed import through_uv
 from tests.kinds.lanes.test_real_packages import found_by_pytest
 
@@ -74,8 +83,9 @@ def test_each_worker_has_its_own_device_ports_and_folder_and_pays_once(repo):
     assert sorted(note["CUDA_VISIBLE_DEVICES"] for note in sessions) == ["4", "6"]
     for name in ("CI_PORT_BASE", "MASTER_PORT", "TMPDIR"):
         assert len({note[name] for note in sessions}) == 2
-    # The last holds the whole pool, and looks for tests that only more devices bring out.
-    assert [note["CUDA_VISIBLE_DEVICES"] for note in seen(repo, "import")][2:] == ["4,6"]
+    # The controller sees none. The last looks for tests that only more devices bring out.
+    imports = [note["CUDA_VISIBLE_DEVICES"] for note in seen(repo, "import")]
+    assert (imports[0], imports[3:]) == ("", ["4,6"])
     assert {r["id"] for r in repo.report()["results"]} == {f"test_{name}.py" for name in "abcdef"}
     assert "test_a.py: test passed (3 passed)" in (repo / "out/report.html").read_text()
 
@@ -162,19 +172,10 @@ def test_an_error_in_collection_runs_nothing_as_in_pytest(repo):
     assert spread(repo, "--continue-on-collection-errors", status=1) == both
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status", "words"),
-    [
-        (["-k", "nothing"], "empty", "it ran no test"),
-        (["--collect-only", "-q"], "empty", "test_a.py::test_it"),
-        (["--bogus"], "failed", "unrecognized arguments: --bogus"),
-        (["absent.py"], "failed", "not found: absent.py"),
-    ],
-)
-def test_a_run_with_no_test_is_red_and_says_why(repo, arguments, status, words):
+def test_a_run_with_no_test_is_red_and_says_why(repo):
     repo.write("test_a.py", TEST)
-    spread(repo, "--jobs", "1", *arguments, status=1)
-    assert repo.statuses() == {"pytest": status} and words in repo.output
+    spread(repo, "--jobs", "1", "-k", "nothing", status=1)
+    assert repo.statuses() == {"pytest": "empty"} and "it ran no test" in repo.output
 
 
 def test_a_fixture_that_fails_to_end_is_red(repo):
@@ -274,14 +275,14 @@ def test_pytest_cov_gives_one_complete_report(repo):
     ] == [6]
     assert "83%" in repo.cli("-m", "coverage", "report", program=sys.executable)
     assert set(spread(repo, *flags, "--cov-fail-under=90", status=1).values()) == {"passed"}
-    assert "in the coverage report" in repo.results()["pytest"]["reason"]
+    assert "its limit is 90%" in repo.results()["pytest"]["reason"]
 
 
-def test_under_uv_set_up_runs_once(repo):
+def test_under_uv_set_up_runs_once_and_the_reports_are_whole(repo):
     repo.write("ci.toml", f"[lanes.unit]\n{through_uv(repo)}\nsetup = ['echo x >> set-up']")
-    write_tests(repo, "test_a.py", "os.abort()", "assert os.environ['UV']")
-    repo.run("unit", "--spread", "--jobs", "2", command="lane", status=1)
-    assert [case["status"] for case in cases(repo)] == ["failed", "passed"]
+    write_tests(repo, "test_uv.py", "assert os.environ['UV']")
+    repo.run("unit", "--spread", "--jobs", "2", *reporting_suite(repo), command="lane")
+    check_reports(repo, others=1)
     assert (repo / "set-up").read_text() == "x\n"
 
 

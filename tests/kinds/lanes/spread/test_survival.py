@@ -86,11 +86,11 @@ def test_a_crash_at_import_is_that_files_and_cannot_loop(repo):
         "test_b.py": "error",
     }
     assert "line 2 in <module>" in case(repo, "test_b.py")["message"]
-    assert len(seen(repo, "import")) <= 4
+    assert len(seen(repo, "import")) <= 5
     (repo / "seen").unlink()
     repo.write("conftest.py", WITNESS + "os.abort()")
     assert spread(repo, "--jobs", "2", status=1) == {}
-    assert len(seen(repo, "import")) == 2 and "SIGABRT" in repo.results()["pytest"]["reason"]
+    assert len(seen(repo, "import")) == 1 and "SIGABRT" in repo.results()["pytest"]["reason"]
 
 
 def test_a_worker_that_ends_badly_after_its_tests_is_red(repo):
@@ -170,7 +170,7 @@ def test_failed_reruns_only_the_tests_that_failed(repo):
         return list(spread(repo, "--jobs", "1", *arguments, status=status))
 
     run("--test-timeout", "99", ".", status=1)
-    rerun = shlex.split(repo.results()["test_a.py"]["rerun"])
+    rerun = shlex.split(repo.results()["test_a.py"]["rerun"])[2:]
     assert rerun == ["ci-toolkit", "pytest", "--jobs", "1", "--test-timeout", "99.0", "--", *both]
     assert run("--failed-from", "out", status=1) == both
     repo.write("one", "")

@@ -1,0 +1,246 @@
+"""The messages between the toolkit and the pytest processes of a spread lane.
+
+Each is a line of JSON that names its type. The bytes of a field called `data` follow that line.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+# These are made once, since some tests patch the functions of `json`.
+_encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
+
+#: For each exception of a chain, the names of its class and bases, and its message.
+Exceptions = list[tuple[list[str], str]]
+
+
+# From a worker or the controller.
+
+
+class Note(NamedTuple):
+    text: str
+
+
+class SessionStopped(NamedTuple):
+    """A plugin has ended the session."""
+
+    reason: str
+
+
+class SessionFailed(NamedTuple):
+    """No test's retry, rerun or quarantine can clear this."""
+
+    reason: str
+
+
+class WrongUsage(NamedTuple):
+    text: str
+
+
+class FlagsKnown(NamedTuple):
+    """These flags were taken for ours, but this pytest knows them too."""
+
+    flags: list[str]
+
+
+# From a worker.
+
+
+class Importing(NamedTuple):
+    #: Empty once the file has been imported.
+    path: str = ""
+
+
+class Collected(NamedTuple):
+    #: Each is PATH::NAMES, and is called by its position from now on.
+    tests: list[str]
+    runs_tests: bool = True
+    #: For each test, a name that it shares with those that must run on its worker, or "".
+    groups: list[str] = []
+    #: For each test, its position before any plugin reordered them.
+    ranks: list[int] = []
+
+
+class CaseEnded(NamedTuple):
+    """The probe's `case` record has the first eight of these fields."""
+
+    id: str
+    test: str
+    status: Any
+    seconds: float = 0
+    exceptions: Exceptions = []
+    file: str = ""
+    line: int = 0
+    flaky: bool = False
+    #: A fixture failed in its teardown, after the test had been reported.
+    late: bool = False
+    #: pytest's reports, where they do not come with the next `WantsTest`.
+    data: bytes = b""
+
+
+class FailureText(NamedTuple):
+    """pytest's account of a failure, whose case follows."""
+
+    text: str
+
+
+class WantsTest(NamedTuple):
+    """The worker waits for a `RunTest`."""
+
+    #: All that its last test raised, whatever that test's outcome was.
+    raised: Exceptions = []
+    #: pytest's reports of that test.
+    data: bytes = b""
+
+
+class TornDown(NamedTuple):
+    """The worker's fixtures have ended."""
+
+
+# To a worker.
+
+
+class Begin(NamedTuple):
+    """The controller has written the worker's input, so its session may start."""
+
+
+class RunTest(NamedTuple):
+    position: int
+    #: The test that will probably follow, whose fixtures are kept.
+    following: int | None = None
+
+
+class Exit(NamedTuple):
+    #: None of its failures is final, so its exit status must tell only about the session.
+    excused: bool = False
+
+
+# From the controller.
+
+
+class Ready(NamedTuple):
+    """Its session has started. These are what pytest's options and plugins say."""
+
+    dist: str = "no"
+    maxfail: int = 0
+    quiet: bool = False
+    #: What a conftest's `pytest_xdist_auto_num_workers` allows, or 0.
+    most_workers: int = 0
+    handles_crashes: bool = False
+    measures_coverage: bool = False
+    #: The places of the paths among the user's arguments, and the arguments that fix the seeds.
+    paths: list[int] = []
+    seeds: list[str] = []
+    #: The fields of the results' `PytestSession`.
+    facts: dict[str, Any] = {}
+
+
+class Configured(NamedTuple):
+    worker: str
+
+
+class CrashHandled(NamedTuple):
+    test: str
+    runs_again: bool
+
+
+class Finished(NamedTuple):
+    #: Why its status is red although no test may be, where that is known.
+    why_red: str = ""
+    #: Why it is right that no test ran.
+    why_empty: str = ""
+
+
+# To the controller. Each worker is called by the name of its pipes.
+
+
+class HideSecrets(NamedTuple):
+    #: A regular expression for bytes.
+    data: bytes
+
+
+class AddWorker(NamedTuple):
+    worker: str
+    workers: int
+
+
+class WorkerCollected(NamedTuple):
+    worker: str
+
+
+class Planned(NamedTuple):
+    tests: int
+    #: The tests that we leave out, beside those that pytest has deselected.
+    left_out: int = 0
+
+
+class Reports(NamedTuple):
+    worker: str
+    data: bytes
+    quarantined: bool = False
+
+
+class Failure(NamedTuple):
+    """A failure that pytest could not report itself, such as a crash."""
+
+    worker: str
+    test: str
+    text: str
+    output: str = ""
+    seconds: float = 0
+    quarantined: bool = False
+    #: Plugins are to say whether it runs again. It is reported only if it does.
+    ask: bool = False
+
+
+class WorkerDown(NamedTuple):
+    worker: str
+    error: str = ""
+
+
+class Finish(NamedTuple):
+    #: Every test that pytest selected has run, and every worker has said what it used.
+    complete: bool
+    stopped: str = ""
+
+
+_TYPES: dict[str, Any] = {name: kind for name, kind in vars().items() if hasattr(kind, "_fields")}
+
+
+def encode(message: Any) -> tuple[bytes, bytes]:
+    """The line, and the bytes that follow it. They are not joined, since those may be many."""
+    fields = {"type": type(message).__name__, **message._asdict()}
+    data = fields.get("data", b"")
+    if "data" in fields:
+        fields["data"] = len(data)
+    return f"{_encode(fields)}\n".encode(), data
+
+
+class Decoder:
+    """Turns the blocks that a pipe gives into messages."""
+
+    def __init__(self) -> None:
+        self._unread = bytearray()
+        self._searched = 0
+        #: The fields of a message whose `data` has not all arrived.
+        self._fields: dict[str, Any] | None = None
+
+    def feed(self, block: bytes) -> list[Any]:
+        unread, found = self._unread, list[Any]()
+        unread += block
+        while True:
+            if (fields := self._fields) is None:
+                if (end := unread.find(b"\n", self._searched)) < 0:
+                    self._searched = len(unread)
+                    return found
+                fields = self._fields = _decode(unread[:end].decode())
+                del unread[: end + 1]
+                self._searched = 0
+            if "data" in fields:
+                if len(unread) < (size := fields["data"]):
+                    return found
+                fields["data"] = bytes(memoryview(unread)[:size])
+                del unread[:size]
+            self._fields = None
+            found.append(_TYPES[fields.pop("type")](**fields))

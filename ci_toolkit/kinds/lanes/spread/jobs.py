@@ -1,0 +1,142 @@
+"""Builds the jobs of a spread lane's processes: its workers and its controller."""
+
+import os
+import random
+import shutil
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ci_toolkit.devices import vendor_of
+from ci_toolkit.kinds.lanes.spread.settings import Start
+from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
+from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps
+from ci_toolkit.model.config import A_YEAR, Config
+from ci_toolkit.model.job import Job, Pool, Step
+
+#: Where a container sees the pipes.
+_PIPES = "/tmp/ci-workers"
+#: Without these, the controller's framework would take the memory that the worker needs.
+_NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+
+
+class Placement(NamedTuple):
+    backend: str
+    #: None if the workers run on the cores.
+    pool: Pool | None
+    #: The devices of each worker, and the number of workers.
+    width: int
+    workers: int
+
+
+class ProcessJobs:
+    def __init__(
+        self,
+        run: LaneRun,
+        config: Config,
+        steps: LaneSteps,
+        placement: Placement,
+        parts: Sequence[str],
+        is_part: bool,
+    ) -> None:
+        """`parts` are the probe's settings for the files of this part, and of this chunk."""
+        self._run, self._config, self._steps, self._placement = run, config, steps, placement
+        self._parts, self._is_part, lane = parts, is_part, run.lane
+        # With one seed, a set of parameters has the same order, and so the same ids, everywhere.
+        seed = lane.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
+        drawn = 1 if lane.split_files and is_part else random.randrange(1, 2**32)
+        self.hash_seed = seed if seed.isdigit() else str(drawn)
+        self._env = {"PYTHONHASHSEED": self.hash_seed}
+        task = None if steps.container else run.task
+        if task:
+            self._env["COVERAGE_FILE"] = str(task / ".coverage")
+        self._settings = {
+            "guarded": () if placement.backend == "cpu" else vendor_of(placement.backend).variables,
+            "our_flags": run.our_flags,
+            "in_container": bool(steps.container) or "",
+            "interactive": run.interactive or "",
+            "task": task or "",
+        }
+
+    def worker(
+        self,
+        id: str,
+        kind: WorkerRequirements,
+        width: int | None,
+        pipes: Path,
+        crashes: Collection[str],
+    ) -> Job:
+        step = self._steps.pytest(
+            width or self._placement.width,
+            (),
+            worker=self._seen_as(pipes),
+            crashes=sorted(crashes),
+            part=self._parts,
+            ranks=self._run.lane.split_files or "",
+            **self._settings,
+        )
+        step = self._placed(self._steps, replace(step, worker=True), pipes)
+        return Job(id=id, est_time=0, steps=(step,), locks=kind.locks, exclusive=kind.exclusive)
+
+    def controller(self, id: str, start: Start, pipes: Path) -> Job:
+        run, (backend, pool, width, workers) = self._run, self._placement
+        steps, settings = self._steps, dict(self._settings)
+        is_hidden = bool(pool) and start is not Start.WITH_A_DEVICE
+        if is_hidden:
+            hidden = vendor_of(backend).job_environment((), Pool(backend, ()), os.environ)
+            on_cpu = replace(run, lane=replace(run.lane, allow_cpu=True))
+            steps, width, settings["guarded"] = (
+                LaneSteps(on_cpu, self._config, None, hidden),
+                1,
+                list(hidden),
+            )
+        root = str(self._config.root)
+        step = steps.pytest(
+            width,
+            (),
+            controller=self._seen_as(pipes),
+            top=steps.container.path(root) if steps.container else root,
+            workers=workers,
+            arguments_given=len(run.pytest_args),
+            is_part=self._is_part or "",
+            is_task=bool(run.task) or "",
+            devices_hidden=is_hidden or "",
+            no_conftests=start is Start.WITHOUT_CONFTESTS or "",
+            may_see_devices=(is_hidden and start is Start.USUAL) or "",
+            **settings,
+        )
+        env = step.env | (_NO_PREALLOCATION if start is Start.WITH_A_DEVICE else {})
+        if run.terminal:  # Its output is a pipe, on its way to our terminal.
+            colour = {"PY_COLORS": "1"} if not {"PY_COLORS", "NO_COLOR"} & os.environ.keys() else {}
+            env |= {"COLUMNS": str(shutil.get_terminal_size().columns), **colour}
+        # Its temporary folder holds the tests' `tmp_path`, which pytest keeps for some runs.
+        own = {"timeout": A_YEAR, "private_tmp": False, "interactive": False, "artifacts": None}
+        step = replace(step, env=env, controller=True, **own)
+        return Job(id=id, est_time=0, steps=(self._placed(steps, step, pipes),))
+
+    def second_start(self) -> Start | None:
+        backend, pool, *_ = self._placement
+        if not pool:
+            return None
+        can_share = vendor_of(backend).can_share(pool.devices)
+        return Start.WITH_A_DEVICE if can_share else Start.WITHOUT_CONFTESTS
+
+    def informing(self) -> Step:
+        """The one process of a command that only informs."""
+        step = self._steps.pytest(
+            self._placement.width,
+            (),
+            informs=True,
+            part=self._parts,
+            guarded=self._settings["guarded"],
+        )
+        return self._steps.placed(step, ())
+
+    def _seen_as(self, pipes: Path) -> str:
+        return f"{_PIPES}/{pipes.name}" if self._steps.container else str(pipes)
+
+    def _placed(self, steps: LaneSteps, step: Step, pipes: Path) -> Step:
+        step = replace(step, env=step.env | self._env)
+        return steps.placed(step, (), [f"{pipes.parent}:{_PIPES}"])

@@ -1,0 +1,44 @@
+"""Virtual environments with real pytest plugins, as users have them. They are made once and kept."""
+
+import fcntl
+import hashlib
+import subprocess
+import sys
+
+from tests.harness import BIN, need
+from tests.servers import CACHE
+
+PLUGINS = [
+    *("pytest-asyncio", "pytest-benchmark", "pytest-cov", "pytest-dependency", "pytest-html"),
+    *("pytest-json-report", "pytest-order", "pytest-randomly", "pytest-reportlog", "pytest-split"),
+    *("pytest-rerunfailures", "pytest-testmon", "pytest-timeout", "hypothesis", "syrupy"),
+]
+ENVIRONMENTS = {
+    f"pytest{major}{'-xdist' * xdist}": [f"pytest=={major}.*", *PLUGINS, *["pytest-xdist"] * xdist]
+    for major in (8, 9)
+    for xdist in (False, True)
+}
+
+
+def python_of(name):
+    need((BIN / "uv").exists(), "uv")
+    packages = ENVIRONMENTS[name]
+    home = CACHE / f"{name}-{hashlib.sha256(f'{packages}{sys.version}'.encode()).hexdigest()[:8]}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "environments.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (home / "complete").exists():
+            subprocess.run([BIN / "uv", "venv", "-qc", "-p", sys.executable, home], check=True)
+            install = ["pip", "install", "-q", "--compile-bytecode", "-p", home, *packages]
+            subprocess.run([BIN / "uv", *install], check=True)
+            (home / "complete").touch()
+    return home / "bin/python"
+
+
+def packages_of(name):
+    return next(python_of(name).parent.parent.glob("lib/*/site-packages"))
+
+
+if __name__ == "__main__":
+    for name in ENVIRONMENTS:
+        python_of(name)
