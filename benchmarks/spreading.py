@@ -3,11 +3,14 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -23,7 +26,7 @@ _QUIET = ("-q", "-p", "no:cacheprovider")
 
 
 def measure(scratch: Path) -> Rows:
-    parts = {"sleeping": sleeping, "trivial": trivial, "real": real}
+    parts = {"sleeping": sleeping, "trivial": trivial, "alone": alone, "loud": loud, "real": real}
     for name in os.environ.get("BENCHMARK_PARTS", ",".join(parts)).split(","):
         yield from parts[name](scratch / name)
 
@@ -52,14 +55,45 @@ def sleeping(folder: Path) -> Rows:
 
 
 def trivial(folder: Path) -> Rows:
-    repository(folder, "")
-    for number in range(500):
-        tests = (f"def test_{n}(): pass\n" for n in range(100))
-        (folder / f"test_{number:03}.py").write_text("".join(tests))
+    _write_trivial(folder, files=500)
     peak = _own_peak(folder)  # This also compiles the files for all three.
-    times = medians({"ci-toolkit": _ours(folder), **_peers(folder, os.cpu_count() or 1)})
+    contenders = {"ci-toolkit": _ours(folder), **_peers(folder, os.cpu_count() or 1)}
+    times = medians(contenders, rounds=5)
     yield f"50,000 trivial tests (ours {times['ci-toolkit']:.0f} s)", _against_xdist(times)
     yield "our own process then", f"{peak:.0f} MB"
+
+
+def alone(folder: Path) -> Rows:
+    _write_trivial(folder, files=1000)
+    run(folder, "pytest", *_QUIET, "--collect-only")  # This compiles the files.
+    contenders = {"ci-toolkit": _ours(folder, "--jobs", "1"), "xdist": _peers(folder, 1)["xdist"]}
+    times = medians(contenders, rounds=5)
+    title = f"100,000 trivial tests on one worker (ours {times['ci-toolkit']:.0f} s)"
+    yield title, ratios(times, times["xdist"], digits=2)
+
+
+def loud(folder: Path) -> Rows:
+    repository(folder, "")
+    commands = {"ci-toolkit": ["ci-toolkit", "pytest"], "xdist": ["pytest", "-n", "2"]}
+    for ending, status in (("passes", 0), ("fails", 1)):
+        prints = "for _ in range(200_000): print('x' * 999)"
+        (folder / "test_loud.py").write_text(
+            f"def test_it():\n    {prints}\n    assert {1 - status}"
+        )
+        peaks = {
+            name: partial(_largest_process, folder, [*command, *_QUIET], status)
+            for name, command in commands.items()
+        }
+        largest = medians(peaks, rounds=5)
+        title = f"the largest process, if a test prints 200 MB and {ending}"
+        yield f"{title} (ours {largest['ci-toolkit']:.0f} MB)", ratios(largest, largest["xdist"], 2)
+
+
+def _write_trivial(folder: Path, files: int) -> None:
+    repository(folder, "")
+    for number in range(files):
+        tests = (f"def test_{n}(): pass\n" for n in range(100))
+        (folder / f"test_{number:03}.py").write_text("".join(tests))
 
 
 def real(_: Path) -> Rows:
@@ -67,22 +101,19 @@ def real(_: Path) -> Rows:
         yield "a real project", "not measured: set BENCHMARK_PROJECT"
         return
     folder, arguments = Path(REAL), os.environ.get("BENCHMARK_ARGUMENTS", "").split()
-    status = subprocess.run(
-        ["pytest", *_QUIET, *arguments], cwd=folder, capture_output=True
-    ).returncode
+    warm_up = ["pytest", *_QUIET, *arguments, "-n", "auto"]
+    status = subprocess.run(warm_up, cwd=folder, capture_output=True).returncode
     contenders = {
         "first run": _ours(folder, *arguments, status=status),
-        "later run": _ours(folder, *arguments, status=status, history=True),
         **_peers(folder, os.cpu_count() or 1, *arguments, status=status),
     }
     times = medians(contenders, rounds=5)
     yield f"{folder.name} (ours {times['first run']:.0f} s)", _against_xdist(times)
 
 
-def _ours(folder: Path, *flags: str, status: int = 0, history: bool = False) -> Callable[[], float]:
+def _ours(folder: Path, *flags: str, status: int = 0) -> Callable[[], float]:
     def once() -> float:
-        if not history:
-            shutil.rmtree(folder / ".ci-toolkit", ignore_errors=True)
+        shutil.rmtree(folder / ".ci-toolkit", ignore_errors=True)
         return run(folder, "ci-toolkit", "pytest", *_QUIET, *flags, status=status).seconds
 
     return once
@@ -100,6 +131,20 @@ def _peers(
 
 def _against_xdist(times: dict[str, float]) -> str:
     return ratios(times, min(times["xdist"], times["xdist loadfile"]), digits=2)
+
+
+def _largest_process(folder: Path, command: list[str], status: int) -> float:
+    """The kernel's own peak of each process in the tree, as last seen. It needs Linux."""
+    process, peak = psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        with suppress(psutil.Error, OSError):
+            for one in (process, *process.children(recursive=True)):
+                found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{one.pid}/status").read_text())
+                peak = max(peak, int(found[1]) if found else 0)
+        time.sleep(0.01)
+    if process.returncode != status:
+        raise SystemExit(f"{command} ended with {process.returncode} in {folder}")
+    return peak / 2**10
 
 
 def _own_peak(folder: Path) -> float:
