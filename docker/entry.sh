@@ -71,10 +71,12 @@ ci_run() {
     set +e
     timeout -k "$ci_grace" $((ci_limit + 1)) "$@" &
     ci_tests=$!
-    # The probe answers URG with its stacks. Other processes of the container ignore it.
-    (sleep "$ci_limit" && : >"$ci_out/timed-out" && kill -s URG -- -1) >/dev/null 2>&1 &
+    # The probe answers URG with its stacks, and CONT by preparing to unwind on TERM. Other
+    # processes of the container ignore both.
+    (sleep "$ci_limit" && : >"$ci_out/timed-out" && kill -s URG -- -1 && kill -s CONT -- -1) \
+        >/dev/null 2>&1 &
     ci_clock=$!
-    trap 'kill -TERM "$ci_tests"; wait "$ci_tests"; exit 143' TERM INT
+    trap 'kill -s CONT -- -1; sleep 0.2; kill -TERM "$ci_tests"; wait "$ci_tests"; exit 143' TERM INT
     wait "$ci_tests"
     ci_status=$?
     kill "$ci_clock" 2>/dev/null

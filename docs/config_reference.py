@@ -23,6 +23,7 @@ SECTIONS = [
     ("`[lanes.NAME.locked]`", config.Locked, None),
     ("`[[quarantine]]`", config.Quarantine, None),
     ("`[reuse]`", config.Reuse, None),
+    ("`[backends.NAME]`", config.Backend, None),
     ("`[containers.NAME]`", config.Container, None),
     ("`[pipelines.NAME]`", config.Pipeline, config.Staged),
     ("`[[pipelines.NAME.steps]]`", config.PipelineStep, None),

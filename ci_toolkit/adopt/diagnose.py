@@ -43,7 +43,7 @@ def diagnose(
     suites = [(r.backend, settings.suite(r.suite)) for r in registrations if r.disabled is None]
     for backend in sorted({backend for backend, _ in suites} - {"cpu"} or {"cuda"}):
         needed = any(not suite.allow_cpu for own, suite in suites if own == backend)
-        yield from _devices(backend, needed, leases, env)
+        yield from _devices(backend, settings.vendor(backend), needed, leases, env)
     yield _lease_folder(leases.folder)
     on_host = [suite for _, suite in suites if not suite.container] or [settings.defaults]
     for python in sorted({interpreter(suite.python, config.root, suite.env) for suite in on_host}):
@@ -55,9 +55,9 @@ def diagnose(
 
 
 def _devices(
-    backend: str, needed: bool, leases: Leases, env: Mapping[str, str]
+    backend: str, like: str, needed: bool, leases: Leases, env: Mapping[str, str]
 ) -> Iterator[Diagnosis]:
-    vendor, pool = vendor_of(backend), find_pool(backend, None, env)
+    vendor, pool = vendor_of(like), find_pool(like, None, env)
     if pool.failure:
         yield Diagnosis(backend, pool.failure, "Repair the driver.", needed and not pool.on_host)
     if pool.absent and not pool.failure:
@@ -66,7 +66,7 @@ def _devices(
     if not (pool.devices or pool.failure or pool.absent):
         remedy = f"Check the driver and {vendor.variable(env) or 'host'}, or use --allow-cpu."
         yield Diagnosis(backend, "no device", remedy, needed)
-    memory = read_memory(backend, math.inf).used if pool.on_host else {}
+    memory = read_memory(like, math.inf).used if pool.on_host else {}
     holders = list(leases.holders()) if os.access(leases.folder, os.W_OK) else []
     for device in pool.devices:
         ours = [f"leased by {holder}" for holder in holders if device.key in holder.holds]

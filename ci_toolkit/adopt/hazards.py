@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ci_toolkit.adopt.imports import Code, Repository
 
 _KILLS = re.compile(r"""(?<![\w.-])(pkill|killall\w*|ray['", ]+stop|fuser['", ]+-k)(?![\w-])""")
+_KILLS_IN_SOURCE = re.compile(rb"pkill|killall|ray\W+stop|fuser")
 _PORT = re.compile(
     r"""(?:(?:localhost|127\.0\.0\.1|0\.0\.0\.0)(?::|["'],\s*)"""
     r"""|(?<![a-z])port["'\]]*(?:: \w+)?(?:\s*[=:,]\s*|\s+)["']?)(\d{4,5})(?![\d.])""",
@@ -65,6 +66,11 @@ def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
         port: users for port, users in sorted(ports.items()) if len(users) > 1 and port < 65536
     }
     return Hazards(kills, shared, watchers)
+
+
+def find_kills(repository: Repository, files: Iterable[str]) -> dict[tuple[str, str], list[str]]:
+    """As `Hazards.kills`. Most repositories have no such command, and need no closer look."""
+    return find_hazards(repository, files).kills if repository.mentions(_KILLS_IN_SOURCE) else {}
 
 
 class _Prose(ast.NodeTransformer):

@@ -84,6 +84,10 @@ class Repository:
                     waiting.append(used)
         return list(found)
 
+    def mentions(self, pattern: re.Pattern[bytes]) -> bool:
+        paths = (self._root / file for file in self._files)
+        return any(pattern.search(read_bytes(path)) for path in paths if path.is_file())
+
     def text_of(self, code: Code) -> bytes:
         first = min(node.lineno for node in (code.node, *getattr(code.node, "decorator_list", ())))
         return b"\n".join(self._module(code.file).lines[first - 1 : code.node.end_lineno])

@@ -6,21 +6,25 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 
 from msgspec.structs import replace
 
+from ci_toolkit.adopt.hazards import find_kills
+from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.reach import unreached
 from ci_toolkit.adopt.shortening import areas_of
 from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.kinds.suites.jobs import time_limit
-from ci_toolkit.model.config import Config, Registry, task_name
+from ci_toolkit.model.config import Config, Lane, Registry, task_name
 from ci_toolkit.model.errors import Finding, InputError, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
 from ci_toolkit.registry.arguments import KNOWN_ARGUMENTS
-from ci_toolkit.registry.candidates import candidate_files
+from ci_toolkit.registry.candidates import candidate_files, python_files
 from ci_toolkit.repo.git import listed_files
+from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 
@@ -44,6 +48,7 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
         "misspelled-argument": _near_misses(found.registrations),
         "unregistered-file": _in_no_suite_or_lane(config, found),
         "unreached-test": (finding for source in sources for finding in unreached(*source)),
+        "kills-by-name": _kills_by_name(config, found, live),
         "over-the-time-limit": _over_the_limit(config, live),
         "suite-in-no-workflow": _in_no_workflow(workflows, config, live),
         "stale-quarantine": _stale_quarantine(config),
@@ -56,7 +61,46 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
     return dict(sorted(listed.items(), key=lambda group: (len(group[1]), group[1][0])))
 
 
+def _is_plain_pytest(config: Config, found: Scan) -> bool:
+    """Nothing says that this repository registers its tests, so `ci-toolkit pytest` runs them."""
+    settings = config.settings
+    has_tables = settings.lanes or settings.suites or settings.registry != Registry()
+    return not (found.registrations or found.findings or has_tables)
+
+
+def _kills_by_name(config: Config, found: Scan, live: Sequence[Registration]) -> Iterator[Finding]:
+    """Finds the files that would end the processes of a test that runs beside them."""
+    settings, tables = config.settings, dict[str, str]()
+    suites = {name: settings.suite(name) for name in {r.suite for r in live}}
+    is_exclusive = {name: file_matcher(suite.exclusive) for name, suite in suites.items()}
+    for r in live:
+        suite = suites[r.suite]
+        shares = suite.devices or suite.pack_by_memory or (suite.jobs or 1) > 1
+        if shares and suite.jobs != 1 and not (suite.container or is_exclusive[r.suite](r.file)):
+            tables[r.file] = f"the suite {r.suite}"
+    for name, lane in settings.lanes.items():
+        if lane.spread and lane.jobs != 1 and not (lane.template or lane.container):
+            files = filterfalse(file_matcher(lane.exclusive), _files_of(lane, config))
+            tables |= dict.fromkeys(files, f"[lanes.{name}]")
+    if _is_plain_pytest(config, found):
+        tables = dict.fromkeys(found.unregistered, "[lanes.pytest], with `spread = true`")
+    kills = find_kills(Repository(config.root, python_files(config.root)), tables) if tables else {}
+    for file, (command, place) in {f: key for key, own in kills.items() for f in own}.items():
+        problem = f"it reaches `{command}` at {place}, which would end the tests beside it too."
+        yield Finding(file, 1, problem, f"Kill by pid, or add it to `exclusive` of {tables[file]}.")
+
+
+def _files_of(lane: Lane, config: Config) -> list[str]:
+    """They are named from the root."""
+    with suppress(InputError):  # Running the lane says which of its paths is wrong.
+        files = () if lane.template else expected_files(lane, config.root)
+        return [os.path.normpath(f"{lane.cwd}/{file}") for file in files]
+    return []
+
+
 def _in_no_suite_or_lane(config: Config, found: Scan) -> list[Finding]:
+    if _is_plain_pytest(config, found):
+        return []
     files = run_by_nothing(config, found)
     if found.registrations or not config.settings.lanes:
         return replace(found, unregistered=files).unregistered_findings()
@@ -76,9 +120,7 @@ def run_by_nothing(config: Config, found: Scan) -> list[str]:
     """The unregistered test files that no lane runs either."""
     unregistered, in_lanes = in_test_areas(config, found), set[str]()
     for lane in config.settings.lanes.values() if unregistered else ():
-        with suppress(InputError):  # Running the lane says which of its paths is wrong.
-            files = () if lane.template else expected_files(lane, config.root)
-            in_lanes.update(os.path.normpath(f"{lane.cwd}/{file}") for file in files)
+        in_lanes.update(_files_of(lane, config))
     return [file for file in unregistered if file not in in_lanes]
 
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from ci_toolkit.adopt.hazards import Hazards, find_hazards
+from ci_toolkit.adopt.hazards import Hazards, find_hazards, find_kills
 from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.shortening import areas_of, covering_paths
 from ci_toolkit.devices import vendor_of
-from ci_toolkit.devices.pools import cpu_count
+from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.kinds.suites.sizing import files_at_once, wall_time
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
@@ -58,9 +58,10 @@ def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
     defaults, reasons = _apart(hazards, files)
     packs = len(hazards.watchers) <= _FEW_WATCHERS * len(files)
     wanted = {name: _suite(name, members, packs) for name, members in sorted(suites.items())}
-    reasons["pack_by_memory"] = [
-        "each file is measured alone first, and then small ones share a GPU"
-    ]
+    if any("pack_by_memory" in table for table in wanted.values()):
+        reasons["pack_by_memory"] = [
+            "each file is measured alone first, and then small ones share a GPU"
+        ]
     if len(suites) > _FEW_SUITES:
         defaults |= _preload(files, packages)
         wanted = _by_glob(wanted, {r.suite for r in registrations if r.suite})
@@ -85,7 +86,9 @@ def propose_lane(root: Path, test_files: Sequence[str]) -> Proposal:
     usual = [folder for folder in folders if folder in ("test", "tests", "testing")]
     if usual == folders and not PytestConfigs(root).names_in("").testpaths:
         lane["tests"] = usual
-    return Proposal({"lanes": {LANE: lane}}, {})
+    kills = find_kills(Repository(root, python_files(root)), test_files)
+    keys, reasons = _apart(Hazards(kills, {}, set()), test_files)
+    return Proposal({"lanes": {LANE: lane | keys}}, reasons)
 
 
 def savings(

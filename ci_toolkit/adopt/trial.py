@@ -30,7 +30,8 @@ _REMEDY = "Check the driver, the framework's build and the visibility variables.
 def try_devices(
     config: Config, registrations: Sequence[Registration], env: Mapping[str, str]
 ) -> Iterator[Diagnosis]:
-    pools, settings = DevicePools(env.get("CI_TOOLKIT_DEVICES"), env, dry_run=True), config.settings
+    settings = config.settings
+    pools = DevicePools(env.get("CI_TOOLKIT_DEVICES"), env, True, settings)
     live = {
         (r.backend, r.suite) for r in registrations if r.disabled is None and r.backend != "cpu"
     }
@@ -58,7 +59,7 @@ def _try_pool(pool: Pool, suite: Suite, root: Path, env: Mapping[str, str]) -> I
     ]
     step = Step(
         name="try",
-        argv=(python, _SCRIPT, pool.name),
+        argv=(python, _SCRIPT, pool.backend or ""),
         cwd=str(root / suite.cwd),
         env=suite.env,
         timeout=_LIMIT,

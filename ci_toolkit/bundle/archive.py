@@ -15,7 +15,7 @@ import tomli_w
 
 from ci_toolkit.bundle.deflate import BLOCK, ParallelDeflate, compresses
 from ci_toolkit.bundle.entries import FILE, FOLDER, MANIFEST, Entry
-from ci_toolkit.devices.pools import cpu_count
+from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.repo.writing import replacing
 

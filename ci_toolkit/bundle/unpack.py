@@ -9,11 +9,10 @@ from functools import partial
 from pathlib import Path
 
 from ci_toolkit.model.errors import HostError
+from ci_toolkit.repo.paths import NOT_IN_ARTIFACTS
 
 MOST_FILES = 10_000
 MOST_BYTES = 4 * 2**30
-#: One of these in one name makes GitHub refuse the upload of the whole results folder.
-_NOT_IN_ARTIFACTS = '":<>|*?'
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImplementedError, ValueError)
 
 
@@ -51,7 +50,7 @@ def read_members(archive: Path) -> Iterator[tuple[str, Iterator[bytes]]]:
 def save_new(folder: Path, name: str, blocks: Iterable[bytes]) -> Path:
     """Under the last part of `name`, numbered if that is taken."""
     last = name.replace("\\", "/").rpartition("/")[2].strip(". ") or "log"
-    plain = "".join(c if c.isprintable() and c not in _NOT_IN_ARTIFACTS else "_" for c in last)
+    plain = "".join(c if c.isprintable() and c not in NOT_IN_ARTIFACTS else "_" for c in last)
     path = folder / plain.encode()[-200:].decode(errors="ignore")
     stem, number = path.stem, 1
     while path.exists():

@@ -30,7 +30,8 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
     quarantined = matcher(tuple(entry.test for entry in config.settings.quarantine))
     flaky = flaky_tests(outcomes)[:top]
     recovered = [trend for trend in recovered_tests(outcomes) if quarantined(trend.test)][:top]
-    jobs, spent = trends(records), costs(records)
+    held = [run for run in history.device_time() if suite in (None, run.suite)]
+    jobs, spent = trends(records), costs(records, held)
     timed = (j for j in jobs if j.recent_s is not None)
     slowest = sorted(timed, key=lambda j: -(j.recent_s or 0))[:top]
     flakiest = sorted((j for j in jobs if j.flakes), key=lambda j: -j.flakes / j.runs)[:top]
@@ -56,7 +57,9 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
             (f"{duration(j.earlier_s or 0)} to {duration(j.recent_s or 0)}", j.suite, j.job)
             for j in slowing
         ],
-        "device-hours": [(f"{c.device_hours:.2f}", c.suite, f"in {c.runs} run(s)") for c in spent],
+        "device-hours": [
+            (f"{c.device_hours:.2f}", c.suite, f"in {c.runs} run(s) since {c.since}") for c in spent
+        ],
     }
     if largest:
         tables["largest"] = [

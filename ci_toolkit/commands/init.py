@@ -1,4 +1,6 @@
 import os
+import shutil
+import sys
 import tomllib
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from ci_toolkit.adopt.lint import run_by_nothing
 from ci_toolkit.adopt.propose import Proposal, propose, propose_lane, savings
 from ci_toolkit.adopt.source import own_source
 from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import stdout_screen, warn
+from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.config.load import settings_of
 from ci_toolkit.devices import find_pool
@@ -28,6 +30,7 @@ _FRONT_ENDS = {
     "tasks.py": "from ci_toolkit.invoke import collection\n\nns = collection()\n",
 }
 _MOST_SUITES = 15
+_MANY_FILES = 100
 #: What the saving is worked out for, on a host that has no device.
 _USUAL_HOST = 8
 
@@ -44,6 +47,8 @@ def command(pyproject: bool, dry_run: bool) -> int:
     """
     config, screen = load_config(), stdout_screen()
     found = scan_configured(config)
+    if not config.file and (count := len(found.registrations or found.unregistered)) > _MANY_FILES:
+        say(f"following the imports of {count} test files, to see which can run side by side")
     files: dict[str, bytes] = {}
     if config.file:
         screen.line(f"kept {config.file.name}")
@@ -75,6 +80,8 @@ def command(pyproject: bool, dry_run: bool) -> int:
     screen.lines(reasons)
     if found.findings or run_by_nothing(replace(config, settings=settings), found):
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
+    if any(r.backend != "cpu" for r in found.registrations) and not config.file:
+        screen.line("before `ci-toolkit workflow`, give each suite the `runs_on` of its devices")
     _show_savings(screen, settings, found.registrations)
     return 0
 
@@ -100,7 +107,10 @@ def _config_file(root: Path, proposal: Proposal, pyproject: bool) -> tuple[str, 
 
 def _show_savings(screen: Screen, settings: Settings, registrations: list[Registration]) -> None:
     backends = {r.backend for r in registrations}
-    here = {b: 1 if b == "cpu" else len(find_pool(b, None, os.environ).devices) for b in backends}
+    pools = {b: find_pool(settings.vendor(b), None, os.environ) for b in backends - {"cpu"}}
+    for failure in sorted({pool.failure for pool in pools.values() if pool.failure}):
+        warn(f"{failure}. Repair the driver.")
+    here = {"cpu": 1} | {backend: len(pool.devices) for backend, pool in pools.items()}
     devices = {backend: count or _USUAL_HOST for backend, count in here.items()}
     ranked = sorted(savings(settings, registrations, devices), key=lambda s: s.after - s.before)
     if not ranked:
@@ -108,7 +118,10 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
         advice = "No file is registered yet: `ci-toolkit check --fix --suite NAME` does that."
         screen.line(f"try: ci-toolkit lane {lanes[0]}" if lanes else advice)
         return
-    screen.line(f"try: nox -s {task_name(ranked[0].suite).replace('-', '_')}")
+    # Under pipx, the nox that can import the toolkit is not on PATH.
+    has_nox = os.path.dirname(shutil.which("nox") or "") == os.path.dirname(sys.executable)
+    session = f"nox -s {task_name(ranked[0].suite).replace('-', '_')}"
+    screen.line(f"try: {session if has_nox else f'ci-toolkit run {ranked[0].suite}'}")
     screen.line(
         "By the estimates, one file at a time against side by side (warm start not counted):",
         "bold",
@@ -118,7 +131,8 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
             *(s.suite, duration(s.before), "to", duration(s.after), f"{s.at_once} at a time"),
             "on this host"
             if here[s.backend]
-            else f"given {_USUAL_HOST} {s.backend} devices; this host has none",
+            else f"given {_USUAL_HOST} {s.backend} devices; "
+            + ("this host's are not known" if pools[s.backend].failure else "this host has none"),
         )
         for s in ranked[:_MOST_SUITES]
     ]

@@ -87,7 +87,7 @@ def command(
     unchanged = Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
     times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
     items = cell_items(name, cells, unchanged, times)
-    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
+    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting, config.settings)
     pools.warnings += without_effect(config, {name: pipeline}, options.typed_flags())
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):
         if npu_slots:

@@ -1,29 +1,43 @@
 import json
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
-from ci_toolkit.kinds.lanes.items import lane_items, parts_for
+from ci_toolkit.kinds.lanes.items import lane_items, parts_for, workers_on
+from ci_toolkit.kinds.pipelines.examples import find_examples
+from ci_toolkit.kinds.pipelines.items import cell_items, lay_out
 from ci_toolkit.kinds.suites.items import Targets, find_files
-from ci_toolkit.kinds.suites.sizing import fewest_parts, seconds_in
+from ci_toolkit.kinds.suites.sizing import fewest_parts, files_at_once, seconds_in, wall_time
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.partition import Plan
 from ci_toolkit.plan import split
 from ci_toolkit.registry.configured import scan_configured
+from ci_toolkit.repo.durations import read_step_times
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import columns, duration
 from ci_toolkit.services.github import MATRIX_LIMIT
 
 
+class _Split(NamedTuple):
+    name: str
+    plan: Plan
+    items: list[Item]
+    notes: tuple[str, ...] = ()
+    #: How many items a host runs at once, and the time that it then takes for some ids.
+    at_once: int = 1
+    wall_time: Callable[[Sequence[str]], float] = lambda ids: 0
+
+
 @click.command("plan")
-@click.argument("suite", metavar="SUITE|LANE", shell_complete=options.complete_suite)
+@click.argument("suite", metavar="SUITE|LANE|PIPELINE", shell_complete=options.complete_suite)
 @click.option("--parts", type=int, help="The number of parts.")
 @click.option(
     "--target-time", metavar="20m", help="Make the fewest parts that each end in this time."
@@ -47,7 +61,7 @@ def command(
     as_json: bool,
     **flags: Any,
 ) -> int:
-    """Show how a suite or a lane splits into parts. The split is the same on every host.
+    """Show how a suite, lane or pipeline splits into parts. The split is the same on every host.
 
     \b
     Example:
@@ -64,11 +78,13 @@ def command(
         labels=options.labels_asked_for(labels, config),
         strict=strict,
     )
-    is_suite = suite in config.settings.suites or suite not in config.settings.lanes
+    settings = config.settings
+    is_suite = suite in settings.suites or suite not in {*settings.lanes, *settings.pipelines}
     if is_suite or any(r.suite == suite for r in scan_configured(config).registrations):
-        name, plan, items, notes = _of_suite(config, targets, flags)
+        found = _of_suite(config, targets, flags)
     else:
-        name, plan, items, notes = suite, *_of_lane(config, suite, flags)
+        found = (_of_lane if suite in settings.lanes else _of_pipeline)(config, suite, flags)
+    name, plan, items, notes, at_once, wall = found
     if github_output:
         _write_matrix(plan)
     if as_json:
@@ -81,9 +97,16 @@ def command(
     screen, by_id = stdout_screen(is_result=True), {item.id: item for item in items}
     screen.line(f"{name}, plan {plan.fingerprint}", "bold")
     for part, ids in plan.parts.items():
-        screen.line(f"part {part}: {len(ids)} file(s), {duration(plan.est_times[part])} estimated")
+        line = f"part {part}: {len(ids)} file(s), {duration(plan.est_times[part])} estimated"
+        if at_once > 1:
+            line += f" in all; wall time {duration(wall(ids))}, with {at_once} at a time"
+        screen.line(line)
         rows = [
-            (f"{i.est_time:g}s", i.path, i.skip.text if i.skip else "")
+            (
+                f"{i.est_time:g}s",
+                i.id if i.id.startswith(f"{i.path}:") else i.path,
+                i.skip.text if i.skip else "",
+            )
             for i in map(by_id.__getitem__, ids)
         ]
         screen.lines(columns(rows, "><<"), "  ")
@@ -91,9 +114,7 @@ def command(
     return 0
 
 
-def _of_suite(
-    config: Config, targets: Targets, flags: dict[str, Any]
-) -> tuple[str, Plan, list[Item], tuple[str, ...]]:
+def _of_suite(config: Config, targets: Targets, flags: dict[str, Any]) -> _Split:
     found = find_files(config, targets)
     for warning in found.warnings:
         warn(warning)
@@ -104,12 +125,26 @@ def _of_suite(
             warn(warning)
     else:
         plan = split(found.items(), settings.parts or 1)
-    return found.name, plan, found.items(), (*found.notes, *filter(None, [found.why_none]))
+    notes, at_once = (*found.notes, *filter(None, [found.why_none])), files_at_once(settings)
+
+    def wall(ids: Sequence[str]) -> float:
+        files = (r for r in map(found.by_id.__getitem__, ids) if r.disabled is None)
+        return wall_time(sorted(files, key=lambda r: -r.est_time), settings, at_once)
+
+    return _Split(found.name, plan, found.items(), notes, at_once, wall)
 
 
-def _of_lane(
-    config: Config, name: str, flags: dict[str, Any]
-) -> tuple[Plan, list[Item], tuple[str, ...]]:
+def _of_pipeline(config: Config, name: str, flags: dict[str, Any]) -> _Split:
+    if flags["target_time"]:
+        raise InputError(f"{name} is a pipeline, which has no target time. Give --parts.")
+    pipeline = options.override(config.settings.pipelines[name], {"parts": flags["parts"]})
+    cells = lay_out(pipeline, find_examples(name, pipeline, config.root), (), ())
+    times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
+    items = cell_items(name, cells, None, times)
+    return _Split(name, split(items, pipeline.parts or 1), items)
+
+
+def _of_lane(config: Config, name: str, flags: dict[str, Any]) -> _Split:
     lane = options.override(
         config.settings.lanes[name],
         {"parts": flags["parts"], "durations": config.durations and str(config.durations)},
@@ -126,7 +161,13 @@ def _of_lane(
         f"Run `ci-toolkit lane {name} --store-durations`, and commit that file."
     )
     is_measured = (config.root / lane.cwd / lane.durations).exists()
-    return split(items, count), items, () if is_measured else (advice,)
+    workers = workers_on(lane, flags["devices_per_host"] or 1)
+    seconds = {item.id: item.est_time for item in items}
+
+    def wall(ids: Sequence[str]) -> float:
+        return sum(map(seconds.__getitem__, ids)) / workers
+
+    return _Split(name, split(items, count), items, () if is_measured else (advice,), workers, wall)
 
 
 def _write_matrix(plan: Plan) -> None:

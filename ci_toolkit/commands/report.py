@@ -5,6 +5,7 @@ import click
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.commands.wiring.publishing import write_page
+from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run
 from ci_toolkit.parsers.results import load_run
 
@@ -22,6 +23,11 @@ def command(folder: Path, out: Path | None, dry_run: bool) -> int:
     Example:
       ci-toolkit report ci-results
     """
+    if not (folder / "results.json").exists() and any(folder.glob("*/results.json")):
+        raise InputError(
+            f"{folder} holds several runs or parts, so merge them first: "
+            f"ci-toolkit merge {folder} --out merged. That writes the report too."
+        )
     run = load_run(folder, Run)
     folder = folder if folder.is_dir() else folder.parent
     file = out or folder / "report.html"

@@ -14,6 +14,7 @@ from ci_toolkit.config import load_config
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history.records import records_in
+from ci_toolkit.kinds.suites.coverage import CoverageLimit
 from ci_toolkit.kinds.suites.items import Targets, find_files
 from ci_toolkit.kinds.suites.jobs import Host, SuiteJobs
 from ci_toolkit.kinds.suites.overrides import for_debugging, for_repeats
@@ -22,6 +23,7 @@ from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
+from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.reports.rates import failure_rates
 from ci_toolkit.rules.quarantine import in_force
 
@@ -165,7 +167,7 @@ def command(
     config = options.with_durations_file(load_config(), durations_file, names or [""])
     arguments = click.get_current_context().meta.get("arguments", ())
     interactive = interactive or options.opens_a_debugger(arguments)
-    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting)
+    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting, config.settings)
     wanted = Targets(
         suites=names,
         files=files,
@@ -224,6 +226,10 @@ def command(
     if suites and not files and flags["summary_block"] is None:
         work = replace(work, summary_block=True)
     width = max((settings[item.suite].devices or 1 for item in planned.items), default=1)
+    pythons = [interpreter(suite.python, config.root, suite.env) for suite in settings.values()]
+    has_all = not (files or keyword or arguments or request.failed or wanted.labels)
+    is_part = own_part.count > 1 or bool(cluster.task)
+    work = replace(work, conclude=CoverageLimit(config.root, pythons, has_all, is_part))
     work = reuse.listening(work, passes)
     return cluster.run_work(work, config, out, dry_run, width, _show_rates if repeat else None)
 

@@ -17,6 +17,7 @@ from ci_toolkit.est_time.report import console_lines, pull_request_body
 from ci_toolkit.kinds.lanes.plain import PLAIN_NAME
 from ci_toolkit.model.config import Config, EstTimes
 from ci_toolkit.model.errors import HostError, InputError
+from ci_toolkit.model.result import SHARED
 from ci_toolkit.parsers import Timing, read_records
 from ci_toolkit.parsers.records import MeasuredTiming, epoch
 from ci_toolkit.registry.configured import scan_configured
@@ -109,12 +110,21 @@ def command(
 
 def _remembered(root: Path) -> Iterator[Timing]:
     history = history_of(root)
-    shared = history.shared_runs()
-    for key, records in history.records().items():
-        for record in records:
-            facts = (key.suite, key.backend, record.status.value, record.run_id)
-            if key.job.endswith(".py") and (key, record.run_id) not in shared:
-                yield Timing(key.job, record.duration_s, None, *facts, at=epoch(record.started))
+    shared, by_job = history.shared_runs(), history.records()
+    # A run under allow_cpu has the backend of its files, but has held no device.
+    on_devices = {
+        (key.suite, key.backend, record.run_id)
+        for key, records in by_job.items()
+        for record in records
+        if record.device_s
+    }
+    for key, records in by_job.items():
+        for record in records if key.job.endswith(".py") else ():
+            backend = key.backend if (*key[1:], record.run_id) in on_devices else "cpu"
+            has_shared = record.status.succeeded and (key, record.run_id) in shared
+            facts = (key.suite, backend, SHARED if has_shared else record.status.value)
+            at = epoch(record.started)
+            yield Timing(key.job, record.duration_s, None, *facts, record.run_id, at=at)
     for key, figures in history.figures().items():
         for figure in figures:
             yield MeasuredTiming(key.job, 0, None, key.suite, key.backend, "untimed", memory=figure)

@@ -14,6 +14,7 @@ from ci_toolkit.repo.reading import read_bytes, read_text
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.services.workflows import est_times
 from ci_toolkit.services.workflows.entries import Entry, find_entries
+from ci_toolkit.services.workflows.gate import is_hosted
 from ci_toolkit.services.workflows.render import HEADER, as_yaml
 from ci_toolkit.services.workflows.tests import tests_workflow
 
@@ -78,6 +79,11 @@ def _doubts(entries: Sequence[Entry], workflow: Workflow) -> Iterator[str]:
         yield (
             f"{len(by_schedule)} job(s), such as {by_schedule[0]}, belong to the schedule, "
             "as nightly files do, but there is none. Set [workflow] schedule."
+        )
+    if hosted := sorted({e.name for e in entries if e.needs_devices and is_hosted(e.runs_on)}):
+        yield (
+            f"{len(hosted)} suite(s), lane(s) or pipeline(s), such as {hosted[0]}, need an "
+            "accelerator, but would run on GitHub's own runners, which have none. Set `runs_on`."
         )
     shared = {
         e.name for e in entries if "--device" in e.flags and e.runs_on == list(e.settings.runs_on)

@@ -89,8 +89,14 @@ def _config(root: Path, document: Document) -> Config:
             own.setdefault("max_sharers", own["jobs_per_device"])
     table = with_defaults(document.table) | {"lanes": lanes}
     containers: dict[str, Any] = {name: {} for name in PRESETS} | table.get("containers", {})
+    presets = PRESETS | {
+        name: preset | {"backend": name}
+        for name, own in table.get("backends", {}).items()
+        for preset in PRESETS.values()
+        if own.get("like", "").replace("amd", "rocm") == preset["backend"]
+    }
     table["containers"] = {
-        name: layered(PRESETS.get(own.get("preset", name), {}), own)
+        name: layered(presets.get(own.get("preset", name), {}), own)
         for name, own in containers.items()
     }
     settings = document.convert(table, Settings)

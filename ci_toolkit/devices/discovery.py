@@ -31,6 +31,8 @@ AMD_SAMPLER = (sys.executable, "-P", "-m", "ci_toolkit.devices.amd_sampler")
 _NVIDIA_LINE = re.compile(r"^(?:GPU (\d+):|\s+MIG ).*\(UUID: (\S+)\)", re.M)
 _NVIDIA_ROW = re.compile(r"(?m)^(GPU-\S+), *(.*?)\s*$")
 _NVIDIA_LOST = re.compile(r"(?m)^Unable to determine the device handle.*")
+#: The GPUs of Grace systems, such as GH200 and GB200, are NUMA nodes of the host.
+_COHERENT_MODELS = re.compile(r"\bG[HB]\d+")
 _GOOGLE, _TPU7X = "0x1ae0", "0x0076"
 _TRIES, _PAUSE = 3, 0.2
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
@@ -103,9 +105,15 @@ def nvidia_can_share(devices: Sequence[Device]) -> bool:
     return not any("exclusive" in modes.get(device.key, "").lower() for device in devices)
 
 
-def nvidia_in_use() -> set[str]:
-    """The devices that have a process on them."""
-    return {uuid for uuid, _ in _nvidia_rows("--query-compute-apps=gpu_uuid,pid")}
+def nvidia_only_caching() -> set[str]:
+    """The devices that have no process, and whose memory the host may be using as a cache.
+
+    On any other model, memory with no process belongs to one that this container cannot see.
+    """
+    models = _nvidia_rows("--query-gpu=uuid,name")
+    coherent = {uuid for uuid, name in models if _COHERENT_MODELS.search(name)}
+    processes = _nvidia_rows("--query-compute-apps=gpu_uuid,pid") if coherent else []
+    return coherent - {uuid for uuid, _ in processes}
 
 
 def _nvidia_rows(query: str) -> list[tuple[str, str]]:
@@ -120,31 +128,45 @@ def _nvidia_rows(query: str) -> list[tuple[str, str]]:
 
 def amd(root: Path = Path("/")) -> list[Device]:
     """The kernel's GPU nodes whose render device is here; a container lists the others too."""
-    nodes = []
-    for number in _numbered(root / _KFD_NODES, ""):
-        with suppress(OSError):
-            text = (root / _KFD_NODES / str(number) / "properties").read_text()
-            facts = dict(re.findall(r"(\w+) (\d+)", text))
-            node = f"renderD{facts.get('drm_render_minor')}"
-            if facts.get("simd_count", "0") != "0" and (root / "dev/dri" / node).exists():
-                nodes.append(node)
+    nodes = (node for node in _kfd_nodes(root) if (root / "dev/dri" / node).exists())
     return [Device(str(index), node) for index, node in enumerate(nodes)]
 
 
+def _kfd_nodes(root: Path) -> dict[str, Path]:
+    """The folder of each GPU's node, by its render device."""
+    nodes = {}
+    for folder in (root / _KFD_NODES / str(n) for n in _numbered(root / _KFD_NODES, "")):
+        if (facts := _properties(folder)).get("simd_count"):
+            nodes[f"renderD{facts.get('drm_render_minor')}"] = folder
+    return nodes
+
+
+def _properties(folder: Path) -> dict[str, int]:
+    return {name: int(n) for name, n in re.findall(r"(\w+) (\d+)", _fact(folder, "properties"))}
+
+
 def amd_memory(root: Path = Path("/")) -> dict[str, float]:
+    """It is NaN for a partition, whose counter is either absent or that of the whole card."""
     used = {}
     for file in root.glob("sys/class/drm/renderD*/device/mem_info_vram_used"):
         with suppress(OSError, ValueError):
             used[file.parts[-3]] = int(file.read_text()) / 2**20
-    return used
+    return used | {key: math.nan for key, size in amd_sizes(root).items() if not size.measurable}
 
 
 def amd_sizes(root: Path = Path("/")) -> dict[str, Size]:
-    sizes = {}
+    """Of a partitioned card such as the MI300, only KFD knows the size of each partition."""
+    sizes, nodes = {}, _kfd_nodes(root)
     for folder in root.glob("sys/class/drm/renderD*/device"):
-        if (total := _fact(folder, "mem_info_vram_total")).isdigit():
-            model = _fact(folder, "product_name") or f"AMD {_fact(folder, 'device')}"
-            sizes[folder.parent.name] = Size(model, int(total) // 2**20, True)
+        key, total = folder.parent.name, _fact(folder, "mem_info_vram_total")
+        model = _fact(folder, "product_name") or f"AMD {_fact(folder, 'device')}".strip()
+        banks = nodes[key].glob("mem_banks/*") if key in nodes else ()
+        own = sum(_properties(bank).get("size_in_bytes", 0) for bank in banks)
+        is_divided = _fact(folder, "current_compute_partition") not in ("", "SPX", "UNKNOWN")
+        if total.isdigit() and not is_divided and not 0 < own < 0.75 * int(total):
+            sizes[key] = Size(model, int(total) // 2**20, True)
+        elif own or is_divided:
+            sizes[key] = Size(f"{model} partition", own // 2**20, False)
     return sizes
 
 

@@ -1,12 +1,12 @@
 """Decides which pool each kind of job draws from, and how much of it."""
 
-import os
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from ci_toolkit.devices.discovery import ToolFailure
-from ci_toolkit.devices.vendors import NO_DEVICES, find_pool, vendor_of
+from ci_toolkit.devices.vendors import NO_DEVICES, VENDORS, Vendor, find_pool, vendor_of
+from ci_toolkit.model.config import Settings
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Pool
 
@@ -18,12 +18,18 @@ _HIDING = ("", *NO_DEVICES)
 class DevicePools:
     """The pools of one run. Each backend is looked up once."""
 
-    def __init__(self, given: str | None, env: Mapping[str, str], dry_run: bool = False) -> None:
+    def __init__(
+        self, given: str | None, env: Mapping[str, str], dry_run: bool, settings: Settings
+    ) -> None:
+        self._settings = settings
         self._given = given
         self._env = env
         self._dry_run = dry_run
         self._found: dict[str, Pool] = {}
         self.warnings: list[str] = []
+
+    def vendor(self, backend: str) -> Vendor:
+        return vendor_of(self._settings.vendor(backend))
 
     def devices(
         self, backend: str, width: int | None, allow_cpu: bool, subject: str
@@ -47,7 +53,7 @@ class DevicePools:
             )
             return None
         if width:
-            vendor_of(backend).check_width(width, pool, subject)
+            self.vendor(backend).check_width(width, pool, subject)
             if width > len(pool.devices):
                 ids = ",".join(device.id for device in pool.devices)
                 self._refuse(
@@ -55,6 +61,13 @@ class DevicePools:
                     f"{len(pool.devices)} ({ids}). Use a larger host, or widen --devices."
                 )
                 return None
+            if width < len(pool.devices) and backend not in {*VENDORS, *self._settings.backends}:
+                self._warn(
+                    f"{backend} is not a known backend, so its jobs are kept apart only by "
+                    f"{self.vendor(backend).variable({})}. If its devices follow another vendor's "
+                    f'variable, say so: [backends.{backend}] like = "rocm". An empty table '
+                    "confirms this one."
+                )
         return pool
 
     def found(self, backend: str) -> Pool | None:
@@ -68,7 +81,7 @@ class DevicePools:
         if any(device.model for device in pool.devices):
             return pool
         try:
-            sizes = vendor_of(backend).sizes()
+            sizes = self.vendor(backend).sizes()
         except ToolFailure as failure:
             sizes, why = {}, f" ({failure})"
         devices = []
@@ -88,7 +101,7 @@ class DevicePools:
     def accelerator(self, own_env: Mapping[str, str]) -> str:
         """The backend whose devices this host offers, or "cpu". `own_env` may hide them."""
         env = {**self._env, **own_env}
-        offered = [b for b in _DETECTED if env.get(vendor_of(b).variable(env)) not in _HIDING]
+        offered = [b for b in _DETECTED if env.get(self.vendor(b).variable(env)) not in _HIDING]
         for backend in offered if self._given not in _HIDING else ():
             if self._pool(backend).on_host:
                 return backend
@@ -106,7 +119,7 @@ class DevicePools:
         """Use the backend's first `count` devices; where none is known, ids from 0."""
         pool = self._pool(backend)
         if not pool.devices and self._given is None:
-            pool = find_pool(backend, ",".join(map(str, range(count))), self._env)
+            pool = self._find(backend, ",".join(map(str, range(count))))
         self._found[backend] = replace(pool, devices=pool.devices[:count])
 
     def hidden(self, backend: str) -> dict[str, str]:
@@ -115,16 +128,20 @@ class DevicePools:
         # Helpers index the variable when it is set, so an empty one would only break them.
         if not pool or not (pool.devices or pool.on_host or pool.given):
             return {}
-        return vendor_of(backend).job_environment((), Pool(backend, ()), self._env)
+        return self.vendor(backend).job_environment((), Pool(backend, ()), self._env)
 
     def _pool(self, backend: str) -> Pool:
         if backend not in self._found:
-            self._found[backend] = find_pool(backend, self._given, self._env)
+            self._found[backend] = self._find(backend, self._given)
         return self._found[backend]
+
+    def _find(self, backend: str, given: str | None) -> Pool:
+        """A pool's `name` is what the user calls it, and its `backend` whose rules it follows."""
+        return replace(find_pool(self._settings.vendor(backend), given, self._env), name=backend)
 
     def _is_trusted(self, pool: Pool, allow_cpu: bool) -> bool:
         """Refuses a pool whose devices are not known, or not there."""
-        source = "--devices" if pool.given else vendor_of(pool.name).variable(self._env)
+        source = "--devices" if pool.given else self.vendor(pool.name).variable(self._env)
         if pool.failure and pool.on_host:
             ids = ",".join(device.id for device in pool.devices)
             if pool.devices:
@@ -161,14 +178,9 @@ class DevicePools:
         self._warn(f"this host could not run it: {message}")
 
     def _why_empty(self, backend: str) -> str:
-        variable = vendor_of(backend).variable(self._env)
+        variable = self.vendor(backend).variable(self._env)
         if self._given is not None:
             return f"--devices {self._given!r} names none"
         if variable in self._env:
             return f"{variable}={self._env[variable]!r} names none"
         return "none was found on this host"
-
-
-def cpu_count() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -101,8 +101,8 @@ class Vendor(Struct, frozen=True):
     carried: tuple[str, ...] = ()
     #: What Slurm calls its devices, where clusters agree on that.
     gres: str = ""
-    #: The keys of the devices that have a process on them, where that can be asked.
-    in_use: Callable[[], set[str]] | None = None
+    #: The keys of the devices whose memory may be in use though no process has it.
+    only_caching: Callable[[], set[str]] = set
     #: Its keys come from a tool, which one of two runs on a host may lack.
     by_tool: bool = False
     #: How many ids one discovered device may stand for.
@@ -164,7 +164,7 @@ VENDORS = {
         discovery.nvidia_memory,
         id_form=r"[0-9]+|(?:GPU|MIG)-[\w/-]+",
         gres="gpu",
-        in_use=discovery.nvidia_in_use,
+        only_caching=discovery.nvidia_only_caching,
         sizes=discovery.nvidia_sizes,
         sampler=discovery.NVIDIA_SAMPLER,
         versions=discovery.nvidia_versions,
@@ -200,6 +200,7 @@ VENDORS = {
         node=(r"accel\d+|vfio/\d+", r"/dev/\g<0>"),
         carried=("TPU_VISIBLE_CHIPS", *_tpu_bounds("")),
     ),
+    "musa": Vendor("musa", ("MUSA_VISIBLE_DEVICES",)),
     "mlx": Vendor("mlx", (), discovery.apple),
 }
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.est_time.estimate import Estimate
-from ci_toolkit.est_time.samples import ANY_BACKEND, Samples
+from ci_toolkit.est_time.samples import ANY_BACKEND, NEEDS_DEVICES, Samples
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.errors import InputError
@@ -29,9 +29,10 @@ def lane_files(config: Config) -> Iterator[Registration]:
         with suppress(InputError):  # Running the lane says which of its paths is wrong.
             files = expected_files(lane, config.root)
         seconds = by_file(read_durations(path).items(), files)
+        extra = {NEEDS_DEVICES: True} if lane.needs_devices else {}
         for file in files:
             from_root = os.path.normpath(f"{lane.cwd}/{file}")
-            yield Registration(from_root, 1, ANY_BACKEND, name, seconds.get(file, 0))
+            yield Registration(from_root, 1, ANY_BACKEND, name, seconds.get(file, 0), extra=extra)
 
 
 def place_of(registration: Registration, config: Config) -> tuple[Path, Path] | None:

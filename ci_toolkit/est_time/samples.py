@@ -7,12 +7,15 @@ from collections.abc import Collection, Hashable, Iterable
 from ci_toolkit.history import Key
 from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.registration import Registration
+from ci_toolkit.model.result import SHARED
 from ci_toolkit.parsers.records import MeasuredTiming, Timing
 
 #: An old line has no status. The caller passes those only from jobs that succeeded.
-_SAMPLED = (None, "passed", "flaky")
+_SAMPLED = (None, "passed", "flaky", SHARED)
 #: The backend of a lane's file, which runs on whatever the host has.
 ANY_BACKEND = "any"
+#: Marks, in a registration's `extra`, the files of a lane that asks for devices.
+NEEDS_DEVICES = "needs_devices"
 
 
 def bare_job_name(name: str) -> str:
@@ -31,6 +34,8 @@ class Samples:
         self.suites = {key.suite for key in self.registrations}
         #: How many timings could not be used, by (path, why).
         self.unused: Counter[tuple[str, str]] = Counter()
+        #: How many timings were of runs that did not pass, or that ran only some tests.
+        self.not_passed = 0
         self.figures: dict[Key, list[MemoryProfile]] = {}
         self._keys: dict[str, list[Key]] = {}
         self._by_name: dict[str, set[str]] = {}
@@ -43,6 +48,7 @@ class Samples:
         if isinstance(timing, MeasuredTiming) and isinstance(key := self._key_of(timing), Key):
             self.figures.setdefault(key, []).append(timing.memory)
         if timing.status not in _SAMPLED:
+            self.not_passed += timing.status != "untimed"
             return
         key = self._key_of(timing)
         if isinstance(key, str):
@@ -54,10 +60,15 @@ class Samples:
         if identity not in runs or timing.elapsed % 1:
             runs[identity] = timing
 
+    def timings(self, key: Key) -> list[Timing]:
+        """Newest first. Where a lane has run on an accelerator, its runs on a CPU do not count."""
+        timings = list(reversed(self._found.get(key, {}).values()))
+        if any(timing.backend not in (None, "cpu") for timing in timings):
+            timings = [timing for timing in timings if timing.backend != "cpu"]
+        return sorted(timings, key=lambda timing: timing.at or timing.modified, reverse=True)
+
     def newest(self, key: Key, count: int) -> list[float]:
-        timings = reversed(self._found.get(key, {}).values())
-        ordered = sorted(timings, key=lambda timing: timing.at or timing.modified, reverse=True)
-        return [timing.elapsed for timing in ordered[:count]]
+        return [timing.elapsed for timing in self.timings(key)[:count]]
 
     def all_have(self, count: int) -> bool:
         enabled = (key for key, r in self.registrations.items() if r.disabled is None)
@@ -77,12 +88,20 @@ class Samples:
             for key in named
             if key.backend != ANY_BACKEND and timing.backend in (None, key.backend)
         ]
-        keys = keys or [key for key in named if key.backend == ANY_BACKEND]
+        keys = keys or [key for key in named if self._is_lane_for(key, timing)]
+        if named and not keys and timing.backend == "cpu":
+            keys = [key for key in self._keys[files[0]] if key.backend == "cpu"]
+            if len(keys) != 1:
+                return f"it ran on the CPU, and its estimate in {suite} is for an accelerator"
         if len(keys) == 1:
             return keys[0]
         if not keys:
             return "it is not registered for " + " on ".join(filter(None, (suite, timing.backend)))
         return f"it could be {' or '.join(f'{key.suite} ({key.backend})' for key in keys)}"
+
+    def _is_lane_for(self, key: Key, timing: Timing) -> bool:
+        lacked_devices = timing.backend == "cpu" and NEEDS_DEVICES in self.registrations[key].extra
+        return key.backend == ANY_BACKEND and not lacked_devices
 
     def _files_for(self, path: str) -> list[str]:
         parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]

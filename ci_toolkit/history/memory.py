@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
@@ -44,7 +45,7 @@ def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> N
 
 def figures(database: sqlite3.Connection) -> Figures:
     found: Figures = {}
-    for *key, _, text in _rows(database, "memory_1"):
+    for *key, _, text in rows(database, "memory_1"):
         with suppress(msgspec.DecodeError, TypeError):  # Its file is measured again.
             figure = msgspec.json.decode(text, type=MemoryProfile)
             found.setdefault(Key(*key), []).append(figure)
@@ -52,10 +53,10 @@ def figures(database: sqlite3.Connection) -> Figures:
 
 
 def shared_runs(database: sqlite3.Connection) -> set[tuple[Key, str]]:
-    return {(Key(*key), run_id) for *key, run_id in _rows(database, "shared_runs_1")}
+    return {(Key(*key), run_id) for *key, run_id in rows(database, "shared_runs_1")}
 
 
-def _rows(database: sqlite3.Connection, table: str) -> list[tuple[str, ...]]:
+def rows(database: sqlite3.Connection, table: str) -> list[tuple[Any, ...]]:
     if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchone():
         return []
     return database.execute(f"SELECT * FROM {table}").fetchall()

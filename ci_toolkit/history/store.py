@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from ci_toolkit.history import memory, single_tests
+from ci_toolkit.history import device_time, memory, single_tests
 from ci_toolkit.history.records import Key, Record, key_of, record_of
 from ci_toolkit.model.result import Result, Run, Status
 
@@ -87,6 +87,9 @@ class History:
         """Each job with the id of a run in which it was packed beside others."""
         return self._read(memory.shared_runs) or set()
 
+    def device_time(self) -> list[device_time.Held]:
+        return self._read(device_time.held) or []
+
     def add(self, run: Run) -> None:
         """Record all of a run's results, in place of what `note` has recorded for them."""
 
@@ -99,6 +102,7 @@ class History:
                     for r in results
                 )
                 database.executemany(_TRIM, alike)
+                device_time.note(database, run)
 
         with closing(self):
             self._use(write, again=True)

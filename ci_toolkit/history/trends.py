@@ -1,10 +1,11 @@
 """What the history says over time. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from statistics import median
 from typing import NamedTuple
 
+from ci_toolkit.history.device_time import Held
 from ci_toolkit.history.records import Key, Record
 from ci_toolkit.history.single_tests import TestKey
 from ci_toolkit.model.memory import MemoryProfile
@@ -37,6 +38,8 @@ class Cost(NamedTuple):
     suite: str
     runs: int
     device_hours: float
+    #: The day, in UTC, of the first of those runs.
+    since: str
 
 
 def trends(records: Mapping[Key, list[Record]]) -> list[Trend]:
@@ -57,14 +60,19 @@ def trends(records: Mapping[Key, list[Record]]) -> list[Trend]:
     return found
 
 
-def costs(records: Mapping[Key, list[Record]]) -> list[Cost]:
-    by_suite: dict[str, list[Record]] = {}
+def costs(records: Mapping[Key, list[Record]], held: Sequence[Held]) -> list[Cost]:
+    """A run that was killed, or that an earlier release made, has only its jobs' records."""
+    # The tasks of a Slurm run have ids of their own, so a run is known by its start.
+    by_suite: dict[str, dict[str, float]] = {}
     for key, listed in records.items():
-        ended = (record for record in listed if record.status is not Status.PENDING)
-        by_suite.setdefault(key.suite, []).extend(ended)
+        runs = by_suite.setdefault(key.suite, {})
+        for record in (record for record in listed if record.status is not Status.PENDING):
+            runs[record.started] = runs.get(record.started, 0) + record.device_s
+    for run in held:
+        by_suite.setdefault(run.suite, {})[run.started] = run.device_s
     found = (
-        Cost(suite, len({r.run_id for r in listed}), sum(r.device_s for r in listed) / 3600)
-        for suite, listed in by_suite.items()
+        Cost(suite, len(runs), sum(runs.values()) / 3600, min(runs, default="")[:10])
+        for suite, runs in by_suite.items()
     )
     return sorted(found, key=lambda cost: (-cost.device_hours, cost.suite))
 

@@ -11,3 +11,4 @@ START_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "start.p
 STACK_SIGNAL: int = _signal.SIGURG
 #: Inside an attempt's artifact folder.
 DUMP_FOLDER = "crash-dumps"
+COVERAGE_ARTIFACT = "ci-toolkit-coverage.sqlite"

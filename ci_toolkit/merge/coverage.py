@@ -1,4 +1,4 @@
-"""Combines the coverage of a spread lane's parts, and applies its limit to the whole."""
+"""Combines the coverage of a spread lane's parts or a suite's files, and applies its limit."""
 
 import json
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ci_toolkit.inside import COVERAGE_ARTIFACT
 from ci_toolkit.inside import combine_coverage as script
 from ci_toolkit.model.result import COVERAGE_FILE, Cause, PartCoverage, Run
 
@@ -21,25 +22,54 @@ def with_coverage(
     sessions = {run.part: run.pytest for run in parts if run.run_id in counted}
     measured = {part: s.coverage for part, s in sessions.items() if s and s.coverage}
     if not (measured and merged.pytest):
-        return merged
-    folder.mkdir(parents=True, exist_ok=True)
-    has_data = {part for part, one in measured.items() if (folder / one.data).is_file()}
+        return with_coverage_of_files(merged, root, folder, say)
+    has_data = {part for part, one in measured.items() if _has_data(one, folder)}
     if lacking := sorted(sessions.keys() - has_data):
         return _failed(merged, f"part {', '.join(lacking)} has no coverage data")
-    asked = max(measured.values(), key=lambda one: one.limit)
-    status, output = _combine(asked, list(measured.values()), root, folder)
+    asked = replace(max(measured.values(), key=lambda one: one.limit), data=COVERAGE_FILE)
+    merged = replace(merged, pytest=replace(merged.pytest, coverage=asked))
+    return _with_limit(merged, list(measured.values()), root, folder, say)
+
+
+def with_coverage_of_files(
+    run: Run, root: Path, folder: Path, say: Callable[[str], None], pythons: Sequence[str] = ()
+) -> Run:
+    """For a whole suite. `pythons` are those of its tests, which have coverage.py."""
+    measured = []
+    for result in (result for result in run.results if result.coverage and run.passed):
+        assert result.coverage
+        paths = [path for path in result.artifacts if path.endswith(f"/{COVERAGE_ARTIFACT}")]
+        # The folder of a later attempt has its number at the end.
+        measured.append(replace(result.coverage, data=max(paths, key=len, default="")))
+        if not _has_data(measured[-1], folder):
+            return _failed(run, f"{result.id} has no coverage data")
+    return _with_limit(run, measured, root, folder, say, pythons) if measured else run
+
+
+def _has_data(coverage: PartCoverage, folder: Path) -> bool:
+    folder.mkdir(parents=True, exist_ok=True)  # The path may lead through it, with `..`.
+    return (folder / coverage.data).is_file()
+
+
+def _with_limit(
+    run: Run,
+    measured: Sequence[PartCoverage],
+    root: Path,
+    folder: Path,
+    say: Callable[[str], None],
+    pythons: Sequence[str] = (),
+) -> Run:
+    asked = max(measured, key=lambda one: one.limit)
+    status, output = _combine(asked, measured, root, folder, pythons)
     if status == script.NOT_INSTALLED:
         advice = f"Install coverage.py, with: {sys.executable} -m pip install coverage"
-        return _failed(merged, f"the parts' coverage cannot be combined. {advice}", is_hosts=True)
+        return _failed(run, f"the coverage cannot be combined. {advice}", is_hosts=True)
     *report, total = output.strip().splitlines() or [""]
     if status not in (0, script.BELOW_THE_LIMIT):
-        return _failed(merged, f"the parts' coverage cannot be combined: {total}", is_hosts=True)
+        return _failed(run, f"the coverage cannot be combined: {total}", is_hosts=True)
     for line in report:
         say(line)
-    merged = replace(
-        merged, pytest=replace(merged.pytest, coverage=replace(asked, data=COVERAGE_FILE))
-    )
-    return _failed(merged, f"{total}, and its limit is {asked.limit:g}%") if status else merged
+    return _failed(run, f"{total}, and its limit is {asked.limit:g}%") if status else run
 
 
 def _failed(run: Run, problem: str, is_hosts: bool = False) -> Run:
@@ -49,7 +79,11 @@ def _failed(run: Run, problem: str, is_hosts: bool = False) -> Run:
 
 
 def _combine(
-    asked: PartCoverage, parts: Sequence[PartCoverage], root: Path, folder: Path
+    asked: PartCoverage,
+    parts: Sequence[PartCoverage],
+    root: Path,
+    folder: Path,
+    pythons: Sequence[str],
 ) -> tuple[int, str]:
     # A part may come from anywhere, so no path of its choosing may lead out of the checkout.
     def inside(path: Path) -> Path | None:
@@ -70,7 +104,7 @@ def _combine(
             if kind in script.REPORTS
         },
     }
-    for python in filter(None, (sys.executable, shutil.which("python3"))):
+    for python in filter(None, map(shutil.which, (*pythons, sys.executable, "python3"))):
         command = [python, "-c", Path(script.__file__).read_text(), json.dumps(settings)]
         done = subprocess.run(
             command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"

@@ -307,6 +307,10 @@ class Lane(Staged, frozen=True):
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))
 
+    @property
+    def needs_devices(self) -> bool:
+        return self.backend != "cpu" and bool(self.devices or self.backend)
+
 
 class Quarantine(Table, frozen=True):
     test: Annotated[str, Meta(pattern=r"^[^\x00\t]+$")]
@@ -657,7 +661,8 @@ class EstTimes(Table, frozen=True):
 
 class Reuse(Table, frozen=True):
     ignore: Texts = ()
-    """With `traced`, globs for the files that matter only to a test that read them."""
+    """Globs for the files that matter only to a test that read them. Without `traced`, this holds
+    only for those that git ignores."""
     inputs: dict[str, Texts] = {}
     """With `traced`, globs for files, each with the globs of the test files to which they
     matter."""
@@ -665,6 +670,12 @@ class Reuse(Table, frozen=True):
     """Globs for further variables whose values do not affect a pass."""
     max_age: Seconds = 604_800
     """How long a stored pass counts."""
+
+
+class Backend(Table, frozen=True):
+    like: Literal["cuda", "amd", "rocm", "npu", "xpu", "tpu", "musa", "mlx"] | None = None
+    """Its devices are found, hidden and passed to containers as this backend's are. Default: by
+    `<NAME>_VISIBLE_DEVICES`"""
 
 
 class Settings(Table, frozen=True):
@@ -696,6 +707,12 @@ class Settings(Table, frozen=True):
     """Tests whose failures do not make a run red."""
     reuse: Reuse = Reuse()
     """When a stored pass still holds."""
+    backends: dict[str, Backend] = {}
+    """The backends that the toolkit does not know, each by the name that its markers use."""
+
+    def vendor(self, backend: str) -> str:
+        """The backend whose rules its devices follow."""
+        return self.backends.get(backend, Backend()).like or backend
 
     def suite(self, name: str) -> Suite:
         if name in self.suites:

@@ -10,10 +10,17 @@ OUT_OF_MEMORY_IN_LOGS = (
 #: The bare words count only in an exception, since a log also quotes comments and tests' names.
 OUT_OF_MEMORY = (r"(?i)out ?of ?memory", *OUT_OF_MEMORY_IN_LOGS)
 
-#: CUDA and HIP keep these errors until the process ends, so every later call fails too.
+#: CUDA and HIP keep these errors until the process ends, so every later call fails too. CUDA's are
+#: those that driver_types.h says so of, each by the runtime's message and by its name.
 DEVICE_FAULTS = (
-    r"(?i)illegal memory access|device-side assert|launch failure|misaligned address",
-    r"(?i)illegal instruction was encountered|uncorrectable ECC error|memory access fault",
-    r"(?i)(cuda|hip)_?error_?(illegal|launch_?(fail|timeout)|assert|misaligned|ecc)",
-    r"HSA_STATUS_ERROR_(EXCEPTION|MEMORY_(FAULT|APERTURE))",
+    r"(?i)illegal memory access|launch failure|misaligned address|the launch timed out",
+    # Every CUDA error of torch's ends with advice on "device-side assertions".
+    r"(?i)device-side assert\b|illegal instruction was encountered|uncorrectable ECC error",
+    r"(?i)invalid access of peer GPU memory|hardware stack error|invalid program counter",
+    r"(?i)not supported on global/shared address space|tensor memory not completely freed",
+    r"(?i)MPS client has been terminated|error has occurr?ed in external entity",
+    r"(?i)(cuda|hip)_?error_?(illegal_?(address|instruction)|launch_?(fail|timeout)|assert|ecc)",
+    r"(?i)cuda_?error_?(misaligned|contained|hardware_?stack|invalid_?(address_?space|pc))",
+    r"(?i)cuda_?error_?(tensor_?memory_?leak|mps_?client_?terminated|external_?device)",
+    r"(?i)memory access fault|HSA_STATUS_ERROR_(EXCEPTION|MEMORY_(FAULT|APERTURE))",
 )

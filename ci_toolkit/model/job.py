@@ -1,9 +1,10 @@
 """What to run, apart from how it runs."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from msgspec import Struct, json
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.model.config import HostRules, Lane, Suite
 from ci_toolkit.model.memory import Packing
-from ci_toolkit.model.result import Cause, Result, StepResult
+from ci_toolkit.model.result import Cause, Result, Run, StepResult
 
 if TYPE_CHECKING:
     from ci_toolkit.model.coordination import Coordinator
@@ -296,6 +297,8 @@ class Work(Struct, frozen=True, kw_only=True):
     #: A failure stops the other jobs only once there have been this many.
     max_fail: int = 1
     observer: Observer | None = None
+    #: Checks all the results together, given their folder and a way to print a line.
+    conclude: Callable[[Run, Path, Callable[[str], None]], Run] | None = None
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,22 @@
 """What is known about the memory of a file, and how much of a device that books."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
 
 #: Sampling misses short spikes, so a measured peak books this much more.
 _MARGIN, _MARGIN_MB = 1.05, 256
 #: This much of every device is never booked.
 RESERVE_MB = 1024
+
+
+class TestsRun(NamedTuple):
+    """What an attempt at a file has covered. A file may choose its tests by the free memory."""
+
+    #: How many of its tests skipped themselves.
+    skipped: int = 0
+    #: A digest of the ids of the others. It is empty if they are not known.
+    ran: str = ""
 
 
 class MemoryProfile(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -26,6 +37,8 @@ class MemoryProfile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     skipped: int = 0
     #: It passes alone and did not while sharing, for another reason than memory.
     alone: bool = False
+    #: As in `TestsRun`.
+    ran: str = ""
 
 
 class Packing(Struct, frozen=True, kw_only=True):

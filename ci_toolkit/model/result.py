@@ -14,6 +14,8 @@ from ci_toolkit.model.test_ids import file_of
 RESULTS_FORMAT = 1
 #: The `part` of a run that was merged from parts.
 MERGED = "merged"
+#: The status of a timing that comes from a pass beside other files.
+SHARED = "shared"
 LONGEST_MESSAGE = 2000
 #: A part's coverage data. GitHub leaves a name that starts with a dot out of an artifact.
 COVERAGE_FILE = "coverage.sqlite"
@@ -195,6 +197,21 @@ class StepResult(Struct, frozen=True, kw_only=True):
         return self.duration_s * len(self.slots) * self.portion / self.seats
 
 
+class PartCoverage(Struct, frozen=True, kw_only=True):
+    """What pytest-cov was asked for, in a part or a file that leaves the limit to the whole."""
+
+    #: The data's file, from the results folder.
+    data: str = COVERAGE_FILE
+    limit: float = 0
+    precision: int = 0
+    #: Where the part saw the root. pytest's folder is named from there, and the rest from that.
+    top: str
+    cwd: str
+    config: str
+    #: The file or folder of each kind of report.
+    reports: dict[str, str] = {}
+
+
 class Result(Struct, frozen=True, kw_only=True):
     id: str
     file: str = ""
@@ -245,6 +262,8 @@ class Result(Struct, frozen=True, kw_only=True):
     by_test: bool = False
     #: A command that runs what ran before its first failure on that worker, and then the failure.
     replay: str = ""
+    #: For a suite's file under a coverage limit. Its data is among its artifacts.
+    coverage: PartCoverage | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -256,8 +275,24 @@ class Result(Struct, frozen=True, kw_only=True):
 
     @property
     def shared(self) -> bool:
-        """Its last attempt was packed beside others, so its duration is no fair sample."""
+        """Its last attempt was packed beside others, which may have slowed it."""
         return bool(self.steps) and self.steps[-1].shared
+
+    @property
+    def lacked_devices(self) -> bool:
+        """It is meant for an accelerator, and `allow_cpu` has let it run without one."""
+        return bool(self.steps) and self.backend not in ("", "cpu", "sim") and not self.devices
+
+    @property
+    def measured_on(self) -> str:
+        return "cpu" if self.lacked_devices else self.backend
+
+    @property
+    def timing_status(self) -> str:
+        """Its status, unless its duration must be kept apart from those of ordinary passes."""
+        if self.narrowed:
+            return "narrowed"
+        return SHARED if self.shared and self.status.succeeded else self.status.value
 
     def seconds_by_file(self) -> dict[str, float]:
         seconds: dict[str, float] = {}
@@ -282,21 +317,6 @@ class DeviceUse(Struct, frozen=True, omit_defaults=True):
     #: Under packing: its size, and what was in use as (seconds, megabytes).
     memory_mb: float = 0
     memory: tuple[tuple[float, float], ...] = ()
-
-
-class PartCoverage(Struct, frozen=True, kw_only=True):
-    """What pytest-cov was asked for, in a part that leaves this to `merge`."""
-
-    #: The data's file, from the results folder.
-    data: str = COVERAGE_FILE
-    limit: float = 0
-    precision: int = 0
-    #: Where the part saw the root. pytest's folder is named from there, and the rest from that.
-    top: str
-    cwd: str
-    config: str
-    #: The file or folder of each kind of report.
-    reports: dict[str, str] = {}
 
 
 class PytestSession(Struct, frozen=True, kw_only=True, omit_defaults=True):

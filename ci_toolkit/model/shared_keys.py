@@ -68,7 +68,7 @@ has changed."""
 RunsOn = Annotated[Texts, field(default=("ubuntu-latest",))]
 """The labels of the runner for the workflow's job."""
 TimeoutMinutes = Annotated[Count | None, field(default=None)]
-"""The time limit of the workflow's job. Default: 360, or a lane's limit plus 15"""
+"""The time limit of the workflow's job. Default: a lane's own limits added up, or else 360"""
 Needs = Annotated[Texts, field(default=())]
 """Names or globs of the earlier stages. The workflow's job runs only if none of them has failed."""
 Events = Annotated[tuple[Event, ...] | None, field(default=None)]

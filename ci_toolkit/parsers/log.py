@@ -15,7 +15,7 @@ _COLOUR = re.compile(rb"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _DECORATION = re.compile(r"(?:([^\t]*)\t[^\t]*\t)?\ufeff?\[?(\d{4}-\d\d-\d\dT[\d:.]+Z)\]? ?")
 _BUILDKITE_TIME = re.compile(r"\x1b_bk;t=(\d{1,15})\x07")
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_TIMING = re.compile(rf"filename=({_QUOTED}), elapsed=(\d{{1,9}}(?:\.\d+)?),(.*)")
+_TIMING = re.compile(rf"filename=({_QUOTED}), (?:shared_)?elapsed=(\d{{1,9}}(?:\.\d+)?),(.*)")
 _FIELD = re.compile(rf"(\w+)=({_QUOTED}|\d{{1,9}}(?:\.\d+)?)")
 _TIMING_CUES = (b"filename=", *OldRunnerText.CUES)
 #: Only lines that hold one of these are decoded, which is what makes a gigabyte quick.

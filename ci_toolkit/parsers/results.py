@@ -43,8 +43,8 @@ def read_results(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
         yield from result.reported_cases()
         if result.narrowed or not result.attempts:
             continue
-        status = "shared" if result.shared else result.status.value
-        facts = (result.suite, result.backend, status, result.run_id or run.run_id)
+        run_id = result.run_id or run.run_id
+        facts = (result.suite, result.measured_on, result.timing_status, run_id)
         at = epoch(run.started)
         if result.file:
             times = (result.duration_s, result.est_time)

@@ -14,6 +14,7 @@ _DEFINITION = re.compile(rb"(?:async\s+)?(?:def|class)\b|@")
 _TEST_FUNCTION = re.compile(rb"^[ \t]*(?:async\s+)?def\s+(test\w*)", re.M)
 _TEST_CLASS = re.compile(rb"^[ \t]*class\s+(?:Test|\w+\s*\([^)]*Test)", re.M)
 _STARTS_TESTS = re.compile(rb"\b(?:unittest|pytest|absltest)\s*\.\s*main\s*\(|TestRunner\s*\(")
+_ASSERTS = re.compile(rb"\b(?:assert\w*|raise)\b")
 _CALL = re.compile(rb"(?<!def )\b(\w+)\s*\(")
 _CALL_STATEMENT = re.compile(
     rb"(?:raise\s+)?(?!(?:if|elif|for|while|with|assert|del)\b)([\w.]+)\s*\("
@@ -34,11 +35,20 @@ def needs_pytest(data: bytes) -> bool:
     called = set(_CALL.findall(at_import))
     if _STARTS_TESTS.search(at_import) or (_IMPORTS_MAIN.search(at_import) and b"main" in called):
         return False
+    if _ASSERTS.search(at_import):
+        # It checks something by itself, so a name such as `TestConfig` is not reason enough.
+        statements = [s for s in statements if not _holds_no_test(s)]
     code = b"".join(statements)
     tests = set(_TEST_FUNCTION.findall(code))
     return bool(_TEST_CLASS.search(code) or tests - called) and not _calls_a_helper(
         statements, tests
     )
+
+
+def _holds_no_test(statement: bytes) -> bool:
+    """Whether it is a class that is not named as a test, or that has no test of its own."""
+    is_test = _TEST_CLASS.match(statement) and _TEST_FUNCTION.search(statement)
+    return statement.startswith(b"class") and not is_test
 
 
 def _calls_a_helper(statements: list[bytes], tests: set[bytes]) -> bool:

@@ -11,6 +11,8 @@ from pathlib import Path
 from ci_toolkit.repo.writing import write_whole
 
 STATE_FOLDER = ".ci-toolkit"
+#: GitHub's upload-artifact refuses a file whose path has one of these.
+NOT_IN_ARTIFACTS = '":<>|*?\r\n'
 
 
 def state_folder(root: Path) -> Path:

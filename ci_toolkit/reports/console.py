@@ -115,7 +115,7 @@ class Console:
         self._show_timing(result)
 
     def _show_timing(self, result: Result) -> None:
-        timed = result.file and result.attempts and not (result.narrowed or result.shared)
+        timed = result.file and result.attempts and not result.narrowed
         if timed and result.status is not Status.CANCELLED:
             self._screen.line(timing_line(result, self._root, self._run_id))
 
@@ -138,16 +138,20 @@ class Console:
 
 
 def timing_line(result: Result, root: Path, run_id: str) -> str:
-    """The line that log scrapers read. Its first three fields are the old runners' own."""
+    """The line that log scrapers read. Its first three fields are the old runners' own.
+
+    A time from a shared device has another name, so that their scrapers pass it over.
+    """
 
     def quoted(text: str) -> str:
         return "'" + text.replace("\\", "\\\\").replace("'", "\\'") + "'"
 
     estimate = int(result.est_time) if result.est_time == int(result.est_time) else result.est_time
+    elapsed = f"{'shared_' if result.shared else ''}elapsed={round(result.duration_s)}"
     return (
-        f"filename={quoted(str(root / result.file))}, elapsed={round(result.duration_s)}, "
-        f"estimated_time={estimate}, suite={quoted(result.suite)}, "
-        f"backend={quoted(result.backend)}, status='{result.status}', run={quoted(run_id)}"
+        f"filename={quoted(str(root / result.file))}, {elapsed}, estimated_time={estimate}, "
+        f"suite={quoted(result.suite)}, backend={quoted(result.measured_on)}, "
+        f"status='{result.timing_status}', run={quoted(run_id)}"
     )
 
 

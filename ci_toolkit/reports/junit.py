@@ -23,15 +23,11 @@ def write_junit(run: Run, out: Path, path: Path | None = None) -> None:
     # Properties are most of the elements and hardly differ, so each set is serialised only once.
     head, *pieces = tostring(root, "unicode", xml_declaration=True).split("<properties />")
     properties = (
-        _properties(r.suite, r.backend, _sample_status(r), r.run_id or run.run_id)
+        _properties(r.suite, r.measured_on, r.timing_status, r.run_id or run.run_id)
         for r in run.results
     )
     text = head + "".join(map(str.__add__, properties, pieces))
     write_whole(path or out / "junit.xml", text.encode())
-
-
-def _sample_status(result: Result) -> str:
-    return "narrowed" if result.narrowed else "shared" if result.shared else result.status
 
 
 def _excused(case: Case) -> Case:

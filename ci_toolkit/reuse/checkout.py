@@ -1,10 +1,10 @@
-"""A digest for each file of a checkout that is tracked, untracked or a native library."""
+"""A digest for each file of a checkout. Ignored files are kept apart, except native libraries."""
 
 import hashlib
 import os
 import re
 import stat
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -60,6 +60,18 @@ def content_of(path: str) -> str:
         raise Unknown(f"{path} cannot be read ({error.strerror})") from error
 
 
+def beside_code(paths: Iterable[str], everything: Iterable[str]) -> Iterator[str]:
+    """The files that lie beside a module or in a package, and so may be read by its code."""
+    modules = [path.rpartition("/") for path in everything if path.endswith(".py")]
+    folders = {folder for folder, _, _ in modules}
+    packages = {folder for folder, _, name in modules if name == "__init__.py"}
+    for path in paths:
+        above = [path[: slash.start()] for slash in re.finditer("/", path)]
+        is_near = path.rpartition("/")[0] in folders or not packages.isdisjoint(above)
+        if is_near and not os.path.basename(path).startswith("."):
+            yield path
+
+
 class Tree:
     """Digests by path, in the order of the paths. A trace names a file by its place here."""
 
@@ -101,9 +113,38 @@ class Checkout:
         #: The config's root as a prefix of paths.
         self.root = "" if os.path.samefile(root, self.top) else f"{self._relative(root)}/"
         self._left_out = tuple(f"{self._relative(path)}/" for path in left_out)
+        self._ignored: list[str] = []
         self._signatures = {path: signature(f"{self.top}/{path}") for path in self._listed("")}
         self._memo = root / STATE_FOLDER / "large-files-1.json"
-        self.tree = Tree(self._contents())
+        self._watched = {path: signature(f"{self.top}/{path}") for path in self._likely_inputs()}
+        contents = self._contents(self._signatures | self._watched)
+        self.tree = Tree({path: d for path, d in contents.items() if path in self._signatures})
+        #: The ignored files that count where no trace says which were used.
+        self.ignored = Tree({path: d for path, d in contents.items() if path in self._watched})
+
+    def ignored_below(self, prefix: str) -> list[str]:
+        return [path for path in self._ignored if path.startswith(prefix)]
+
+    def digest_of(self, key: str) -> str:
+        """Of a path, or of the ignored names below `FOLDER/` or directly in `FOLDER/.`."""
+        if not key.endswith(("/", "/.")):
+            return content_of(f"{self.top}/{key}")
+        prefix = key.removesuffix(".").removeprefix("./")
+        names = {path[len(prefix) :] for path in self.ignored_below(prefix)}
+        names = {name.partition("/")[0] for name in names} if key.endswith(".") else names
+        return digest_of(os.fsencode("\0".join(sorted(names))))
+
+    def without_outputs(self) -> Tree:
+        """`ignored`, less the data files that the run has written so far."""
+        return Tree(
+            {
+                path: digest
+                for path, digest in self.ignored.files.items()
+                if path.endswith(".py")
+                or digest.endswith("x")
+                or signature(f"{self.top}/{path}") == self._watched[path]
+            }
+        )
 
     def is_ours(self, path: str) -> bool:
         return f"{path}/".startswith(self._left_out) or f"/{STATE_FOLDER}/" in f"/{path}/"
@@ -148,21 +189,37 @@ class Checkout:
         )
 
     def _libraries(self, path: str) -> Iterator[str]:
+        """Yields the native libraries at an ignored path, and notes all the other files."""
         whole = f"{self.top}/{path}"
         if NATIVE.search(path) and os.path.isfile(whole):
             yield path
-        elif not (self.is_ours(path) or os.path.islink(whole) or is_generated(whole)):
+        elif os.path.islink(whole) or not os.path.isdir(whole):
+            self._ignored.append(path)
+        elif not (self.is_ours(path) or is_generated(whole)):
             with suppress(OSError):
                 for entry in list(os.scandir(whole)):
                     if entry.is_dir(follow_symlinks=False) or NATIVE.search(entry.name):
                         yield from self._libraries(f"{path}/{entry.name}")
+                    else:
+                        self._ignored.append(f"{path}/{entry.name}")
 
-    def _contents(self) -> dict[str, str]:
+    def _likely_inputs(self) -> set[str]:
+        """Modules, programs and their data. Reports and logs usually land in the top folder."""
+        near = beside_code(self._ignored, [*self._signatures, *self._ignored])
+        found = {path for path in near if f"{os.path.dirname(path)}/" not in ("/", self.root)}
+        found.update(
+            path
+            for path in self._ignored
+            if path.endswith(".py") or os.access(f"{self.top}/{path}", os.X_OK)
+        )
+        return {path for path in found if os.access(f"{self.top}/{path}", os.R_OK)}
+
+    def _contents(self, signatures: Mapping[str, Signature | None]) -> dict[str, str]:
         known: dict[str, str] = {}
         with suppress(OSError, msgspec.DecodeError):
             known = msgspec.json.decode(self._memo.read_bytes(), type=dict[str, str])
         files, large = {}, {}
-        for path, own in self._signatures.items():
+        for path, own in signatures.items():
             if own and own[1] > _LARGE:
                 files[path] = known.get(repr(own)) or content_of(f"{self.top}/{path}")
                 large[repr(own)] = files[path]

@@ -4,11 +4,15 @@ from collections.abc import Callable
 from functools import cache
 
 from ci_toolkit.model.item import Decision
-from ci_toolkit.reuse.checkout import Checkout, Unknown, content_of
+from ci_toolkit.reuse.checkout import Checkout, Tree, Unknown
 from ci_toolkit.reuse.differences import Differences, Harm, Rules
 from ci_toolkit.reuse.environment import Environment, difference
 from ci_toolkit.reuse.outline import Outline, outline_of
+from ci_toolkit.reuse.packages import refused_by
 from ci_toolkit.reuse.store import Pass, Store
+from ci_toolkit.reuse.trace import module_names
+
+READ_ONLY = "the store of passes is read-only, so a later failure may be missing from it"
 
 
 class Decider:
@@ -16,7 +20,8 @@ class Decider:
         self._checkout, self._store, self._rules = checkout, store, rules
         self._outline = cache(self._read_outline)
         self._differences = cache(self._compare)
-        self._content = cache(lambda path: content_of(f"{checkout.top}/{path}"))
+        self._content = cache(checkout.digest_of)
+        self._refused, self._ignored = cache(refused_by), cache(self._compare_ignored)
 
     def decide(
         self, job: str, file: str, environment: Callable[[], Environment], by_trace: bool
@@ -29,6 +34,8 @@ class Decider:
                     harms.append(Harm(found))
                 elif harm := self._harm_to(found, file, environment(), by_trace):
                     harms.append(harm)
+                elif self._store.is_read_only(job):
+                    return Decision(READ_ONLY)
                 else:
                     commit = f" at commit {found.commit[:12]}" if found.commit else ""
                     text = f"it passed in run {found.run_id}{commit}"
@@ -50,10 +57,41 @@ class Decider:
                 return Harm(differences.first() + untraced, is_used=False)
             if harm := differences.harm_to(file, found.trace):
                 return harm
+            # A function that is never entered must still compile, in the test's own Python.
+            if imported := differences.edits_imported_by(found.trace):
+                refused = self._refused(now.python, self._checkout.top, differences.edited_modules)
+                if path := next((path for path in imported if path in refused), None):
+                    return Harm(f"{path}: {refused[path]}")
         for path, digest in found.others.items():
             if self._content(path) != digest:
-                return Harm(f"{path} changed")
+                return Harm(f"{path.removesuffix('/.')} changed")
+        return self._harm_of_ignored(found)
+
+    def _harm_of_ignored(self, found: Pass) -> Harm | None:
+        """A trace has the ignored files that were used, but not the modules that were missing."""
+        changed, new = self._ignored(found.ignored)
+        if not (trace := found.trace):
+            texts = [*(f"{path} changed" for path in changed), *(f"{path} is new" for path in new)]
+            return Harm(texts[0], is_used=False) if texts else None
+        sought = {"conftest", "__init__", *trace.sought.split(), *trace.found_here.split()}
+        for path in (path for path in new if path not in found.others):
+            if not sought.isdisjoint([*module_names(path), *path[:-3].split("/")]):
+                return Harm(f"{path} is new")
         return None
+
+    def _compare_ignored(self, digest: str) -> tuple[list[str], list[str]]:
+        """The ignored files that have changed, and the new modules among them."""
+        if not (old := self._store.tree(digest) if digest else Tree({})):
+            raise Unknown("the store has lost a part of its pass")
+        now = self._checkout.ignored.files
+        changed = [
+            path
+            for path, before in old.files.items()
+            if (now.get(path) or self._content(path)) != before
+            and (path.endswith(".py") or not self._rules.is_ignored(path))
+        ]
+        modules = (path for path in now if path.endswith(".py") and path not in old.files)
+        return changed, [p for p in modules if all(map(str.isidentifier, p[:-3].split("/")))]
 
     def _compare(self, digest: str) -> Differences | None:
         if not (old := self._store.tree(digest)):

@@ -32,6 +32,9 @@ class Rules:
             (file_matcher([g]), file_matcher(tests)) for g, tests in reuse.inputs.items()
         ]
 
+    def is_ignored(self, path: str) -> bool:
+        return self._ignored(os.path.relpath(path, self._root or "."))
+
     def about(self, path: str) -> tuple[bool, list[Callable[[str], bool]]]:
         """Whether a rule covers the path, and the matchers of the tests that it is an input of."""
         own = os.path.relpath(path, self._root or ".")
@@ -113,6 +116,10 @@ class Differences:
         self.current_outline = outline
         paths = {path for path, _ in old.files.items() ^ new.files.items()}
         self._changes = [_Change(path, self) for path in sorted(paths)]
+        self.edited_modules = tuple(c.path for c in self._changes if c.is_edit and c.is_python)
+
+    def edits_imported_by(self, trace: Trace) -> list[str]:
+        return [path for path in self.edited_modules if self.old.places[path] in trace.entered]
 
     def first(self) -> str:
         more = f", and {len(self._changes) - 1} more file(s)" if len(self._changes) > 1 else ""

@@ -1,5 +1,6 @@
 """All that a pass depends on beside the checkout, as a digest for each kind of thing."""
 
+import hashlib
 import os
 import platform
 import re
@@ -22,19 +23,35 @@ from ci_toolkit.reuse.checkout import Checkout, Unknown, digest_of
 from ci_toolkit.reuse.packages import Interpreter
 
 #: These differ from one CI job or login to the next. Our own flags count through the settings.
-USUALLY_IGNORED = """
-    _ PWD OLDPWD SHLVL HOSTNAME TMPDIR COLUMNS LINES LS_COLORS WINDOWID STY MOTD_SHOWN
-    TERM_* TMUX* SSH_* XDG_SESSION_* XDG_RUNTIME_DIR DBUS_* VSCODE_* ITERM_* KITTY_*
-    INVOCATION_ID JOURNAL_STREAM SYSTEMD_EXEC_PID MEMORY_PRESSURE_* CI_TOOLKIT_* NOX_*
-    GITHUB_* RUNNER_* ACTIONS_* INPUT_* STATE_* ImageVersion SLURM* SRUN_* BUILDKITE_* CIRCLE_*
-    CI_JOB_* CI_PIPELINE_* CI_COMMIT_* CI_MERGE_REQUEST_* CI_RUNNER_* CI_CONCURRENT_* CI_NODE_*
-    GITLAB_USER_* BUILD_ID BUILD_TAG BUILD_URL EXECUTOR_NUMBER NODE_NAME JENKINS_* HUDSON_*
-    KUBERNETES_* *_VISIBLE_DEVICES *_VISIBLE_CHIPS GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
-""".split()  # noqa: SIM905
-_SECRET_NAME = re.compile(
-    r"(?i)(^|_)(TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|(API|ACCESS|PRIVATE|SECRET)_?KEY(_ID)?"
-    r"|CREDENTIALS?|AUTH)$"
+_ALWAYS_IGNORED = """
+    _ PWD OLDPWD SHLVL HOSTNAME TMPDIR LS_COLORS WINDOWID STY MOTD_SHOWN TMUX TMUX_PANE
+    TERM_PROGRAM* TERM_SESSION_ID SSH_CLIENT SSH_CONNECTION SSH_TTY SSH_AUTH_SOCK SSH_AGENT_PID
+    XDG_SESSION_* XDG_RUNTIME_DIR DBUS_SESSION_* VSCODE_* ITERM_* KITTY_* INVOCATION_ID
+    JOURNAL_STREAM SYSTEMD_EXEC_PID MEMORY_PRESSURE_WATCH MEMORY_PRESSURE_WRITE CI_TOOLKIT_*
+    NOX_CURRENT_SESSION *_VISIBLE_DEVICES *_VISIBLE_CHIPS GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
+    GITHUB_RUN_* GITHUB_SHA GITHUB_STEP_SUMMARY SLURM_JOB_* SLURMD_NODENAME RUNNER_NAME RUNNER_TEMP
+    RUNNER_OS RUNNER_ARCH RUNNER_TOOL_CACHE RUNNER_WORKSPACE RUNNER_TRACKING_ID RUNNER_PERFLOG
+    RUNNER_ENVIRONMENT RUNNER_DEBUG RUNNER_USER
+"""
+#: A service's other variables, which are left out only where the first of them shows that it runs.
+_OF_SERVICES = (
+    "GITHUB_ACTIONS GITHUB_* ACTIONS_RUNTIME_* ACTIONS_RESULTS_URL ACTIONS_CACHE_* "
+    "ACTIONS_RUNNER_* ACTIONS_ID_TOKEN_* ACTIONS_ORCHESTRATION_ID ImageVersion",
+    "SLURM_JOB_ID SLURM_* SLURMD_* SRUN_DEBUG",
+    "BUILDKITE BUILDKITE_*",
+    "CIRCLECI CIRCLE_*",
+    "GITLAB_CI CI_JOB_* CI_PIPELINE_* CI_COMMIT_* CI_MERGE_REQUEST_* CI_RUNNER_* CI_CONCURRENT_* "
+    "CI_NODE_INDEX CI_NODE_TOTAL CI_REGISTRY_PASSWORD CI_DEPENDENCY_PROXY_* GITLAB_USER_*",
+    "JENKINS_URL JENKINS_* HUDSON_* BUILD_ID BUILD_TAG BUILD_URL EXECUTOR_NUMBER NODE_NAME",
+    "KUBERNETES_SERVICE_HOST KUBERNETES_SERVICE_* KUBERNETES_PORT*",
 )
+#: These are secrets even where `secrets` does not name them. No name is one by its looks.
+_WELL_KNOWN_SECRETS = (
+    *("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN", "CODECOV_TOKEN"),
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "WANDB_API_KEY"),
+    *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "QDC_API_KEY"),
+)
+_VARIABLES = "the environment variables"
 _URL_LOGIN = re.compile(r"://[^/@\s]+@")
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "nvcc", "hipcc", "cmake", "make", "ninja")
 #: These keys decide where and when a job runs, and not whether it passes.
@@ -66,6 +83,9 @@ class Environment(NamedTuple):
     variables: list[str]
     #: Paths whose change would change it.
     watched: Sequence[str] = ()
+    #: The job's interpreter on this host, and its PATH.
+    python: str = ""
+    search_path: str = ""
 
 
 def describe(given: JobSettings, checkout: Checkout, ignored: Sequence[str]) -> Environment:
@@ -79,23 +99,26 @@ def describe(given: JobSettings, checkout: Checkout, ignored: Sequence[str]) -> 
     ]
     facts: dict[str, object] = {
         "the settings": (__version__, tables),
-        "the environment variables": sorted(variables.items()),
+        _VARIABLES: sorted(variables.items()),
         "the device or its driver": _devices(given.pool),
     }
     watched: Sequence[str] = ()
+    python = ""
     if given.image:
         facts["the container's image"] = given.image()
     else:
-        interpreter = Interpreter(given.python or _uvs_python(given, env), given.cwd, env, checkout)
+        python = given.python or _uvs_python(given, env)
+        interpreter = Interpreter(python, given.cwd, env, checkout)
         facts["the interpreter"] = interpreter.version
         facts["the installed packages"] = interpreter.packages
         facts["the system or a compiler"] = _system(env)
         watched = interpreter.watched
     place = repr(checkout.top)[1:-1]
-    digests = {
-        name: digest_of(os.fsencode(repr(fact).replace(place, ""))) for name, fact in facts.items()
-    }
-    return Environment(digests, sorted(variables), watched)
+    texts = {name: os.fsencode(repr(fact).replace(place, "")) for name, fact in facts.items()}
+    # A secret that nobody has declared may be among them, so each guess at it must take long.
+    texts[_VARIABLES] = hashlib.pbkdf2_hmac("sha256", texts[_VARIABLES], b"ci-toolkit", 50_000)
+    digests = {name: digest_of(text) for name, text in texts.items()}
+    return Environment(digests, sorted(variables), watched, python, env.get("PATH", os.defpath))
 
 
 def difference(digests: Mapping[str, str], variables: Sequence[str], now: Environment) -> str:
@@ -112,10 +135,12 @@ def _variables(
     env: Mapping[str, str], given: JobSettings, ignored: Sequence[str]
 ) -> dict[str, str]:
     """A short secret could be guessed from any digest, so only its presence counts."""
-    is_ignored = re.compile("|".join(map(translate, (*USUALLY_IGNORED, *ignored)))).match
+    services = (globs for globs in _OF_SERVICES if globs.split()[0] in os.environ)
+    usual = " ".join([_ALWAYS_IGNORED, *services]).split()
+    is_ignored = re.compile("|".join(map(translate, (*usual, *ignored)))).match
     return {
         printable: str(bool(value))
-        if name in given.secrets or _SECRET_NAME.search(name)
+        if name in given.secrets or name in _WELL_KNOWN_SECRETS
         else _URL_LOGIN.sub("://", value)
         for name, value in env.items()
         if (printable := ascii(name)[1:-1]) and (name in given.env or not is_ignored(name))

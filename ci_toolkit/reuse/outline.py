@@ -30,6 +30,11 @@ def outline_of(source: bytes) -> Outline:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module = ast.parse(source)
+        for kind in (node for node in ast.walk(module) if isinstance(node, ast.ClassDef)):
+            # A class gets a cell for these names, which a NamedTuple refuses on import.
+            names = {node.id for node in ast.walk(kind) if isinstance(node, ast.Name)}
+            if (kind.bases or kind.keywords) and names & {"super", "__class__"}:
+                kind.decorator_list.append(ast.Name("__class__", ast.Load()))
         for name, function in _functions(module, ""):
             # A property's getter and setter have one name, and so have the branches of an `if`.
             whole = bodies.get(name, "") + "".join(map(ast.dump, function.body))

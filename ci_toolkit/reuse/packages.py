@@ -1,26 +1,52 @@
-"""What an interpreter can import from outside the checkout."""
+"""Asks a job's interpreter what it can import from outside the checkout, and what it compiles."""
 
 import json
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
 from ci_toolkit.repo.generated import is_generated
-from ci_toolkit.reuse.checkout import NATIVE, Checkout, Unknown, content_of, digest_of
+from ci_toolkit.reuse.checkout import NATIVE, Checkout, Unknown, beside_code, content_of, digest_of
 
 _DESCRIBE = (
     "import json, os, sys; "
     "print(); print(json.dumps([sys.version, os.path.dirname(os.__file__), sys.path]))"
 )
-_LIMIT, _MOST_FILES = 60, 50_000
+#: A warning counts, since a test may run with warnings as errors.
+_COMPILE = """
+import json, sys, warnings
+warnings.simplefilter("error")
+refused = {}
+for path in json.load(sys.stdin):
+    try:
+        with open(path, "rb") as file:
+            compile(file.read(), path, "exec", dont_inherit=True)
+    except Exception as error:
+        refused[path] = "it does not compile cleanly (%s)" % getattr(error, "msg", error)
+print(); print(json.dumps(refused))
+"""
+_LIMIT, _MOST_FILES, _MOST_LISTED = 60, 50_000, 1_000_000
 #: These lines of a RECORD differ with the place and the installer, and not with the package.
 _LOCAL = re.compile(
     rb"(?m)^(?:\.\./|__editable__|[^,\n]*(?:\.pyc|\.pth|\.dist-info/[^,\n]*),).*\n?"
 )
+
+
+def refused_by(python: str, top: str, paths: Sequence[str]) -> dict[str, str]:
+    """The modules that this Python refuses or warns of, each with the reason."""
+    try:
+        given = json.dumps([f"{top}/{path}" for path in paths]).encode()
+        done = subprocess.run(
+            [python, "-c", _COMPILE], input=given, cwd="/", capture_output=True, timeout=_LIMIT
+        )
+        refused = json.loads(done.stdout.splitlines()[-1])
+    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:
+        raise Unknown(f"{python} does not say whether the changed files compile") from error
+    return {path.removeprefix(f"{top}/"): why for path, why in refused.items()}
 
 
 class Interpreter:
@@ -40,7 +66,7 @@ class Interpreter:
         facts = [fact for folder in folders for fact in self._of_folder(folder)]
         self.packages = digest_of(os.fsencode("\n".join(facts)))
 
-    def _of_folder(self, folder: str) -> Iterator[str]:
+    def _of_folder(self, folder: str, is_project: bool = False) -> Iterator[str]:
         top = self._checkout.top
         inside = os.path.relpath(folder, top) if f"{folder}/".startswith(f"{top}/") else None
         if inside == "." or inside in self._checkout.tree.folders:
@@ -53,7 +79,7 @@ class Interpreter:
             elif folder.endswith("-packages"):
                 yield from self._installed(folder)
             else:
-                yield from self._sources(folder)
+                yield from self._sources(folder, is_project)
 
     def _installed(self, folder: str) -> Iterator[str]:
         for name in sorted({*os.listdir(folder)} - {"__pycache__"}):
@@ -67,22 +93,30 @@ class Interpreter:
                     origin = json.loads((path / "direct_url.json").read_bytes())
                     if origin["dir_info"]["editable"]:
                         place = unquote(origin["url"].removeprefix("file://"))
-                        yield from self._of_folder(os.path.realpath(place))
+                        yield from self._of_folder(os.path.realpath(place), is_project=True)
                 elif name.endswith((".py", ".pth")):
                     yield digest_of(path.read_bytes().replace(os.fsencode(self._checkout.top), b""))
 
-    def _sources(self, top: str) -> Iterator[str]:
+    def _sources(self, top: str, is_project: bool) -> Iterator[str]:
         """A folder on PYTHONPATH, or an editable install, has no RECORD to go by."""
+        files: list[str] = []
         for folder, inner, names in os.walk(top):
-            inner[:] = sorted(
+            inner[:] = [
                 name
                 for name in inner
                 if name.isidentifier()
                 and not is_generated(path := f"{folder}/{name}")
                 and path != self._checkout.top
-            )
-            for name in sorted(n for n in names if n.endswith(".py") or NATIVE.search(n)):
-                self.watched.append(path := f"{folder}/{name}")
-                yield f"{os.path.relpath(path, top)} {content_of(path)}"
-            if len(self.watched) > _MOST_FILES:
-                raise Unknown(f"{top} is on the import path, and has too many files to compare")
+            ]
+            files += (f"{folder}/{name}"[len(top) + 1 :] for name in names)
+            if len(files) > _MOST_LISTED:
+                break
+        code = (file for file in files if file.endswith(".py") or NATIVE.search(file))
+        # A project's top folder has its notes and its logs, whatever scripts lie there too.
+        data = (file for file in beside_code(files, files) if "/" in file or not is_project)
+        counted = sorted({*code, *data})
+        if len(files) > _MOST_LISTED or len(self.watched) + len(counted) > _MOST_FILES:
+            raise Unknown(f"{top} is on the import path, and has too many files to compare")
+        for file in counted:
+            self.watched.append(path := f"{top}/{file}")
+            yield f"{file} {content_of(path)}"

@@ -1,75 +1,250 @@
-"""Says what the programs that a traced step has started may read, and what they may hide."""
+"""Follows a program that a traced step has started, to the paths that it names and its children.
+
+A child is taken to have escaped the tracer unless it is known not to have. Known are a Python that
+gets our variables, a tool that starts no other, and a shell script that is made of those.
+"""
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import shlex
+import shutil
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
-_PYTHON = re.compile(r"(python|pypy)[\d.]*t?$")
+from ci_toolkit import shell
+
+_PYTHON = re.compile(r"(python|pypy)[\d.]*t?")
+_SHELLS = ("sh", "bash", "dash", "zsh")
+#: These read no file that they are given, so their arguments need not be known.
+_READ_NOTHING = re.compile(
+    r":|\[\[?|test|true|false|echo|printf|exit|return|set|shift|sleep|wait|kill|pwd|umask|ulimit"
+    r"|fi|done|\}|break|continue|mkdir|touch|rm|tee|dirname|basename|seq|date|which|type|mktemp"
+)
 #: These start no Python, so it does not matter which variables they get.
 _PLAIN = re.compile(
-    r"(ldconfig(\.real)?|uname|file|sysctl|lscpu|git|objdump|ld|as|g?cc|[cg]\+\+|clang(\+\+)?"
-    r"|nvcc|ptxas|nvidia-smi|rocm-smi|rocminfo|true|sleep|echo|ps)$"
+    r"ldconfig(\.real)?|ldd|uname|file|sysctl|lscpu|lspci|nproc|getconf|free|df|hostname|id|whoami"
+    r"|p(s|grep)|nvidia-smi|rocm-smi|amd-smi|rocminfo|npu-smi|xpu-smi|git|curl|wget"
+    r"|(\w+-linux-gnu-)?(g?cc|[cg]\+\+|clang(\+\+)?|ld|as|ar|nm|objdump|readelf)(-\d+)?"
+    r"|nvcc|ptxas|cuobjdump|nvdisasm|cat|head|tail|wc|sort|uniq|cut|tr|cmp|diff|[ef]?grep|rg|sed"
+    r"|g?awk|ls|find|du|stat|cp|mv|ln|chmod|tar|g(un)?zip|(un)?zip|(md5|sha\d+)sum|realpath"
+    r"|readlink|for"
 )
-_START = r"""(?:^|[\s;&|(`'"/])"""
-#: A Python that ignores our variables, a line that takes them away, or another machine.
-_HIDES = re.compile(
-    rf"{_START}(?P<what>(?:python[\d.]*t?|\$\{{?PYTHON\w*\}}?)['\"]?"
-    r"(?:\s+-(?:[XW]\s*\S+|[bBdiOPqRsuvx]+(?=\s)))*\s+-[bBdiOPqRsuvx]*[IES]"
-    r"|env(?:\s+-\S*)*?\s+(?:-[iu]|-(?=\s)|--ignore-environment|--unset)|exec\s+-c"
-    r"|unset\s[^;\n]*(?:PYTHONPATH|CI_TOOLKIT)|PYTHONPATH=(?!['\"]?\$\{?PYTHONPATH))"
-)
-_ELSEWHERE = (
-    r"docker|podman|nerdctl|apptainer|singularity|enroot|kubectl|ssh|sudo|su|srun|sbatch|mpirun"
-    r"|mpiexec|tmux|screen|systemd-run|tox|bazel"
-)
-_LEAVES = re.compile(
-    rf"(?m)(?:^|[;&|(`]|\s-\w*c\s|\bexec\s)\s*['\"]?(?:\S*/)?(?P<what>{_ELSEWHERE})\s"
-)
-_SEPARATORS = re.compile(r"""[\s;&|()<>`'"=,:]+""")
-_LONGEST_SCRIPT = 2**20
+_STARTS_ANOTHER = re.compile(r"-exec(dir)?|-ok(dir)?|--(to-command|pre)\b.*|.*\bsystem ?\(.*", re.S)
+#: Given no path, these look at the current folder.
+_LOOK_AROUND = re.compile(r"(ls|find|du|rg) |[ef]?grep (.* )?(-\w*[rR]|--recursive)", re.S)
+#: Any other command of git's may look at the whole checkout.
+_GIT_FACTS = {"rev-parse", "describe", "log", "config", "remote", "version", "--version", "branch"}
+_WRAPPERS = ("env", "exec", "command", "timeout", "nice", "nohup", "time", "stdbuf", "setsid")
+_SET_VARIABLES = ("export", "unset", "declare", "local", "readonly", "read")
+_ASSIGNMENT = re.compile(r"(\w+)\+?=(.*)", re.S)
+#: What the shell does not expand in a word. Double quotes are matched only to be kept.
+_LITERAL = re.compile(r"""\\.|("(?:\\.|[^"])*")|'[^']*'""", re.S)
+_SEPARATORS = re.compile(r"[\s=,:@]+")
+_LONGEST_SCRIPT, _MOST_COMMANDS = 2**20, 10_000
+_NOT_FOLLOWED = "it ran a script that cannot be followed"
 
 
-def why_untraceable(words: Sequence[str], folder: str, inherits: bool) -> str:
-    """The empty string if every Python process below this program is traced."""
-    program = os.path.basename(words[0]) if words else ""
-    if _PLAIN.match(program):
-        return ""
-    if not inherits:
-        return f"it started {program} with another PYTHONPATH or a cleared environment"
-    if _PYTHON.match(program):
-        found = _HIDES.match(" ".join(["python", *words[1:]]))
-        return f"it ran `{found['what']}`" if found else ""
-    for text in _texts(words, folder):
-        if found := _HIDES.search(text) or _LEAVES.search(text):
-            return f"it ran `{found['what']}`"
-    return ""
+class _Expanded(str):
+    """A word that the shell completes, so that its value is not known."""
 
 
-def paths_named(words: Sequence[str], folder: str) -> Iterator[str]:
-    """What a program reads cannot be seen unless it is Python, so all that it is given counts."""
-    if words and not _PYTHON.match(os.path.basename(words[0])):
-        pieces = (piece for text in _texts(words, folder) for piece in _SEPARATORS.split(text))
-        for piece in dict.fromkeys([*words, *pieces]):
-            # A glob stands for its folder.
-            fixed = re.sub(r"[^/]*[*?[].*", ".", piece.removeprefix("-I"))
-            if fixed and os.path.exists(path := os.path.join(folder, fixed)):
-                yield os.path.realpath(path)
+class Program:
+    """What one started program, and all below it, may have done."""
+
+    def __init__(
+        self, words: Sequence[str], folder: str, inherits: bool, search_path: str, top: str
+    ) -> None:
+        #: Why a Python below it may not have been traced. It is empty if all were.
+        self.blind = ""
+        #: The paths that it names, and those among them that it is told to write.
+        self.paths: set[str] = set()
+        self.outputs: set[str] = set()
+        # A `cd` or an assignment may be in a branch or a subshell, so each counts as a possibility.
+        self._folders, self._inherits = {folder}, inherits
+        self._search_path, self._top, self._commands = search_path, top, 0
+        try:
+            self._follow(words)
+        except RecursionError:  # A script calls itself.
+            self._escapes(_NOT_FOLLOWED)
+
+    def _escapes(self, why: str) -> None:
+        self.blind = self.blind or why
+
+    def _follow(self, words: Sequence[str]) -> None:
+        while words and (words[0] in shell.KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
+            self._assign(words[0])
+            words = words[1:]
+        self._commands += 1
+        if self._commands > _MOST_COMMANDS or any(isinstance(w, _Expanded) for w in words[:1]):
+            return self._escapes("it ran a command whose name is not known")
+        if not words:
+            return None
+        name, arguments = os.path.basename(words[0]), words[1:]
+        files = self._find(words[0])
+        self.paths.update(files)
+        # In the checkout, a name says nothing about what a program does.
+        is_own = any(os.path.realpath(file).startswith(f"{self._top}/") for file in files)
+        if is_own and not (_PYTHON.fullmatch(name) and not any(map(_first_line, files))):
+            return self._follow_files(files, name, arguments)
+        if _PYTHON.fullmatch(name):
+            return self._follow_python(name, arguments)
+        if name in _SHELLS or name in (".", "source"):
+            return self._follow_shell(name, arguments)
+        if name in _WRAPPERS:
+            return self._follow_wrapper(name, arguments)
+        if name in _SET_VARIABLES:
+            for word in arguments:
+                self._assign(word if "=" in word or name == "export" else f"{word}=")
+            return None
+        if name == "cd" and len(arguments) == 1 and not isinstance(arguments[0], _Expanded):
+            self._folders |= set(filter(os.path.isdir, self._places(arguments[0])))
+            return None
+        if _READ_NOTHING.fullmatch(name) or _PLAIN.fullmatch(name):
+            return self._follow_tool(name, arguments)
+        return self._follow_files(files, name, arguments)
+
+    def _assign(self, word: str) -> None:
+        name, value = found.groups() if (found := _ASSIGNMENT.fullmatch(word)) else ("", "")
+        is_longer = isinstance(word, _Expanded) and re.match(r"\$\{?PYTHONPATH\b", value)
+        if name.startswith("CI_TOOLKIT") or (name == "PYTHONPATH" and not is_longer):
+            self._inherits = False
+        elif name in ("PATH", "BASH_ENV", "ENV") or (isinstance(word, _Expanded) and not name):
+            self._escapes(f"a script changed {name or 'its variables'}")
+
+    def _follow_python(self, name: str, arguments: Sequence[str]) -> None:
+        if not self._inherits:
+            self._escapes(f"it started {name} with another PYTHONPATH or a cleared environment")
+        words = iter(arguments)
+        for word in words:
+            flags, takes_value, value = re.split(r"([cmXW]|$)", word, maxsplit=1)
+            if isinstance(word, _Expanded) and word[0] in "$`-":
+                self._escapes(f"it started {name} with options that are not known")
+            elif re.fullmatch(r"-\w*[IES]\w*", flags):
+                self._escapes(f"it ran `{name} {flags}`")
+            if not word.startswith("-") or (takes_value in ("c", "m") and word[1] != "-"):
+                break
+            if takes_value and not value:
+                next(words, None)
+
+    def _follow_shell(self, name: str, arguments: Sequence[str]) -> None:
+        words, flags = list(arguments), ""
+        while words and re.match(r"[-+].", words[0]):
+            flags += words.pop(0)
+            del words[: flags.endswith("o")]
+        self._name(words[1:])
+        if not words or isinstance(words[0], _Expanded) or re.search("[ils]", flags):
+            self._escapes(f"it ran {name} with commands that are not known")
+        elif "c" in flags:
+            self._follow_text(words[0])
+        else:
+            files = [path for path in self._places(words[0]) if os.path.isfile(path)]
+            self.paths.update(files)
+            if not files:
+                self._escapes(f"it ran {name} with a script that is gone")
+            for file in files:
+                self._follow_script(file)
+
+    def _follow_wrapper(self, name: str, arguments: Sequence[str]) -> None:
+        words = list(arguments)
+        if name == "command" and words[:1] == ["-v"]:
+            return
+        while words and re.match(r"-|\d[\d.]*[smh]?$", words[0]):
+            if words.pop(0) != "--" and name in ("env", "exec"):
+                self._escapes(f"it ran {name} with options that may clear the environment")
+        self._follow(words)
+
+    def _follow_tool(self, name: str, arguments: Sequence[str]) -> None:
+        if _READ_NOTHING.fullmatch(name) and name not in ("test", "[", "[["):
+            return
+        named = self._name(arguments)
+        if _PLAIN.fullmatch(name) and any(isinstance(word, _Expanded) for word in arguments):
+            self._escapes(f"it gave {name} a path that is not known")
+        if any(map(_STARTS_ANOTHER.fullmatch, arguments)):
+            self._escapes(f"it ran {name}, which may have started anything")
+        if _LOOK_AROUND.match(" ".join([name, *arguments, ""])) and not named:
+            self.paths |= self._folders
+        elif name == "git" and _GIT_FACTS.isdisjoint(arguments):
+            self.paths.add(self._top)
+
+    def _follow_files(self, files: Sequence[str], name: str, arguments: Sequence[str]) -> None:
+        lines = list(map(_first_line, files))
+        if not (lines and all(lines)):
+            self._name(arguments)
+            return self._escapes(f"it ran {name}, which may have started anything")
+        for file, line in zip(files, lines, strict=True):
+            self._follow([*line, file, *arguments])
+        return None
+
+    def _follow_script(self, file: str) -> None:
+        if not os.access(file, os.R_OK) or os.path.getsize(file) > _LONGEST_SCRIPT:
+            return self._escapes(_NOT_FOLLOWED)
+        return self._follow_text(os.fsdecode(Path(file).read_bytes()))
+
+    def _follow_text(self, text: str) -> None:
+        words: list[str] = []
+        redirect = ""
+        for kind, token, _ in shell.tokens(f"{text}\n"):
+            if kind == "unknown" or token in ("<<", "<<-") or self._commands > _MOST_COMMANDS:
+                return self._escapes(_NOT_FOLLOWED)
+            if kind == "operator":
+                self._follow(words)
+                words = []
+            elif kind == "word" and not redirect:
+                words.append(self._word(token))
+            elif kind == "word" and "&" not in redirect[1:]:
+                word = self._word(token)
+                self._follow_tool("cat", [word]) if "<" in redirect else self._writes(word)
+            redirect = token if kind == "redirect" else ""
+        return None
+
+    def _word(self, token: str) -> str:
+        active = _LITERAL.sub(lambda found: found[1] or "", token)
+        if re.search(r"\$\(|`", active):
+            inner = re.search(r"\$\((.*)\)|`(.*)`", token, re.S)
+            self._follow_text(inner[1] or inner[2] or "") if inner else self._escapes(_NOT_FOLLOWED)
+        try:
+            plain = " ".join(shlex.split(token))
+        except ValueError:
+            return _Expanded(token)
+        return _Expanded(plain) if re.search(r"[$`]", active) else plain
+
+    def _places(self, path: str) -> list[str]:
+        return [os.path.join(folder, path) for folder in sorted(self._folders)]
+
+    def _find(self, program: str) -> list[str]:
+        if "/" in program:
+            return [path for path in self._places(program) if os.path.isfile(path)]
+        folders = (place for entry in self._search_path.split(":") for place in self._places(entry))
+        return list(filter(None, [shutil.which(program, path=":".join(folders))]))
+
+    def _writes(self, word: str) -> None:
+        self.outputs.update(self._places(word))
+
+    def _name(self, words: Sequence[str]) -> bool:
+        """What a program reads cannot be seen unless it is Python, so all that it is given counts.
+
+        Returns whether any of the words is a path that exists.
+        """
+        is_any = False
+        for before, word in zip(["", *words], words, strict=False):
+            if before == "-o":
+                self._writes(word)
+            for piece in dict.fromkeys([word, *_SEPARATORS.split(word)]):
+                # A glob stands for its folder.
+                fixed = re.sub(r"[^/]*[*?[{].*", ".", re.sub(r"^-[IL]", "", piece))
+                for path in self._places(fixed) if fixed and "\0" not in fixed else ():
+                    exists = os.path.exists(path)
+                    is_any |= exists
+                    # Any other word may be a secret, and so must not be stored.
+                    if exists or ("/" in fixed and os.path.isdir(os.path.dirname(path))):
+                        self.paths.add(path)
+        return is_any
 
 
-def _texts(words: Sequence[str], folder: str) -> Iterator[str]:
-    """The command line, and the shell scripts that it names or that those name."""
-    texts, seen = [" ".join(words) + " "], set()
-    pieces = list(words)
-    for text in texts:
-        yield text
-        for piece in [*pieces, *_SEPARATORS.split(text)]:
-            if piece not in seen and os.path.isfile(path := os.path.join(folder, piece)):
-                seen.add(piece)
-                with suppress(OSError), open(path, "rb") as file:
-                    start = file.readline(200)
-                    if piece.endswith(".sh") or re.match(rb"#!.*\b(ba|da|z)?sh\b", start):
-                        script = os.fsdecode(start + file.read(_LONGEST_SCRIPT))
-                        texts.append(re.sub(r"(?m)^\s*#.*", "", script))
-                    elif start.startswith(b"#!"):
-                        texts.append(os.fsdecode(start))
+def _first_line(file: str) -> list[str]:
+    """The interpreter of a script, with its arguments. It is empty for a binary."""
+    with suppress(OSError), open(file, "rb") as program:
+        if (line := program.readline(500)).startswith(b"#!"):
+            return os.fsdecode(line[2:]).split()
+    return []

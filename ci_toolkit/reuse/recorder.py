@@ -37,7 +37,8 @@ class Passed(NamedTuple):
 def is_clean(result: Result) -> bool:
     has_flaw = result.unrun or any(case.flaky or case.failing for case in result.cases)
     is_whole = result.attempts == 1 and not result.narrowed
-    return result.status is Status.PASSED and is_whole and not has_flaw
+    # A coverage limit needs the data of every file.
+    return result.status is Status.PASSED and is_whole and not (has_flaw or result.coverage)
 
 
 class Recorder:
@@ -46,7 +47,7 @@ class Recorder:
         self._waiting: queue.SimpleQueue[Passed] = queue.SimpleQueue()
         self._closing = threading.Event()
         self._outline = cache(self._stored_outline)
-        self._has_tree = False
+        self._stored_trees: set[str] = set()
         #: Why some passes were not stored.
         self.troubles: dict[str, None] = {}
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -78,11 +79,13 @@ class Recorder:
                 self.troubles[str(why)] = None
         if changed := self._checkout.first_change():
             raise Unknown(f"{changed} changed during the run. If tests write it, let git ignore it")
-        if not self._has_tree:
-            self._store.add_tree(self._checkout.tree)
-            self._has_tree = True
+        ignored = self._checkout.without_outputs()
+        for tree in (self._checkout.tree, ignored):
+            if tree.files and tree.digest not in self._stored_trees:
+                self._store.add_tree(tree)
+                self._stored_trees.add(tree.digest)
         for found, ended in passes:
-            self._store.add(found, ended)
+            self._store.add(replace(found, ignored=ignored.digest if ignored.files else ""), ended)
 
     def _pass_of(self, passed: Passed) -> Pass:
         environment, checkout = passed.environment(), self._checkout
@@ -101,7 +104,7 @@ class Recorder:
             return replace(found, untraced=passed.traces)
         records = Records(passed.traces, checkout)
         for line, folder in passed.lines:
-            records.add_program(("sh", "-c", line), folder, True)
+            records.add_program(("sh", "-c", line), folder, True, environment.search_path)
         found = replace(found, others=records.outside_the_tree(passed.began_ns))
         if checkout.root + passed.result.file not in {*records.read, *records.entered}:
             return replace(found, untraced="its interpreter did not load the tracer")

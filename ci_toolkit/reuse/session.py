@@ -16,7 +16,7 @@ from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.model.shared_keys import ReuseMode
 from ci_toolkit.repo.paths import STATE_FOLDER, slug, state_folder
 from ci_toolkit.reuse.checkout import Checkout, Unknown
-from ci_toolkit.reuse.decide import Decider
+from ci_toolkit.reuse.decide import READ_ONLY, Decider
 from ci_toolkit.reuse.differences import Rules
 from ci_toolkit.reuse.environment import Environment, JobSettings, describe
 from ci_toolkit.reuse.recorder import Passed, Recorder, is_clean
@@ -60,6 +60,7 @@ class Session:
         # Set-up may install packages, so a pass is stored under what is found after it.
         self._before, self._after = cache(self._describe), cache(self._describe)
         self._unknown = ""
+        self._doubts: dict[str, None] = {}
         if any(policy.mode != "off" for policy in policies.values()):
             try:
                 self._checkout = Checkout(config.root, [folder, *filter(None, [out])])
@@ -85,6 +86,8 @@ class Session:
         by_trace = policy.mode == "traced"
         decision = self._decider.decide(self._name(item), item.path, environment, by_trace)
         self._decisions[item.id] = decision
+        if decision.why == READ_ONLY:
+            self._doubts[f"no pass is reused, since {READ_ONLY}."] = None
         if self._audit and decision.reusable:
             return Decision(f"it is audited, though {decision.why}")
         return decision
@@ -113,8 +116,9 @@ class Session:
 
     def finish(self, run: Run, interrupted: bool) -> list[events.Notice]:
         """The notices for the end of the run."""
+        doubts = [events.Notice(text, warning=True) for text in self._doubts]
         if not self._recorder:
-            return []
+            return doubts
         # The last worker of a spread lane may find more tests in any file, so it must have run.
         if not interrupted and all(
             r.file and r.status is not Status.CANCELLED for r in run.results
@@ -131,7 +135,7 @@ class Session:
             self._store.prune()
         troubles = list(self._recorder.troubles)[:3]
         notices = [events.Notice(f"some passes were not stored: {why}.", True) for why in troubles]
-        return notices + (self._audited(run) if self._audit else [])
+        return doubts + notices + (self._audited(run) if self._audit else [])
 
     def _ended(self, result: Result) -> None:
         if result.status.at_fault or result.status in (Status.FLAKY, Status.QUARANTINED):
@@ -142,8 +146,20 @@ class Session:
     def _end_passes(self, name: str) -> None:
         # With reuse off, too, a failure must end the passes that are stored.
         if self._recorder or any(self._store.passes(name)):
-            with suppress(OSError):
+            try:
                 self._store.add_failure(name)
+            except OSError:
+                self._remove_passes(name)
+
+    def _remove_passes(self, name: str) -> None:
+        try:
+            self._store.remove_passes(name)
+        except OSError as error:
+            text = (
+                f"a failure could not be recorded in {folder_for(self._config.root)} "
+                f"({error.strerror}), so the passes there cannot be trusted. Delete them."
+            )
+            self._doubts[text] = None
 
     def _store_if_clean(self, result: Result) -> None:
         policy = self._policies[result.suite]

@@ -43,6 +43,8 @@ class Pass(msgspec.Struct, frozen=True, kw_only=True):
     trace: Trace | None = None
     #: Why it has no trace.
     untraced: str = ""
+    #: The tree of the ignored files that were there, as `Checkout.ignored` chooses them.
+    ignored: str = ""
 
 
 def folder_for(root: Path) -> Path:
@@ -78,6 +80,15 @@ class Store:
 
     def add_failure(self, job: str) -> None:
         self._write(f"{self._job_folder(job)}/{_stamp()}-{os.urandom(4).hex()}.failed", b"")
+
+    def is_read_only(self, job: str) -> bool:
+        folder = self._job_folder(job)
+        return os.path.isdir(folder) and not os.access(folder, os.W_OK)
+
+    def remove_passes(self, job: str) -> None:
+        """A full disk has no room for a failure, but lets its job's passes go."""
+        for name in reversed(self._names(folder := self._job_folder(job))):
+            os.unlink(f"{folder}/{name}")
 
     def now(self) -> str:
         return _stamp()

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,9 +12,13 @@ from msgspec import Struct
 from ci_toolkit.repo.generated import CACHES
 from ci_toolkit.reuse.checkout import Checkout, Unknown, content_of, signature
 from ci_toolkit.reuse.outline import Outline
-from ci_toolkit.reuse.programs import paths_named, why_untraceable
+from ci_toolkit.reuse.programs import Program
 
 _TOOLS_OWN = CACHES - {".cache"}
+_SPELLINGS = (os.path.normpath, os.path.realpath)
+_COVERAGE_DATA = re.compile(r"\.coverage(\..*)?")
+#: A pass lists each ignored file in a folder that a program was given, up to this many.
+_MOST_IGNORED = 2000
 
 
 class Trace(Struct, frozen=True, kw_only=True):
@@ -42,6 +47,8 @@ class Records:
         self.sought = {"sitecustomize", "usercustomize"}
         self.handed_over: set[str] = set()
         self._written: set[str] = set()
+        #: What a program was told to write. It may have done so or not.
+        self._outputs: set[str] = set()
         #: Why the records may be incomplete, if they may.
         self.blind = ""
         for line in dict.fromkeys(line for file in files for line in _lines(file)):
@@ -56,7 +63,7 @@ class Records:
         elif kind == "read" and subject not in self._written:
             self.read.add(subject)
         elif kind == "run":
-            self.add_program(subject, str(details[0]), bool(details[1]))
+            self.add_program(subject, str(details[0]), bool(details[1]), str(details[2]))
         elif kind == "blind":
             self.blind = f"it met {subject}"
         elif kind != "read":
@@ -64,17 +71,26 @@ class Records:
 
     def outside_the_tree(self, since_ns: int) -> dict[str, str]:
         """The digests of what it used and git ignores, and of what it looked for in vain."""
-        checkout, found = self._checkout, {}
-        listed = self.listed - checkout.tree.folders
-        for path in (
-            {*self.read, *self.entered, *listed} - self._written - checkout.tree.files.keys()
-        ):
+        checkout, tree = self._checkout, self._checkout.tree
+        listed = self.listed - tree.folders
+        given = {path for top in self.handed_over for path in checkout.ignored_below(top)}
+        if len(given) > _MOST_IGNORED:
+            self.blind, given = "it gave a program a folder with too many ignored files", set()
+        names = [top or "./" for top in self.handed_over]
+        names += (f"{folder or '.'}/." for folder in self.listed & tree.folders)
+        found = {key: checkout.digest_of(key) for key in names}
+        # A file that it read before it wrote it is an input.
+        used = {*self.read, *({*self.entered, *listed} - self._written)}
+        for path in (used | given) - tree.files.keys() - tree.folders:
             steps = path.split("/")
-            is_output = steps[-1].startswith(".coverage") or checkout.is_ours(path)
-            if not (is_output or path in checkout.tree.folders or _TOOLS_OWN.intersection(steps)):
-                found[path] = content_of(whole := f"{checkout.top}/{path}")
-                if path not in listed and (signature(whole) or [0])[-1] > since_ns:
-                    raise Unknown(f"{path} changed while it was in use")
+            is_output = _COVERAGE_DATA.fullmatch(steps[-1]) or checkout.is_ours(path)
+            if is_output or _TOOLS_OWN.intersection(steps):
+                continue
+            digest = content_of(whole := f"{checkout.top}/{path}")
+            if os.path.isdir(whole) or (signature(whole) or [0])[-1] <= since_ns:
+                found[path] = digest
+            elif path in used and path not in self._outputs:
+                raise Unknown(f"{path} changed while it was in use")
         return found
 
     def trace(self, outline: Callable[[str], Outline]) -> Trace:
@@ -104,15 +120,25 @@ class Records:
             sought=" ".join(sorted(names - here)),
         )
 
-    def add_program(self, words: Iterable[str], folder: str, inherits: bool) -> None:
-        words, top = tuple(words), self._checkout.top
-        self.blind = self.blind or why_untraceable(words, folder, inherits)
-        for path in paths_named(words, folder):
-            if f"{path}/".startswith(f"{top}/") and "/site-packages/" not in path:
-                if os.path.isdir(path):
-                    self.handed_over.add(f"{path}/"[len(top) + 1 :])
-                elif (name := path[len(top) + 1 :]) in self._checkout.tree.files:
-                    self.read.add(name)
+    def add_program(
+        self, words: Iterable[str], folder: str, inherits: bool, search_path: str
+    ) -> None:
+        top = self._checkout.top
+        program = Program(tuple(words), folder, inherits, search_path, top)
+        self.blind = self.blind or program.blind
+        self._outputs.update(self._in_checkout(program.outputs))
+        for name in self._in_checkout(program.paths):
+            if os.path.isdir(f"{top}/{name}"):
+                self.handed_over.add(f"{name}/" if name else "")
+            else:
+                self.add("read", name)
+
+    def _in_checkout(self, paths: Iterable[str]) -> Iterator[str]:
+        """Their names both as they were given and with links followed."""
+        top = f"{self._checkout.top}/"
+        for path in (f"{spell(path)}/" for path in paths for spell in _SPELLINGS):
+            if path.startswith(top) and "/site-packages/" not in path:
+                yield path[len(top) : -1]
 
 
 def module_names(path: str) -> list[str]:

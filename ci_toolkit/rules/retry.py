@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.model.failure_patterns import OUT_OF_MEMORY, OUT_OF_MEMORY_IN_LOGS
 from ci_toolkit.model.job import Retry
+from ci_toolkit.model.memory import TestsRun
 from ci_toolkit.model.result import Case, Cause, Status, Verdict
 from ci_toolkit.stop import SHELL_SIGNAL
 
@@ -55,6 +56,10 @@ def why_not_retried(retry: Retry, attempt: int, end: AttemptEnd) -> str | None:
     return None
 
 
+def no_retry_note(why: str, attempt: int) -> str:
+    return f"given up after attempt {attempt}: {why}" if attempt > 1 else f"not retried: {why}"
+
+
 def after_retry(earlier: Iterable[Case], cases: Sequence[Case]) -> list[Case]:
     """The cases of a retry. Only a pass clears a failure, so a test that now skips stays failed."""
     failed = {case.test: case for case in earlier if case.failing}
@@ -70,12 +75,13 @@ def after_retry(earlier: Iterable[Case], cases: Sequence[Case]) -> list[Case]:
     return list(map(combined, cases))
 
 
-def why_run_alone(verdict: Verdict, skipped: int, usually_skipped: int) -> str:
+def why_run_alone(verdict: Verdict, now: TestsRun, alone: TestsRun) -> str:
     """Why an attempt that shared its device must be repeated alone, or the empty string."""
     if verdict.status not in (Status.PASSED, Status.SKIPPED):
         return "" if verdict.status is Status.CANCELLED else verdict.reason
-    more = skipped > usually_skipped
-    return f"it skipped {skipped} test(s), against {usually_skipped} before" if more else ""
+    if now.skipped > alone.skipped:
+        return f"it skipped {now.skipped} test(s), against {alone.skipped} before"
+    return "it ran other tests than when it was alone" if alone.ran not in ("", now.ran) else ""
 
 
 def may_need_more_devices(cases: Iterable[Case]) -> bool:

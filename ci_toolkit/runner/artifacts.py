@@ -2,13 +2,16 @@
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.inside import DUMP_FOLDER
+from ci_toolkit.repo.paths import NOT_IN_ARTIFACTS
 from ci_toolkit.repo.writing import writing
 
 #: The results name no more files than this for one attempt. The others are in the same folder.
 _MOST_LISTED = 100
+_REPLACED = dict.fromkeys(map(ord, NOT_IN_ARTIFACTS), "_")
 
 
 class ArtifactFolder:
@@ -31,9 +34,21 @@ class ArtifactFolder:
         try:
             os.rmdir(self.path)
         except OSError:
+            _rename_for_upload(self.path)
             found = (
                 f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names
             )
             names = (os.path.relpath(path, self._out) for path in found)
             return sorted(name for name in names if name.isprintable())[:_MOST_LISTED]
         return []
+
+
+def _rename_for_upload(top: str) -> None:
+    """One name that GitHub refuses would fail the upload of all the results."""
+    for folder, inner, files in os.walk(top, topdown=False):
+        for name in (*inner, *files):
+            if (new := name.translate(_REPLACED)) != name:
+                while os.path.lexists(f"{folder}/{new}"):
+                    new = f"_{new}"
+                with suppress(OSError):
+                    os.rename(f"{folder}/{name}", f"{folder}/{new}")

@@ -165,6 +165,7 @@ class Attempt:
             artifacts=self._folder.path if self._folder and not step.helper else None,
             artifact_globs=step.artifacts or (),
             secrets=self._run.secrets,
+            unwinds=not step.helper,
         )
 
     def process_ended(self, ending: Ending, stopped: Reason | None) -> None:
@@ -207,9 +208,8 @@ class Attempt:
         }
         env = leases.env | step.env | self._run.exported_to(step) | devices | facts
         env |= self._run.tracing(self.step.trace, env)
-        return Command(
-            argv=(*step.argv, *facts.values()), cwd=step.cwd, env=env, timeout=step.timeout
-        )
+        argv = (*step.argv, *facts.values())
+        return Command(argv=argv, cwd=step.cwd, env=env, timeout=step.timeout, unwinds=True)
 
     def _judged(self, ending: Ending, stopped: Reason | None) -> tuple[Verdict, int | None]:
         step = self.step

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 
 from ci_toolkit.model.job import Pool
-from ci_toolkit.model.result import DeviceUse, Result
+from ci_toolkit.model.result import DeviceUse, Result, StepResult
 
 
 def device_use(
-    results: Sequence[Result], pools: Sequence[Pool], wall: float
+    steps: Iterable[StepResult], pools: Sequence[Pool], wall: float
 ) -> tuple[DeviceUse, ...]:
     """Busy and idle time for each device of the pools that were used."""
     spans: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for step in (step for result in results for step in result.steps):
+    for step in steps:
         for slot in step.slots:
             span = (step.start_s, step.start_s + step.duration_s)
             spans.setdefault((step.pool, slot), []).append(span)

@@ -24,7 +24,7 @@ from ci_toolkit.model.result import (
     Verdict,
     verdict_of_skip,
 )
-from ci_toolkit.rules.retry import why_not_retried
+from ci_toolkit.rules.retry import no_retry_note, why_not_retried
 from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.leases import release
@@ -93,6 +93,8 @@ class Engine:
         self._dispatch_at = 0.0
         self._stopped_at: float | None = None
         self._failures_left = work.max_fail
+        #: Every step that has held devices. Those of a warm-up or a worker are in no result.
+        self.device_steps: list[StepResult] = []
         #: Why no further job may start.
         self.halted: Reason | None = None
         self.signal: int | None = None
@@ -337,6 +339,7 @@ class Engine:
         progress = self._open[job.id]
         progress.memory = figure or progress.memory
         progress.steps.append(result)
+        self.device_steps += [result] if result.pool in self._device_pools else []
         progress.artifacts += attempt.artifacts
         if attempt.step.evidence is not Evidence.NONE:
             progress.report = attempt.report
@@ -367,7 +370,7 @@ class Engine:
         retry = replace(job.retry, max_attempts=job.retry.max_attempts + len(progress.discounted))
         why_not = why_not_retried(retry, result.attempt, attempt.end(result))
         if why_not := self.halted.text if self.halted else why_not:
-            progress.notes.append(f"not retried: {why_not}")
+            progress.notes.append(no_retry_note(why_not, result.attempt))
             return False
         self._release(job, passed=False)
         number = result.attempt + 1
@@ -436,6 +439,7 @@ class Engine:
         for progress in [p for id, p in self._open.items() if id not in self._running]:
             last = progress.steps[-1] if progress.steps else None
             if last and last.status.at_fault and last.attempt not in progress.discounted:
-                self._end(progress, Verdict(last.status, last.cause, f"{last.reason}; not retried"))
+                note = no_retry_note(why.text, last.attempt)
+                self._end(progress, Verdict(last.status, last.cause, f"{last.reason}; {note}"))
             else:
                 self._end(progress, Verdict(Status.CANCELLED, why.cause, f"not run: {why.text}"))

@@ -98,7 +98,8 @@ def execute(
             why = Reason(Cause.DESELECTED, work.why_empty)
         if engine.fault and not engine.signal:
             why = reason_of(engine.fault)
-        uses = device_use(results, work.pools, wall)
+        steps = (step for result in results for step in result.steps)
+        uses = device_use([*engine.device_steps, *steps], work.pools, wall)
         run = replace(
             run,
             finished=True,
@@ -113,6 +114,8 @@ def execute(
             pytest=work.coordinator.session if work.coordinator else None,
         )
         run = flag_if_all_skipped(run, work.if_all_skipped)
+        if work.conclude:
+            run = work.conclude(run, out.absolute(), lambda line: emit(Notice(line)))
         emit(RunEnded(run))
     if engine.signal:
         return Execution(run, 128 + engine.signal)
@@ -137,7 +140,8 @@ def exit_status(run: Run) -> int:
     if run.passed:
         return 0
     faults = {result.status for result in run.results if result.status.at_fault}
-    return HostError.exit_status if faults == {Status.ERROR} else ToolkitError.exit_status
+    is_hosts = faults == {Status.ERROR} or (not faults and run.cause is Cause.ENVIRONMENT)
+    return HostError.exit_status if is_hosts else ToolkitError.exit_status
 
 
 def unstarted(work: Work, run_id: str, host: str | None = None) -> Run:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ci_toolkit.inside.probing.spread.messages import CaseEnded, Exceptions
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Step
-from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, Status, Verdict
+from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, PartCoverage, Status, Verdict
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.runner.mask import Mask
 
@@ -45,6 +45,8 @@ class ProbeReport(Struct):
     tests_in_other_parts: bool = False
     #: The probe could not be used, and the tests wrote JUnit instead.
     junit: bool = False
+    #: The lock file that it was waiting for when it was stopped.
+    lock: str = ""
     #: From one of our own processes, which knows better than the exit status.
     verdict: Verdict | None = None
     #: Fields of the Result that a helper has filled in.
@@ -163,6 +165,10 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.exit_wait = seconds
         case ("other-parts",):
             report.tests_in_other_parts = True
+        case ("lock", path):
+            report.lock = mask.text(path)
+        case ("coverage", settings):
+            report.fields["coverage"] = PartCoverage(**settings)
         case ("junit",):
             report.junit = True
         case ("module-skipped", reason):

@@ -56,6 +56,8 @@ class JobProgress(Struct):
         failing = last[-1] if last and last[-1].status.at_fault else None
         if failing and len(job.steps) > 1 and failing.status is verdict.status:
             verdict = verdict._replace(reason=f"{failing.name}: {verdict.reason}")
+        lock = self.report.lock if verdict.status is Status.TIMEOUT else ""
+        waited = [f"it was waiting for the lock {lock}; delete that if nothing holds it"]
         held = (slot for step in last if step.pool in device_pools for slot in step.slots)
         result = result_of(
             job,
@@ -67,7 +69,7 @@ class JobProgress(Struct):
             devices=tuple(dict.fromkeys(held)),
             log=last[-1].log if last else None,
             unrun=tuple(self.report.unrun),
-            notes=(*job.notes, *self.notes),
+            notes=(*job.notes, *self.notes, *(waited if lock else ())),
             artifacts=tuple(self.artifacts),
             memory=self.memory,
             failing_step=failing.name if failing else None,

@@ -150,7 +150,10 @@ def test_a_sharers_memory_does_not_keep_the_second_file_out(repo, host):
 
 @pytest.mark.parametrize(
     ("each", "words"),
-    [({"idle_mb": [9000]}, "but no process"), ({"silent": [True]}, "no figure was given")],
+    [
+        ({"idle_mb": [9000], "name": "NVIDIA GH200 480GB"}, "but no process"),
+        ({"silent": [True]}, "no figure was given"),
+    ],
 )
 def test_memory_that_no_process_uses_or_that_is_not_told_fails_no_file(repo, host, each, words):
     gpus.install(repo, count=1, **each)
@@ -174,6 +177,18 @@ def test_setup_sees_no_device_and_the_tests_do(repo, backend, hidden):
     repo.run("s", "--devices", "0")
     assert hidden <= set(repo.wait_for("seen").splitlines())
     assert not hidden & set(repo.log("a.py").splitlines())
+
+
+def test_a_full_card_whose_process_a_container_cannot_see_is_set_aside(repo, host):
+    gpus.install(repo, count=1, idle_mb=[79_000])
+    repo.run("s", status=3)
+    assert "set aside" in repo.report()["warnings"][0] and not (repo / "seen").exists()
+
+
+def test_init_does_not_take_a_failing_tool_for_a_host_with_no_device(repo, host):
+    gpus.set_faults(repo, list=["fail"])
+    output = repo.cli("init")
+    assert MISMATCH in output and "this host has none" not in output
 
 
 def test_a_lane_taken_out_of_its_container_asks_for_the_same_kind_of_device(repo):

@@ -25,7 +25,9 @@ def test_the_loop_closes_on_the_example_with_no_network(repo):
     slow.write_text("import time; time.sleep(2)\n" + slow.read_text())
     measured = {}
     for n in range(3):
-        repo.write(f"{n}.log", repo.cli("run", "runtime-1gpu", "--devices", "", "--out", f"run{n}"))
+        repo.write(
+            f"{n}.log", repo.cli("run", "runtime-1gpu", "--devices", "0", "--out", f"run{n}")
+        )
         for id, result in repo.results(f"run{n}").items():
             measured.setdefault(id, []).append(result["duration_s"])
     once = ["--from", "run0", "run0/junit.xml", "0.log", "--min-samples", "2"]

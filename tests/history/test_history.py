@@ -1,7 +1,9 @@
 import sqlite3
 from contextlib import closing
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from ci_toolkit.history.store import KEPT_PER_JOB, History
 from ci_toolkit.model.result import Result, Run, Status
@@ -121,3 +123,17 @@ def test_a_damaged_record_is_a_warning_and_no_pass(repo, damage):
     assert "damaged record of a.py" in repo.cli("history")
     assert "Traceback" not in repo.cli("update-est-times", "--local", "--dry-run", status=0)
     assert list(repo.run("s", "--failed")) == ["a.py"]
+
+
+def test_device_hours_count_the_warm_up_and_every_run(repo):
+    repo.register("a.py", backend="cuda")
+    repo.write("ci.toml", "[defaults]\ndevices = 1\nwarmup = ['sleep 1']")
+    repo.run("s", "--devices", "0,1,2,3")
+    run = msgspec.convert(repo.report(), Run)
+    held = sum(use.busy_s for use in run.device_use)
+    for n in range(54):
+        earlier = replace(run, run_id=f"0{n:02}", started=f"{run.started[:10]}T00:00:00.{n:03}Z")
+        History(repo / ".ci-toolkit/history.sqlite").add(earlier)
+    (cost,) = repo.json("history")["suites"]
+    assert held > 4 and cost["device_hours"] == pytest.approx(55 * held / 3600, rel=0.01)
+    assert f"in 55 run(s) since {run.started[:10]}" in repo.dispatch("history")

@@ -74,6 +74,10 @@ HAZARDS = {
     "cleared": elsewhere("cleared", "subprocess.run([sys.executable, '-c', CODE], env={}, check=True)", blind=True),
     "cleared_before_spawn": elsewhere("lost", "os.environ.pop('CI_TOOLKIT_TRACE', 0)\n" + pool_of("spawn"), blind=True),
     "cleared_in_a_script": elsewhere("hidden", "subprocess.run(['sh', 'run.sh', sys.executable, CODE], check=True)", {"run.sh": 'env -i "$1" -c "$2"'}, blind=True),
+    "cleared_after_cd": elsewhere("moved", "subprocess.run(['sh', '-c', 'cd scripts && bash run.sh \"$@\"', 'sh', sys.executable, CODE], check=True)", {"scripts/run.sh": 'PYTHONPATH=.. "$1" -c "$2"'}, blind=True),
+    "make": elsewhere("built", "subprocess.run(['make', '-sC', 'rules', f'P={sys.executable}', f'CODE={CODE}'], check=True)", {"rules/Makefile": 'all:\n\tPYTHONPATH=.. $(P) -c "$(CODE)"'}, blind=True),
+    "does_not_compile": in_module("refused", "def f(x): return dict(a=x)", "", "a=x", "a=x, a=2"),
+    "git_ignored_script": Hazard({"local/server": "exit 0"}, RUN + "subprocess.run(['sh', 'local/server'], check=True)", ("local/server", "0", "1")),
     "data": Hazard({"data.txt": "1"}, "assert open('data.txt').read() == '1'", ("data.txt", "1", "2"), runs_all=True),
     "read_though_ignored": Hazard({"docs/a.md": "1"}, "assert open('docs/a.md').read() == '1'", ("docs/a.md", "1", "2")),
     "input": Hazard({"rust/a.rs": "1"}, "assert os.path.getsize('rust/a.rs') == 1", ("rust/a.rs", "1", "22")),
@@ -91,7 +95,7 @@ HAZARDS = {
     "new_test": Hazard({}, "def test_it(): pass  # end", ("test/new_test/test_new_test.py", "# end", "\ndef test_more(): assert 0")),
     "preloaded": Hazard({"heavy.py": ONE + "X = f()"}, "import heavy\nassert heavy.X < 2", ("heavy.py", "1", "2")),
     "made_by_setup": Hazard({"maker.py": ONE + "open('local/built', 'w').write(str(f()))"}, "assert open('local/built').read() == '1'", ("maker.py", "1", "2")),
-    "installed_copy": Hazard({"src/product/__init__.py": ONE}, "import product\nassert product.f() == 1", ("src/product/__init__.py", "1", "2")),
+    "installed_copy": Hazard({"src/product/__init__.py": ONE, "list.txt": "src/product"}, "import product\nassert product.f() == 1", ("src/product/__init__.py", "1", "2")),
     "sitecustomize": Hazard({"site/sitecustomize.py": "import sys\nsys.own = 1"}, "assert sys.own == 1", ("site/sitecustomize.py", "1", "2"), runs_all=True),
     "coverage": in_module("covered", ONE, "import coverage\nc = coverage.Coverage(data_file=None)\nc.start()\nassert covered.f() == 1\nc.stop()"),
 }  # fmt: skip
@@ -100,7 +104,7 @@ HAZARDS = {
 SUITES = {
     "preloaded": "preload = ['heavy']",
     "made_by_setup": "setup = ['{python} maker.py']",
-    "installed_copy": "setup = ['cp -Rp $SOURCES/product {site}']\nenv.SOURCES = 'src'",
+    "installed_copy": "setup = ['tar -c -T list.txt | tar -x -C {site} --strip-components=1']",
     "sitecustomize": "env.PYTHONPATH = 'site:{path}'",
 }
 

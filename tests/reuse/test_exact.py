@@ -3,12 +3,13 @@
 import gzip
 import re
 import shutil
+import subprocess
 
 import pytest
 
 from ci_toolkit.reuse import store as stores
-from ci_toolkit.reuse.programs import why_untraceable
-from tests.harness import need_python
+from ci_toolkit.reuse.programs import Program
+from tests.harness import need, need_python
 from tests.stand_ins import gpus
 
 COUNTS = "open(os.environ['RUNS'], 'a').write(os.path.basename(__file__)[:-3] + ' ')\n"
@@ -290,7 +291,59 @@ def test_before_python_3_12_whole_files_are_traced(project):
         (["/usr/bin/docker", "run", "image"], True),
         (["bash", "-lc", "ssh host python a.py"], True),
         (["torchrun", "--nproc-per-node", "2", "a.py"], False),
+        (["sh", "-c", "cd scripts && bash run.sh"], True),
+        (["sh", "-c", "cd scripts && bash kind.sh | tee log 2>&1"], False),
+        (["sh", "-c", "nvidia-smi -L | grep -c GPU"], False),
+        (["sh", "-c", "echo $(env -i python a.py)"], True),
+        (["sh", "-c", "cat $LIST"], True),
+        (["sh", "scripts/loop.sh"], True),
+        (["find", ".", "-exec", "python", "{}", ";"], True),
+        (["make", "check"], True),
     ],
 )
 def test_a_command_that_hides_its_python_is_known(tmp_path, words, hides):
-    assert bool(why_untraceable(words, str(tmp_path), True)) == hides
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/run.sh").write_text("export PYTHONPATH=../src\npython a.py")
+    (tmp_path / "scripts/kind.sh").write_text("set -eu  # it's kind\nif true; then python a.py; fi")
+    (tmp_path / "scripts/loop.sh").write_text("sh scripts/loop.sh")
+    (tmp_path / "torchrun").write_text("#!/usr/bin/python3\n")
+    (tmp_path / "torchrun").chmod(0o755)
+    assert bool(Program(words, str(tmp_path), True, str(tmp_path), "/checkout").blind) == hides
+
+
+def test_generated_modules_their_data_and_programs_count_though_git_ignores_them(project):
+    project.write(".gitignore", "build\n*_pb2.*\n*.log\n__pycache__\n")
+    project.write("gen/helper.py", "")
+    project.env["PYTHONPATH"] = str(project / "gen")
+    names = ["gen/m_pb2.py", "gen/m_pb2.desc", "build/server"]
+    for name in names:
+        project.write(name, "1", executable=name == "build/server")
+    project.write("gen/own.log", "")
+    project.register("a.py", COUNTS + "mark('gen/own.log', time.time())")
+    ran(project)
+    assert why(project) == set()
+    for name in names:
+        project.write(name, "2")
+        assert why(project) == {f"{name} changed"}
+        project.write(name, "1")
+    project.write("gen/n_pb2.py", "")
+    assert why(project) == {"gen/n_pb2.py is new"}
+
+
+def test_a_variable_counts_whatever_it_looks_like_unless_its_service_is_running(project):
+    own = dict.fromkeys(["INPUT_LEN", "ENABLE_FUSION_PASS", "EOS_TOKEN", "RUNNER_BATCH"], "1")
+    project.env |= own | {"GITHUB_ACTIONS": "true", "GITHUB_ACTOR": "1", "BUILD_ID": "1"}
+    ran(project)
+    assert why(project, env={"GITHUB_ACTOR": "2"}) == set()
+    for name in (*own, "BUILD_ID"):
+        assert why(project, env={name: "2"}) == {"the environment variables changed"}
+
+
+def test_a_store_that_cannot_take_a_failure_is_not_trusted(project):
+    need(not subprocess.run(["unshare", "-m", "true"]).returncode, "mount namespaces")
+    ran(project)
+    script = 'mount --bind -o ro .ci-toolkit/passes .ci-toolkit/passes && exec ci-toolkit "$@"'
+    command = ["-m", "sh", "-c", script, "sh", "run", "s"]
+    output = project.cli(*command, program="unshare", env={"BREAK": "1"}, status=1)
+    assert "no pass is reused, since the store of passes is read-only" in output
+    assert "cannot be trusted" in output and "reused" not in output.splitlines()[-1]

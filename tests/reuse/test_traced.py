@@ -91,7 +91,9 @@ def test_no_failure_is_missed(project, name, tmp_path):
         runs = due(project).keys()
         assert name in runs
         if PYTHON == "python3.12":
-            expected = {name} if hazard.edit[0].startswith("local") else {name} | BLIND
+            # With no trace, an ignored file counts only if it is code, or lies beside some.
+            is_unseen = hazard.edit[0].startswith("local") and hazard.edit[1] is None
+            expected = {name} if is_unseen else {name} | BLIND
             assert runs == (HAZARDS.keys() if hazard.runs_all else expected)
         # Another store, since a failure would end the pass that the other cases count on.
         flags = {"status": 1, "env": {"CI_TOOLKIT_PASSES": str(tmp_path)}}

@@ -61,6 +61,7 @@ def run_work(
     if dry_run:
         show_plan(work, stdout_screen(), True, hide)
         return 0
+    _refuse_to_be_a_rank(work)
     run_id = new_run_id()
     folder = results_folder(root, out, run_id)
     with RunOutput() as output, closing(history_listener(root, output.warn)) as history:
@@ -76,6 +77,19 @@ def run_work(
             write_page(execution.run, folder)
     then(execution.run, folder)
     return execution.exit_status
+
+
+def _refuse_to_be_a_rank(work: Work) -> None:
+    """Ranks that were each given a part of their own do not wait for one another."""
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    ranks = os.environ.get("WORLD_SIZE" if under_torchrun else "OMPI_COMM_WORLD_LOCAL_SIZE", "1")
+    if ranks != "1" and work.part == "1/1":
+        raise InputError(
+            f"this is one of {ranks} ranks of {'torchrun' if under_torchrun else 'mpirun'}, which "
+            "would wait for each other's devices. Let the toolkit start the ranks instead: give a "
+            'lane `devices = 2` and `python = "./ranks.sh"`, a script with the line '
+            '`exec torchrun --nproc-per-node 2 "$@"`, and run `ci-toolkit lane NAME`.'
+        )
 
 
 def inform(work: Work, root: Path) -> int:

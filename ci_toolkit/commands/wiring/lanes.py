@@ -154,7 +154,8 @@ def _run(run: LaneRun, config: Config, own: LaneFlags) -> int:
         listed=lane.spread and in_slurm,
     )
     planned = plan(items, PlanRequest(part=part))
-    pools = DevicePools(own.device_ids, os.environ, own.dry_run or cluster.submitting)
+    only_plans = own.dry_run or cluster.submitting
+    pools = DevicePools(own.device_ids, os.environ, only_plans, config.settings)
     pools.warnings += without_effect(config, {run.name: lane}, options.typed_flags())
     in_chunks = None
     if lane.spread:

@@ -72,11 +72,11 @@ class SlurmOptions(NamedTuple):
         from ci_toolkit.services.slurm.state import FILE, LONGEST_ARRAY, new_state
 
         settings, run_id = config.settings.slurm, new_run_id()
-        kind = max(vendor_of(job.backend).gres for job in work.jobs)
+        kind = max(vendor_of(config.settings.vendor(job.backend)).gres for job in work.jobs)
         if settings.gres is None and kind:
             settings = replace(settings, gres=f"{kind}:{width}")
         try:
-            tasks_at_once = client.capacity(settings.partition, settings.gres)
+            tasks_at_once = client.capacity(settings)
         except HostError:
             if not dry_run:
                 raise

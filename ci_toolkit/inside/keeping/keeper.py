@@ -49,7 +49,8 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
                 return command
             step = tree.Tree(pid, wakeup, adopting)
             report = _watch(step, command, wakeup, channel, descriptors)
-            report["survivors"] = step.end(command["grace"])
+            unwind = command["unwinds"] and report["end"] != "exited"
+            report["survivors"] = step.end(command["grace"], unwind)
             report["exit_code"], report["host_mb"] = step.exit_code, step.peak_mb
             if report["survivors"]:
                 _send_report(channel, report)

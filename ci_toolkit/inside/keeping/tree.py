@@ -9,10 +9,13 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
+from ci_toolkit.inside.keeping import pythons
 from ci_toolkit.inside.keeping.wakeup import Wakeup
 
 #: A process that outlasts SIGKILL for this long is stuck in a driver, or is not ours to signal.
 KILL_PATIENCE = 30.0
+#: A Python that does not catch TERM gets it only when this much of the grace has passed.
+_TO_UNWIND = 0.8
 _RSS_PER_MB = 2**20 if sys.platform == "darwin" else 2**10
 
 
@@ -56,18 +59,27 @@ class Tree:
         self._traced = known
         return {pid: table[pid] for pid in known}
 
-    def end(self, grace: float) -> list[int]:
+    def end(self, grace: float, unwind: bool = False) -> list[int]:
         """TERM, `grace` seconds, then KILL. Returns the processes that would not die."""
         deadline = time.monotonic() + grace
         asked: set[int] = set()
+        unwinding = pythons.ask_to_unwind(self.members()) if unwind else set()
         while self.alive() and time.monotonic() < deadline:
             first_round = not asked
-            for pid, (parent, _) in self.members().items():
+            may_wait = deadline - time.monotonic() > grace * (1 - _TO_UNWIND)
+            waiting = pythons.unprepared(unwinding) if may_wait else set()
+            # Pythons come first, or they would take the end of their children for a failure.
+            members = self.members()
+            due = sorted(members.keys() & (unwinding - waiting))
+            for pid, (parent, _) in members.items():
                 # Later rounds spare what a member starts in order to clean up.
                 if pid not in asked and (first_round or parent == os.getpid()):
-                    send(pid, signal.SIGTERM)
-                    send(pid, signal.SIGCONT)
                     asked.add(pid)
+                    due += [] if pid in unwinding else [pid]
+            unwinding = waiting
+            for pid in due:
+                send(pid, signal.SIGTERM)
+                send(pid, signal.SIGCONT)
             self._wakeup.wait(0.05)
         while self.alive():
             if time.monotonic() > deadline + KILL_PATIENCE:

@@ -1,20 +1,28 @@
-"""A pytest plugin that keeps a suite's files from overwriting each other's data under pytest-cov.
+"""A pytest plugin that makes pytest-cov treat a suite's file as one piece of the whole.
 
-Each writes beside the usual data file, where `coverage combine` looks.
+Each file writes beside the usual data file, where `coverage combine` looks. The limit is left to
+the toolkit, which gets a copy of the data among the file's artifacts.
 """
 
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Generator
+from contextlib import suppress
 from typing import Any
 
 import pytest
+
+from ci_toolkit.inside import COVERAGE_ARTIFACT
+from ci_toolkit.inside.probing import record
 
 
 class CoverageFiles:
     def __init__(self, name: str) -> None:
         self._name = name
+        self._artifacts = os.environ.get("CI_ARTIFACT_DIR")
+        self._data = ""
 
     # A wrapper, since pytest-cov starts measuring in this hook before any other plugin is called.
     @pytest.hookimpl(hookwrapper=True)
@@ -26,3 +34,19 @@ class CoverageFiles:
             usual = coverage.Coverage(config_file=options.cov_config).get_option("run:data_file")
             os.environ["COVERAGE_FILE"] = f"{os.path.abspath(str(usual))}.{self._name}"
         yield
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self, session: Any) -> None:
+        plugin = session.config.pluginmanager.get_plugin("_cov")
+        is_used = plugin and plugin.cov_controller and not hasattr(session.config, "workerinput")
+        if is_used and plugin.options.cov_fail_under:
+            from ci_toolkit.inside.probing.spread.report_files import coverage_settings
+
+            record.write("coverage", coverage_settings(plugin, record.settings["top"][0]))
+            plugin.options.cov_fail_under = 0
+            self._data = plugin.cov_controller.cov.get_option("run:data_file")
+
+    def pytest_unconfigure(self) -> None:
+        if self._data and self._artifacts:
+            with suppress(OSError):
+                shutil.copyfile(self._data, f"{self._artifacts}/{COVERAGE_ARTIFACT}")

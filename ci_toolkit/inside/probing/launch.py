@@ -6,7 +6,16 @@ import atexit
 import os
 import sys
 
-from ci_toolkit.inside.probing import calls, children, exit_wait, failures, probe, record, sessions
+from ci_toolkit.inside.probing import (
+    calls,
+    children,
+    exit_wait,
+    failures,
+    probe,
+    record,
+    sessions,
+    unwinding,
+)
 from ci_toolkit.inside.probing.script import Script
 
 TYPE_CHECKING = False
@@ -27,6 +36,7 @@ def run(mode: str, *arguments: str) -> int:
     record.begin()
     record.write("began")
     exit_wait.log_stacks_on_request()
+    unwinding.install()
     probe.install(pytest_only=mode == "lane")
     try:
         if mode == "script":
@@ -72,7 +82,7 @@ class _ScriptRun:
         return self._status
 
     def _at_exit(self) -> None:
-        if self._status == 0 and os.getpid() == self._pid:
+        if self._status == 0 and os.getpid() == self._pid and not unwinding.begun:
             self._status = 1  # So that a second call does nothing.
             if self._script.conclude():
                 self._hand_to_pytest()
@@ -85,6 +95,8 @@ class _ScriptRun:
 
     def _uncaught(self, error: BaseException) -> int:
         calls.stop()
+        if unwinding.begun:
+            return 1
         kinds = failures.kinds_of(error)
         if "SkipTest" in kinds or ("Skipped" in kinds and "OutcomeException" in kinds):
             record.write("module-skipped", failures.message_of(error))

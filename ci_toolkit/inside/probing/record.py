@@ -14,6 +14,8 @@
 ("idle-main",)               the file's __main__ block did nothing
 ("exit-wait", SECONDS)       the tests have ended and the process must exit; 0 takes that back
 ("other-parts",)             this part of a lane has no test, but the lane has
+("lock", PATH)               it was waiting for this lock file when it was stopped
+("coverage", SETTINGS)       what pytest-cov was asked for, which is left to the whole suite
 ("junit",)                   pytest runs without the probe, and writes JUnit beside this file
 ("verdict", STATUS, CAUSE, REASON), ("field", NAME, VALUE)     from our own helpers
 

@@ -5,7 +5,7 @@ sees it, so a process that is killed has lost nothing. Each line is a Python lit
 ("enter", PATH, NAME)        a function was entered, or its code was looked at
 ("read", PATH), ("write", PATH), ("list", PATH)
 ("seek", MODULE)             the import system looked for it, whether or not it was found
-("run", WORDS, FOLDER, INHERITS)     a program was started; INHERITS says if it got our variables
+("run", WORDS, FOLDER, INHERITS, PATH)   a program was started; INHERITS: it got our variables
 ("blind", WHY)               something happened that could not be followed
 
 Paths are relative to the checkout, and nothing outside it is recorded.
@@ -181,24 +181,40 @@ def _started(code: CodeType, offset: int) -> object:
     return sys.monitoring.DISABLE  # type: ignore[attr-defined]
 
 
-def _runs(words: Any, folder: Any = None, env: Any = None) -> None:
-    words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
+def _runs(program: Any, words: Any, folder: Any = None, env: Any = None) -> None:
+    words = [words] if isinstance(words, (str, bytes, os.PathLike)) else list(words)
     given = {_decode(k): _decode(v) for k, v in (_environ if env is None else env).items()}
     place = os.path.join(_getcwd(), _decode(folder or "."))
     entries = (os.path.join(place, entry) for entry in given.get("PYTHONPATH", "").split(":"))
     first = next((e for e in entries if any(_access(f"{e}/{name}", 0) for name in _HOOKS)), None)
     inherits = first == HOOK_FOLDER and given.get(VARIABLE) == f"{_trace}\n{_root}"
-    _note("run", tuple(map(_decode, words)), place, inherits)
+    program, search_path = _decode(program), given.get("PATH", os.defpath)
+    for entry in [""] if "/" in program else search_path.split(":"):
+        # The places where it was sought in vain count too.
+        for name in _in_checkout(path := os.path.join(place, entry, program)):
+            _note("read", name)
+        if _access(path, os.X_OK):
+            _note("run", (path, *map(_decode, words[1:])), place, inherits, search_path)
+            break
+
+
+def _used_by_name(path: Any) -> None:
+    """C code opens the file, and an audit event gives its name."""
+    if isinstance(path, (str, bytes, os.PathLike)) and path:
+        for name in _in_checkout(_decode(_fspath(path)).removeprefix("file:").partition("?")[0]):
+            _note("read", name)
 
 
 _HANDLERS: dict[str, Callable[..., None]] = {
     "open": _opened,
     "os.listdir": _listed,
     "os.scandir": _listed,
-    "subprocess.Popen": lambda program, words, folder, env: _runs(words, folder, env),
-    "os.exec": lambda program, words, env: _runs(words, None, env),
-    "os.posix_spawn": lambda program, words, env: _runs(words, None, env),
-    "os.system": lambda line: _runs(["sh", "-c", line]),
+    "subprocess.Popen": _runs,
+    "os.exec": lambda program, words, env: _runs(program, words, None, env),
+    "os.posix_spawn": lambda program, words, env: _runs(program, words, None, env),
+    "os.system": lambda line: _runs("/bin/sh", ["sh", "-c", line]),
+    "ctypes.dlopen": _used_by_name,
+    "sqlite3.connect": _used_by_name,
     # The test may then use the file by its new name.
     "os.link": lambda source, *_: _opened(source, None, 0),
     "os.rename": lambda source, *_: _opened(source, None, 0),
@@ -226,7 +242,8 @@ def _watch_multiprocessing() -> None:
     def fork_exec(*arguments: Any) -> Any:
         if not _is_in(_frame(1), ("subprocess",)):
             pairs = arguments[5] and (entry.partition(b"=")[::2] for entry in arguments[5])
-            _runs(arguments[0], arguments[4], None if pairs is None else dict(pairs))
+            env = None if pairs is None else dict(pairs)
+            _runs(arguments[0][0], arguments[0], arguments[4], env)
         return start(*arguments)
 
     _posixsubprocess.fork_exec = fork_exec

@@ -45,6 +45,8 @@ def store_durations(
     split = root / run.pytest.split_durations if run.pytest and run.pytest.split_durations else None
     if split and split != root / lane.cwd / Lane().durations:
         path = split  # It was given with --durations-path.
+    if path.exists() and any(result.lacked_devices for result in run.results):
+        return f"{path.name} stays as it is, since this run had no accelerator."
     parts = [part for part, jobs in run.planned.items() if jobs]
     if run.part != MERGED and len(parts) > 1:
         folder = state_folder(root) / "durations" / slug(f"{run.name} {run.plan}")

@@ -75,10 +75,14 @@ def narrowed_to_paths(run: LaneRun, root: Path) -> Lane:
     return lane if lane.tests or not paths else replace(lane, tests=tuple(paths))
 
 
+def workers_on(lane: Lane, devices: int) -> int:
+    width = lane.devices if isinstance(lane.devices, int) else 1
+    return min(max(devices // width, 1), lane.jobs or devices) if lane.spread else 1
+
+
 def parts_for(items: Sequence[Item], lane: Lane, target: float, devices: int) -> int:
     """The fewest parts that each end within `target` seconds, or one for each file."""
-    width = lane.devices if isinstance(lane.devices, int) else 1
-    workers = min(max(devices // width, 1), lane.jobs or devices) if lane.spread else 1
+    workers = workers_on(lane, devices)
     most = min(len(items), MATRIX_LIMIT)
     least = math.ceil(sum(item.est_time for item in items) / workers / target)
     # A part cannot be smaller than its largest file.

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.pools import DevicePools, cpu_count
+from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.kinds.lanes import commands
 from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps, container_of
 from ci_toolkit.model.config import A_YEAR, Config

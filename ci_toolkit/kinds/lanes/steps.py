@@ -19,6 +19,7 @@ from ci_toolkit.model.result import Reason
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.rules.quarantine import in_force
+from ci_toolkit.shell import failing_before_tee
 
 #: More failed tests than this are rerun as their files.
 _MOST_NAMED = 10
@@ -138,7 +139,7 @@ class LaneSteps:
         def step(command: str, cwd: str, shown: str) -> Step:
             return Step(
                 name="setup",
-                argv=("sh", "-c", command),
+                argv=("sh", "-c", failing_before_tee(command)),
                 cwd=cwd,
                 env=lane.env | self._hidden,
                 timeout=lane.setup_timeout,

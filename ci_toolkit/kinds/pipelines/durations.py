@@ -8,7 +8,7 @@ from ci_toolkit.model.config import Pipeline
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run, Status
 from ci_toolkit.partition import Part
-from ci_toolkit.repo.durations import with_step_times
+from ci_toolkit.repo.durations import read_step_times, with_step_times
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.writing import write_whole
 
@@ -35,10 +35,12 @@ def _durations_path(name: str, pipeline: Pipeline, root: Path) -> Path:
 def store_step_times(pipeline: Pipeline, root: Path, run: Run) -> str:
     """Returns what was done. Cells that did not pass keep their times, unless they are gone."""
     path = _durations_path(run.name, pipeline, root)
+    # The times of a run on the CPU fill gaps, and replace none that a device gave.
+    stored = read_step_times(path)
     times = {
         result.id: [step.duration_s for step in result.steps]
         for result in run.results
-        if result.status is Status.PASSED
+        if result.status is Status.PASSED and not (result.lacked_devices and result.id in stored)
     }
     cells = lay_out(pipeline, find_examples(run.name, pipeline, root), (), ())
     write_whole(path, with_step_times(path, times, only=cells))

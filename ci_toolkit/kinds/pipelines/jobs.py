@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.pools import DevicePools, cpu_count
+from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.kinds.pipelines.cell import RESTORE_VARIABLE, Cell
 from ci_toolkit.kinds.pipelines.feed_order import feed_first
 from ci_toolkit.kinds.pipelines.items import LaidOutCell
@@ -22,6 +23,7 @@ from ci_toolkit.quoting import fill_shell
 from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.paths import STATE_FOLDER, slug
 from ci_toolkit.runner.execute import new_run_id
+from ci_toolkit.shell import failing_before_tee
 
 if TYPE_CHECKING:
     from ci_toolkit.services.containers.steps import ContainerRunner
@@ -144,7 +146,10 @@ class PipelineJobs:
         )
         # The pipeline's own shell, since vendors' scripts often need bash.
         self._setup = exporting(
-            [replace(step, argv=(*pipeline.shell, line), shown=line) for line in pipeline.setup]
+            [
+                replace(step, argv=(*pipeline.shell, failing_before_tee(line)), shown=line)
+                for line in pipeline.setup
+            ]
         )
         return tuple(
             Job(id=f"setup {n + 1}: {s.shown}", est_time=0, steps=(s,))
@@ -230,9 +235,10 @@ class PipelineJobs:
         held = devices if devices and draft.pool == devices.name else None
         command = fill_command(step.command, values)
         if self._container:
-            setup = "".join(f"eval {shlex.quote(line)} || exit; " for line in pipeline.setup)
+            lines = map(failing_before_tee, pipeline.setup)
+            setup = "".join(f"eval {shlex.quote(line)} || exit; " for line in lines)
             root, cwd = shlex.quote(str(self._root)), shlex.quote(draft.cwd)
-            script = f"cd {root}; {setup}cd {cwd}; {command}"
+            script = f"cd {root}; {setup}cd {cwd}; {failing_before_tee(command)}"
             inside = replace(draft, argv=(*pipeline.shell, script), env=env)
             return replace(
                 self._runner(held).around(inside, self._secrets, pipeline.setup_timeout),
@@ -242,7 +248,7 @@ class PipelineJobs:
             env |= self._device_pools.hidden(cell.mode)
         return replace(
             draft,
-            argv=(*pipeline.shell, f'eval "${RESTORE_VARIABLE}"; {command}'),
+            argv=(*pipeline.shell, f'eval "${RESTORE_VARIABLE}"; {failing_before_tee(command)}'),
             env=env,
             private_tmp=pipeline.private_tmp and "TMPDIR" not in env,
             shown=command,

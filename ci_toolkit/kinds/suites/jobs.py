@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ci_toolkit.devices.pools import DevicePools, cpu_count
+from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Key
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.record import with_settings
@@ -37,6 +38,7 @@ from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import interpreter, slug
 from ci_toolkit.repo.pytest_config import PytestConfigs
+from ci_toolkit.shell import failing_before_tee
 
 if TYPE_CHECKING:
     from ci_toolkit.services.containers.steps import ContainerRunner
@@ -230,7 +232,7 @@ class _JobBuilder:
 
     def _shell(self, name: str, line: str, env: dict[str, str]) -> Step:
         # after_each gets arguments, which follow the name of the shell.
-        argv = ("sh", "-c", line, *([name] if name == "after_each" else []))
+        argv = ("sh", "-c", failing_before_tee(line), *([name] if name == "after_each" else []))
         limit = self.suite.setup_timeout
         return Step(
             name=name,
@@ -272,6 +274,7 @@ class _JobBuilder:
             forced=[True] if suite.launch == "script" else (),
             quarantine=[f"{top}/{pattern}" for pattern in self._host.quarantine],
             data_name=slug(job.id),
+            top=top,
         )
         step = replace(
             draft,

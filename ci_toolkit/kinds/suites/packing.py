@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.pools import cpu_count
+from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.history import Key
 from ci_toolkit.model.config import Suite
 from ci_toolkit.model.memory import MemoryProfile, Packing

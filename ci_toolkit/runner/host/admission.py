@@ -34,7 +34,7 @@ class Admission:
         memory: MemoryGuard,
         emit: Emit,
     ) -> None:
-        self._pools = pools
+        self._pools, self._env = pools, env
         self._reserved_ports = rules.reserved_ports
         self._user = env.get("USER") or str(os.getuid())
         self._memory = memory
@@ -146,10 +146,10 @@ class Admission:
         requests = [*self._step_requests(start), *lock_requests(job)]
         names = tuple(request.name for request in requests)
         holder = Holder(pid=os.getpid(), user=self._user, job=job.id, holds=names)
-        ports = []
+        ports, env = [], {**self._env, **start.ready.step.env}
         try:
             for _ in range(start.ready.step.shares):
-                descriptor, variables = lease_ports(self._leases, self._reserved_ports, holder)
+                descriptor, variables = lease_ports(self._leases, self._reserved_ports, holder, env)
                 own.append(descriptor)
                 ports.append(variables)
         except HostError:

@@ -5,7 +5,7 @@ A vendor's tool may take seconds, so it is asked in a thread, and a device is re
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ci_toolkit.devices import vendor_of
@@ -23,8 +23,8 @@ _LINGERING = 10.0
 class Reading(NamedTuple):
     #: The megabytes in use on each device, by key. NaN where the device does not tell.
     used: dict[str, float]
-    #: The devices that have a process on them. None if that is not known.
-    in_use: set[str] | None = None
+    #: The devices that have no process, on models where that does not mean free memory.
+    only_caching: Collection[str] = ()
     failure: str = ""
 
 
@@ -35,8 +35,8 @@ def read_memory(backend: str, limit: float) -> Reading:
     except ToolFailure as failure:
         return Reading({}, failure=str(failure))
     try:
-        asks = vendor.in_use if any(megabytes > limit for megabytes in used.values()) else None
-        return Reading(used, asks() if asks else None)
+        is_any_full = any(megabytes > limit for megabytes in used.values())
+        return Reading(used, vendor.only_caching() if is_any_full else ())
     except ToolFailure:
         return Reading(used)
 
@@ -133,7 +133,7 @@ class MemoryGuard:
                 self._silent.add(device.key)
             why = reading.failure or "no figure was given for it"
             self._warn_once(f"{name} was used without the check of its memory: {why}.")
-        no_process = reading.in_use is not None and device.key not in reading.in_use
+        no_process = device.key in reading.only_caching
         if not used > self._rules.busy_memory_mb or (
             no_process and device.key in self._always_used
         ):

@@ -60,6 +60,8 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
     artifact_globs: Sequence[str] = ()
     #: The names of the variables whose values are blanked out in a dump.
     secrets: Sequence[str] = ()
+    #: If it is stopped, its Python processes are first asked to unwind.
+    unwinds: bool = False
 
 
 class Ending(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Measures the steps that are alone, watches those that share, and tells the scheduler the room."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -7,11 +8,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.host_memory import available_mb
+from ci_toolkit.devices.host_limits import available_mb
 from ci_toolkit.model.events import Emit, Notice
 from ci_toolkit.model.job import Job, Pool
-from ci_toolkit.model.memory import MemoryProfile
-from ci_toolkit.model.result import Counts, DeviceUse, Status, StepResult, timestamp
+from ci_toolkit.model.memory import MemoryProfile, TestsRun
+from ci_toolkit.model.result import Case, Counts, DeviceUse, Status, StepResult, timestamp
 from ci_toolkit.rules.retry import ran_out_of_memory, why_run_alone
 from ci_toolkit.runner.attempt import Attempt
 from ci_toolkit.runner.host.supervisor import Supervisor
@@ -33,6 +34,14 @@ class Outcome(NamedTuple):
     rerun_reason: str = ""
 
 
+class _SharedTry(NamedTuple):
+    """An attempt that did not count."""
+
+    ran_out_of_memory: bool = False
+    #: What it covered, if it did not fail.
+    tests: TestsRun | None = None
+
+
 class Packer:
     def __init__(
         self,
@@ -48,8 +57,8 @@ class Packer:
         self._readings: dict[str, Readings] = {}
         self._pools: list[Pool] = []
         self._watches: dict[str, MemoryWatch] = {}
-        #: For each job that runs again alone, whether it had run out of memory.
-        self._second_tries: dict[str, bool] = {}
+        #: For each job that runs again alone, its attempt beside others.
+        self._shared_tries: dict[str, _SharedTry] = {}
         self._host_budget = math.inf
         self._warned: set[str] = set()
 
@@ -87,7 +96,7 @@ class Packer:
         """`levels_before` has what the memory guard has just read."""
         if not (packing := start.ready.step.packing):
             return
-        ran_out = self._second_tries.get(start.ready.job.id, False)
+        ran_out = self._shared_tries.get(start.ready.job.id, _SharedTry()).ran_out_of_memory
         watch = MemoryWatch(
             packing=packing, devices=start.devices, lows={}, needs_remeasuring=ran_out
         )
@@ -111,19 +120,21 @@ class Packer:
         result = replace(result, shared=watch.shared, portion=portion)
         if attempt.step.worker:  # Its peak is no file's, and only its tests can run again.
             return Outcome(result)
-        skipped = max(Counts.of(attempt.report.cases).skipped, int(result.status is Status.SKIPPED))
-        usual = watch.known.skipped if watch.known else 0
-        rerun_reason = why_run_alone(result.verdict, skipped, usual) if watch.shared else ""
+        tests, known = _tests_run(attempt.report.cases, result.status), watch.known
+        usual = TestsRun(known.skipped, known.ran) if known else TestsRun()
+        rerun_reason = why_run_alone(result.verdict, tests, usual) if watch.shared else ""
         if rerun_reason:
-            ran_out = self._second_tries[job.id] = ran_out_of_memory(attempt.end(result))
+            ran_out = ran_out_of_memory(attempt.end(result))
+            self._shared_tries[job.id] = _SharedTry(ran_out, tests if result.status.green else None)
             for device in watch.devices if ran_out else ():
                 for other in (watch, *self._on(device.key)):
                     other.needs_remeasuring = True
         at = timestamp(datetime.now(UTC))
-        figure = None if job.narrowed else watch.figure(result, skipped, attempt.host_mb, at)
-        if figure and not watch.shared and self._second_tries.get(job.id) is False:
-            # Tests that also skip when it is alone were not skipped because it shared.
-            figure = replace(figure, alone=skipped <= usual)
+        figure = None if job.narrowed else watch.figure(result, tests, attempt.host_mb, at)
+        shared = self._shared_tries.get(job.id)
+        if figure and shared and not (watch.shared or shared.ran_out_of_memory):
+            # If it covers the same tests alone, it was not sharing that changed them.
+            figure = replace(figure, alone=shared.tests != tests)
         return Outcome(result, figure, rerun_reason)
 
     def with_readings(self, use: DeviceUse) -> DeviceUse:
@@ -168,6 +179,12 @@ class Packer:
                 "can, nothing is measured, and only files with a declared memory_mb share."
             )
             self._emit(Notice(text, warning=True))
+
+
+def _tests_run(cases: Sequence[Case], status: Status) -> TestsRun:
+    ran = sorted(case.test or case.id for case in cases if case.status != "skipped")
+    digest = hashlib.sha256(ascii(ran).encode()).hexdigest()[:16]
+    return TestsRun(max(Counts.of(cases).skipped, int(status is Status.SKIPPED)), digest)
 
 
 def alone(job: Job) -> Job:

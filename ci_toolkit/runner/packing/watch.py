@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.model.job import Device
-from ci_toolkit.model.memory import MemoryProfile, Packing
+from ci_toolkit.model.memory import MemoryProfile, Packing, TestsRun
 from ci_toolkit.model.result import Status, StepResult
 
 
@@ -33,7 +33,7 @@ class MemoryWatch(Struct, kw_only=True):
         self.highs[key] = max(self.highs.get(key, 0), used)
 
     def figure(
-        self, result: StepResult, skipped: int, host_mb: float, at: str
+        self, result: StepResult, tests: TestsRun, host_mb: float, at: str
     ) -> MemoryProfile | None:
         """What is now known, if that is news. A file that failed may not have reached its peak."""
         blank = MemoryProfile(model=self.model, peak_mb=None, at=at, digest=self.packing.digest)
@@ -46,7 +46,7 @@ class MemoryWatch(Struct, kw_only=True):
         if result.status not in (Status.PASSED, Status.SKIPPED):
             return None
         facts = {"host_mb": round(host_mb), "device_mb": self.devices[0].memory_mb}
-        known = replace(self.known or blank, skipped=skipped, **facts)
+        known = replace(self.known or blank, **tests._asdict(), **facts)
         if len(self.highs) < len(self.devices) or self.has_gap:
             return replace(known, peak_mb=None, at=at) if self.needs_remeasuring else known
         peak = max(self.highs[key] - self.lows[key] for key in self.highs)

@@ -34,7 +34,13 @@ from ci_toolkit.stop import on_stop_signal
 
 #: Within the keeper's grace for helpers, with time left for the removal.
 _TERM_TO_KILL = 2.5
-_LEASED_VARIABLES = ("CI_SLOT", "CI_PORT_BASE", "MASTER_PORT", record.SHARES_VARIABLE)
+_LEASED_VARIABLES = (
+    "CI_SLOT",
+    "CI_PORT_BASE",
+    "MASTER_PORT",
+    "PET_MASTER_PORT",
+    record.SHARES_VARIABLE,
+)
 
 
 def main(action: str, encoded: str) -> NoReturn:

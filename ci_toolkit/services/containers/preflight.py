@@ -13,6 +13,7 @@ from ci_toolkit.devices.holders import holders_of
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.services.containers.spec import Spec
+from ci_toolkit.shell import failing_before_tee
 
 #: Control nodes, which every user of any of the host's devices has open.
 _SHARED_NODES = {"vfio", "kfd", "davinci_manager", "devmm_svm", "hisi_hdc"}
@@ -29,7 +30,7 @@ def prepare(spec: Spec, leased_nodes: Sequence[str], show: Callable[[str], None]
             )
     for command in spec.host_setup:
         show(f"$ {command}")
-        if status := subprocess.run(["sh", "-c", command]).returncode:
+        if status := subprocess.run(["sh", "-c", failing_before_tee(command)]).returncode:
             raise HostError(f"host_setup `{command}` ended with exit status {status}")
     for cache in container.caches:
         _open_to_all(Path(cache.partition(":")[0]))

@@ -27,11 +27,12 @@ from ci_toolkit.model.job import (
     helper_command,
 )
 from ci_toolkit.repo.globs import literally
+from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.containers.copying import GIT_FOLDER, git_folders
 from ci_toolkit.services.containers.spec import ENTRY, EXCHANGE, PACKAGE, Spec, shipped
+from ci_toolkit.shell import failing_before_tee
 
 _HELPER = "ci_toolkit.services.containers.helper"
-IMAGE_LIMIT = 3600.0
 _ON_CPU = {"JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
 
 
@@ -53,6 +54,8 @@ class ContainerRunner:
         if in_place:
             user = container.user or f"{os.getuid()}:{os.getgid()}"
             container = replace(container, workspace=str(root), user=user)
+        if pool and pool.backend != pool.name and container.backend in (None, pool.name):
+            container = replace(container, backend=pool.backend)
         self._in_place = in_place
         self._root = root
         self._pool = pool
@@ -169,7 +172,7 @@ class ContainerRunner:
         limits = [str(math.ceil(step.timeout)), str(max(container.stop_timeout, 1))]
         return (
             ENTRY,
-            *(word for line in container.setup for word in ("--do", line)),
+            *(word for line in container.setup for word in ("--do", failing_before_tee(line))),
             *(() if self._in_place else ("--copy", container.source, container.workspace)),
             *("--cd", self.path(step.cwd)),
             # In `find`, * crosses folders, so this takes more than the glob. The helper sifts it.
@@ -178,7 +181,7 @@ class ContainerRunner:
                 for glob in step.artifacts or ()
                 for w in ("--keep", "./" + os.path.normpath(glob).replace("**/", "*"))
             ),
-            *(word for line in setup for word in ("--do", line)),
+            *(word for line in setup for word in ("--do", failing_before_tee(line))),
             *(["--shell"] if shell else ["--run", *limits, *step.argv]),
         )
 

@@ -4,6 +4,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -75,9 +76,11 @@ class Driver:
             done = settled(self._folder, state.tries[part])
             todo = Todo(part, tuple(id for id in state.run.planned[part] if id not in done))
             write_whole(self._folder / submission.folder / "todo.json", msgspec.json.encode(todo))
-        job_id = client.submit(state.sbatch_options(len(parts)), state.script(self._folder))
+        job_id, cluster = client.submit(
+            state.sbatch_options(len(parts)), state.script(self._folder)
+        )
         for part, submission in new.items():
-            submission.job_id = job_id
+            submission.job_id, submission.cluster = job_id, cluster
             state.tries[part].append(submission)
         state.rounds += 1
         state.save(self._folder)
@@ -91,7 +94,8 @@ class Driver:
                 time.sleep(0.05)
             interval *= 1.5
             try:
-                tasks = {} if self.signal else client.tasks(self._state.job_name)
+                jobs = [submission.job for submission in self._open().values()]
+                tasks = {} if self.signal else client.tasks(self._state.job_name, jobs)
             except HostError as error:
                 if time.monotonic() - answered > _CONTROLLER_PATIENCE:
                     raise HostError(
@@ -105,11 +109,11 @@ class Driver:
     def _open(self) -> dict[str, Submission]:
         return {part: t[-1] for part, t in self._state.tries.items() if t and t[-1].end is None}
 
-    def _take_in(self, tasks: dict[tuple[str, int], client.Task]) -> None:
+    def _take_in(self, tasks: dict[tuple[client.JobId, int], client.Task]) -> None:
         state, again = self._state, []
         queue: Counter[str] = Counter()
         for part, submission in self._open().items():
-            task = tasks.get((submission.job_id, submission.index))
+            task = tasks.get((submission.job, submission.index))
             if not (task and task.hopeless):
                 self._hopeless_since.pop(part, None)
             elif (
@@ -124,6 +128,11 @@ class Driver:
                 queue[f"waiting ({task.reason})" if pending else task.state.lower()] += 1
                 continue
             submission.end = task.state if task else "gone from the queue"
+            if not task and was_lost(self._folder, submission):
+                # If it is only hidden from us, it must not run beside its replacement.
+                with suppress(HostError):
+                    id = f"{submission.job_id}_{submission.index}"
+                    client.cancel([client.JobId(id, submission.cluster)])
             if self._deserves_another_try(part):
                 self._say(
                     f"chunk {part} was lost ({submission.end}); resubmitting what had not finished"
@@ -155,7 +164,7 @@ class Driver:
                 self._say(f"{result.status:<9} {place if is_planned else ''}{result.id}")
 
     def _cancel(self) -> None:
-        ids = {submission.job_id for submission in self._open().values()}
+        ids = {submission.job for submission in self._open().values()}
         if not ids:
             return
         # Slurm may signal a test before its task, which then takes the test's death for a failure.
@@ -165,8 +174,10 @@ class Driver:
         try:
             client.cancel(ids)
             while (left := deadline - time.monotonic()) > 0.5:
-                if all(task.ended for task in client.tasks(self._state.job_name, left).values()):
+                tasks = client.tasks(self._state.job_name, ids, left)
+                if all(task.ended for task in tasks.values()):
                     break
                 time.sleep(0.25)
         except HostError as error:
-            self._say(f"warning: {error} Run: scancel {' '.join(sorted(ids))}")
+            commands = "; ".join(map(" ".join, client.cancel_commands(ids)))
+            self._say(f"warning: {error} Run: {commands}")

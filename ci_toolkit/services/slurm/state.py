@@ -22,6 +22,7 @@ from ci_toolkit.repo.reading import read_text
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.runner.execute import unstarted
 from ci_toolkit.services.slurm import TASK_VARIABLE, node_name
+from ci_toolkit.services.slurm.client import JobId
 
 FORMAT = 1
 FILE = "slurm.json"
@@ -48,6 +49,11 @@ class Submission(msgspec.Struct):
     job_id: str
     #: How Slurm last saw it, once it has left the queue.
     end: str | None = None
+    cluster: str = ""
+
+    @property
+    def job(self) -> JobId:
+        return JobId(self.job_id, self.cluster)
 
     @property
     def folder(self) -> str:
@@ -81,13 +87,14 @@ class State(msgspec.Struct, kw_only=True, dict=True):
         s = self.settings
         given = {"partition": s.partition, "account": s.account, "gres": s.gres, "time": s.time}
         return [
+            "--output=/dev/null",
+            *(f"--{name}={value}" for name, value in given.items() if value),
+            *s.args,
+            # These come last and so win, since the tasks are followed by their name and index.
             f"--job-name={self.job_name}",
             f"--array=0-{count - 1}" + (f"%{s.array_limit}" if s.array_limit else ""),
             # We resubmit by ourselves, without the files that have finished.
             "--no-requeue",
-            "--output=/dev/null",
-            *(f"--{name}={value}" for name, value in given.items() if value),
-            *s.args,
         ]
 
     def script(self, folder: Path) -> str:

@@ -1,18 +1,22 @@
 """Decides which jobs the workflow has, on which events each is due, and what it waits for."""
 
+import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, get_args
 
-from ci_toolkit.model.config import Cloud, Settings, Staged, task_name
+from ci_toolkit.model.config import Cloud, Lane, Settings, Staged, task_name
 from ci_toolkit.model.errors import InputError, named, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.model.shared_keys import Event
 
 EVENTS: tuple[Event, ...] = get_args(Event)
 _AT_NIGHT: tuple[Event, ...] = ("schedule", "workflow_dispatch")
+#: GitHub takes 100 characters, and a merge job's id is longer than its entry's.
+_LONGEST_ID = 90
 
 
 class Entry(NamedTuple):
@@ -28,15 +32,30 @@ class Entry(NamedTuple):
     nightly: bool = False
     #: `events` is then meant for the suite's other files.
     beside_others: bool = False
+    #: Its name alone would give it the id of another entry.
+    clashes: bool = False
 
     @property
     def id(self) -> str:
         kind = "suite" if self.command == "run" else self.command
-        return re.sub("[^A-Za-z0-9-]", "_", "-".join([kind, task_name(self.name), *self.variant]))
+        id = re.sub("[^A-Za-z0-9-]", "_", "-".join([kind, task_name(self.name), *self.variant]))
+        if not self.clashes and len(id) <= _LONGEST_ID:
+            return id
+        digest = hashlib.sha256(ascii((self.name, self.variant)).encode()).hexdigest()[:8]
+        return f"{id[: _LONGEST_ID - 9]}-{digest}"
 
     @property
     def runs_on(self) -> list[str]:
         return [label.replace("{backend}", self.backend) for label in self.settings.runs_on]
+
+    @property
+    def needs_devices(self) -> bool:
+        own = self.settings
+        if isinstance(own, Cloud) or own.allow_cpu:
+            return False
+        if isinstance(own, Lane):
+            return own.needs_devices
+        return not {*getattr(own, "modes", [self.backend])} <= {"cpu", "sim"}
 
     @property
     def events(self) -> set[Event]:
@@ -72,11 +91,9 @@ def find_entries(settings: Settings, registrations: Sequence[Registration]) -> l
         raise InputError(
             "there is nothing for a workflow to run. Name suites in [workflow] suites."
         )
-    if len({entry.id for entry in entries}) < len(entries):
-        raise InputError(
-            "two names differ only in punctuation, so their jobs would clash. Rename one."
-        )
-    return entries
+    # GitHub does not tell ids apart by their case.
+    times = Counter(entry.id.lower() for entry in entries)
+    return [entry._replace(clashes=times[entry.id.lower()] > 1) for entry in entries]
 
 
 def earlier_stages(entries: Sequence[Entry]) -> dict[str, list[Entry]]:

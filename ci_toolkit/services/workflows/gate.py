@@ -44,9 +44,21 @@ exit "$status"
 """
 
 
-def due(entry: Entry) -> list[str]:
+def for_us(entries: Sequence[Entry], workflow: Workflow) -> str:
+    """A condition that is false if a label that is not ours has started the run.
+
+    It is empty where no label starts the workflow.
+    """
+    names = sorted({entry.settings.pr_label for entry in entries if entry.settings.pr_label})
+    ours = [f"github.event.label.name == {literal(name)}" for name in names]
+    if workflow.label_prefix is not None:
+        ours.append(f"startsWith(github.event.label.name, {literal(workflow.label_prefix)})")
+    return f"(github.event.action != 'labeled' || {' || '.join(ours)})" if ours else ""
+
+
+def due(entry: Entry, is_for_us: str) -> list[str]:
     """The conditions under which it must run."""
-    own, conditions = entry.settings, []
+    own, conditions = entry.settings, [is_for_us] if is_for_us else []
     if len(entry.events) < len(EVENTS):
         events = (f"github.event_name == '{event}'" for event in EVENTS if event in entry.events)
         conditions.append(f"({' || '.join(events) or 'github.event_name == null'})")
@@ -58,10 +70,13 @@ def due(entry: Entry) -> list[str]:
     return conditions
 
 
+def is_hosted(runs_on: Sequence[str]) -> bool:
+    return len(runs_on) == 1 and runs_on[0] in _GITHUB_HOSTED
+
+
 def allowed(entry: Entry, workflow: Workflow, split: bool) -> list[str]:
     """A fork's code must not reach our own runners, and a fork has no secrets for the cloud."""
-    runners = [entry.runs_on, *([workflow.runs_on] if split else [])]
-    hosted = all(len(own) == 1 and own[0] in _GITHUB_HOSTED for own in runners)
+    hosted = is_hosted(entry.runs_on) and (not split or is_hosted(workflow.runs_on))
     return [] if hosted and entry.command != "cloud" else [_NOT_A_FORK]
 
 
@@ -74,16 +89,18 @@ def required_check(
 ) -> Table:
     """The `ci-passed` job. It checks nothing out, so it is safe on any runner."""
     env: Table = {"JOBS": len(entries)}
+    is_for_us = for_us(entries, workflow)
     for number, entry in enumerate(entries, 1):
         jobs = jobs_of[entry.id]
-        conditions = (due(entry), allowed(entry, workflow, split=len(jobs) > 1))
+        conditions = (due(entry, is_for_us), allowed(entry, workflow, split=len(jobs) > 1))
         results = ",".join(expression(f"needs.{job}.result") for job in jobs)
         name = " ".join([*entry.name.split(), *entry.variant])
         facts = [*(expression(*own) if own else "true" for own in conditions), results]
         env[f"JOB_{number}"] = " ".join([*facts, text(name)])
     changes = [CHANGES] if any(entry.settings.paths for entry in entries) else []
     return {
-        "name": NAME,
+        # A run in which nothing is due must not replace the verdict of the one that tested.
+        "name": expression(is_for_us, f"'{NAME}' || 'label-ignored'") if is_for_us else NAME,
         "needs": [*changes, *(job for jobs in jobs_of.values() for job in jobs)],
         # With any further condition it could be skipped, and a skipped check counts as passed.
         "if": "always()",

@@ -9,7 +9,7 @@ from ci_toolkit.model.config import Workflow
 
 Table = dict[str, Any]
 #: The first majors that run on Node 24: GitHub's runners no longer have Node 20.
-CHECKOUT = {"uses": "actions/checkout@v5"}
+CHECKOUT: Table = {"uses": "actions/checkout@v5", "with": {"persist-credentials": False}}
 UPLOAD = {"uses": "actions/upload-artifact@v6"}
 DOWNLOAD = {"uses": "actions/download-artifact@v7"}
 RESTORE_CACHE = {"uses": "actions/cache/restore@v5"}
@@ -41,6 +41,8 @@ done
 echo "::error::ci-toolkit needs Python 3.11 or later, with venv. Install one in [workflow] before."
 exit 1
 """
+#: For the top of a workflow, so that the script stands there once.
+INSTALL_VARIABLES = {"CI_TOOLKIT_INSTALL": _INSTALL}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -84,7 +86,7 @@ def around(
     own_checkout = any(str(step.get("uses")).startswith("actions/checkout@") for step in first)
     install = {
         "name": "Install ci-toolkit",
-        "run": _INSTALL,
+        "run": 'eval "$CI_TOOLKIT_INSTALL"',
         "env": {"SOURCE": workflow.install or ""},
     }
     return [*([] if own_checkout else [checkout]), *first, install, *steps]

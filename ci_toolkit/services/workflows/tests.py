@@ -5,10 +5,11 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 
-from ci_toolkit.model.config import Cloud, Lane, Settings, Suite, Workflow, task_name
+from ci_toolkit.model.config import Cloud, Lane, Pipeline, Settings, Suite, Workflow, task_name
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import COVERAGE_FILE
 from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
+from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
 from ci_toolkit.services.workflows.entries import Entry, earlier_stages
@@ -16,6 +17,7 @@ from ci_toolkit.services.workflows.passes import passes_of
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
     DOWNLOAD,
+    INSTALL_VARIABLES,
     IS_A_PULL_REQUEST,
     PATHS_FILTER,
     UPLOAD,
@@ -29,13 +31,15 @@ from ci_toolkit.services.workflows.render import (
 
 OUT = "ci-results"
 _PR_LABELS = expression(IS_A_PULL_REQUEST, "toJSON(github.event.pull_request.labels.*.name) || ''")
+#: The filter's list comes from an API that gives no more than 3,000 files.
+_HAS_ALL_FILES = f"{IS_A_PULL_REQUEST} && !(github.event.pull_request.changed_files >= 3000)"
 _ATTEMPT = expression("github.run_attempt")
 #: The checkout is cleaned for each job, but a self-hosted runner keeps its tool cache.
 _HISTORY = "${{ runner.tool_cache }}/ci-toolkit/${{ github.repository }}/history.sqlite"
 #: Every runner has these already.
 _RUNNERS_OWN = re.compile(r"HOME|PWD|USER|PATH|TMPDIR|(RUNNER|GITHUB|XDG)_\w+")
 _DEFAULT_MINUTES = 360
-_SPARE_MINUTES = 15
+_SPARE_MINUTES, _SETUP_MINUTES = 15, 60
 _INSTALL_COVERAGE = {
     "name": "Install coverage.py",
     "if": f"hashFiles('ci-parts/**/{COVERAGE_FILE}') != ''",
@@ -57,27 +61,31 @@ def tests_workflow(
     workflow, earlier = settings.workflow, earlier_stages(entries)
     jobs_of = {entry.id: _job_ids(entry) for entry in entries}
     filtered = [entry for entry in entries if entry.settings.paths]
-    jobs = {gate.CHANGES: _changes(filtered, workflow)} if filtered else {}
+    is_for_us = gate.for_us(entries, workflow)
+    jobs = {gate.CHANGES: _changes(filtered, workflow, is_for_us)} if filtered else {}
     owners: dict[str, object] = dict.fromkeys(commands)
     for entry in entries:
         has_session = owners.setdefault(task_name(entry.name), entry[:2]) == entry[:2]
         awaited = [job for other in earlier[entry.id] for job in jobs_of[other.id]]
-        jobs |= _jobs(entry, settings, _command(entry, front_ends if has_session else ()), awaited)
+        command = _command(entry, front_ends if has_session else ())
+        jobs |= _jobs(entry, settings, command, awaited, gate.due(entry, is_for_us))
     jobs[gate.NAME] = gate.required_check(entries, jobs_of, workflow)
     # A push runs everything, so the one that replaces a waiting push also tests its changes.
     keys = ("workflow", "event_name", "event.pull_request.number || github.ref")
     group = "-".join(expression(f"github.{key}") for key in keys)
+    if is_for_us:  # In a group of its own, a run for another label cancels nothing.
+        group += "-" + expression(is_for_us, "'tests' || github.run_id")
     return {
         "name": workflow.name,
-        "on": _triggers(workflow, entries),
+        "on": _triggers(workflow, by_label=bool(is_for_us)),
         "permissions": {"contents": "read"},
         "concurrency": {"group": group, "cancel-in-progress": expression(IS_A_PULL_REQUEST)},
+        "env": INSTALL_VARIABLES,
         "jobs": jobs,
     }
 
 
-def _triggers(workflow: Workflow, entries: Sequence[Entry]) -> Table:
-    by_label = workflow.label_prefix is not None or any(e.settings.pr_label for e in entries)
+def _triggers(workflow: Workflow, by_label: bool) -> Table:
     types = {"types": ["opened", "synchronize", "reopened", "labeled"]} if by_label else {}
     triggers: Table = {
         "push": workflow.branches and {"branches": list(workflow.branches)},
@@ -101,17 +109,18 @@ def _command(entry: Entry, front_ends: Collection[str]) -> str:
     return text(shlex.join(["exec", *words, *entry.flags]))
 
 
-def _changes(entries: Sequence[Entry], workflow: Workflow) -> Table:
+def _changes(entries: Sequence[Entry], workflow: Workflow, is_for_us: str) -> Table:
     filters = {entry.id: [*entry.settings.paths, workflow.file] for entry in entries}
     filtering = {"id": "filter", **PATHS_FILTER, "with": {"filters": text(as_yaml(filters))}}
     return {
         "name": "check-changes",
+        **({"if": expression(is_for_us)} if is_for_us else {}),
         "runs-on": "ubuntu-latest",
         "timeout-minutes": 10,
         "permissions": {"contents": "read", "pull-requests": "read"},
-        # On other events the step is skipped, and everything runs.
+        # Where the step is skipped, everything runs.
         "outputs": {id: expression(f"steps.filter.outputs.{id} != 'false'") for id in filters},
-        "steps": [CHECKOUT, {"if": IS_A_PULL_REQUEST, **filtering}],
+        "steps": [CHECKOUT, {"if": _HAS_ALL_FILES, **filtering}],
     }
 
 
@@ -133,13 +142,15 @@ def _job_ids(entry: Entry) -> list[str]:
     return [*planner, entry.id, *([f"merge-{entry.id}"] if target or count > 1 else [])]
 
 
-def _jobs(entry: Entry, settings: Settings, command: str, awaited: Sequence[str]) -> Table:
+def _jobs(
+    entry: Entry, settings: Settings, command: str, awaited: Sequence[str], due: Sequence[str]
+) -> Table:
     own, workflow = entry.settings, settings.workflow
     count, target = _parts(entry)
     split = bool(target) or count > 1
     needs = [*([gate.CHANGES] if own.paths else []), *awaited]
     conditions = [
-        *gate.due(entry),
+        *due,
         *gate.allowed(entry, workflow, split),
         *map(gate.not_failed, awaited),
     ]
@@ -157,7 +168,8 @@ def _jobs(entry: Entry, settings: Settings, command: str, awaited: Sequence[str]
     }
     upload = _upload_of_part(entry) if split else [_upload(entry.id)]
     # With the commit before it, a suite can start with the files that have changed.
-    checkout = {**CHECKOUT, "with": {"fetch-depth": 2}} if entry.command == "run" else CHECKOUT
+    depth = {"fetch-depth": 2} if entry.command == "run" else {}
+    checkout = CHECKOUT | {"with": CHECKOUT["with"] | depth}
     steps = around(
         workflow,
         *(*passes.restore, run, *passes.save, *upload, *own.after, *workflow.after),
@@ -168,7 +180,7 @@ def _jobs(entry: Entry, settings: Settings, command: str, awaited: Sequence[str]
         "name": _title(entry, *([part] if split else [])),
         **start,
         "runs-on": labels(entry.runs_on),
-        "timeout-minutes": own.timeout_minutes or _minutes(entry),
+        "timeout-minutes": own.timeout_minutes or _minutes(entry, workflow),
     }
     if not split:
         return {entry.id: job | {"steps": steps}}
@@ -214,7 +226,7 @@ def _plan(entry: Entry, target: str, workflow: Workflow, start: Table) -> Table:
         "name": f"plan {_title(entry)}",
         **start,
         "runs-on": labels(workflow.runs_on),
-        "timeout-minutes": _SPARE_MINUTES,
+        "timeout-minutes": _spare_minutes(workflow.before),
         "outputs": {"matrix": expression("steps.plan.outputs.matrix")},
         "steps": around(workflow, {"id": "plan", "run": text(shlex.join(words)), **env}),
     }
@@ -229,7 +241,7 @@ def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[
         # Always, so that a part that never ran is a failure here and not a skipped check.
         "if": expression("always()", *conditions),
         "runs-on": labels(workflow.runs_on),
-        "timeout-minutes": _SPARE_MINUTES,
+        "timeout-minutes": _spare_minutes(workflow.before),
         "steps": around(
             workflow,
             {**DOWNLOAD, "with": download},
@@ -252,7 +264,8 @@ def _upload_of_part(entry: Entry) -> list[Table]:
 
 
 def _upload(name: str) -> Table:
-    return {"if": "always()", **UPLOAD, "with": {"name": f"{name}.{_ATTEMPT}", "path": OUT}}
+    given = {"name": f"{name}.{_ATTEMPT}", "path": OUT, "include-hidden-files": True}
+    return {"if": "always()", **UPLOAD, "with": given}
 
 
 def _environment(entry: Entry, settings: Settings) -> dict[str, str]:
@@ -280,8 +293,22 @@ def _environment(entry: Entry, settings: Settings) -> dict[str, str]:
     return env | {name: expression(f"secrets.{name}") for name in secrets if name not in given}
 
 
-def _minutes(entry: Entry) -> int:
+def _spare_minutes(own_steps: Sequence[Table]) -> int:
+    """For all but our command. The user's steps get as long as a set-up command does."""
+    return _SPARE_MINUTES + (_SETUP_MINUTES if own_steps else 0)
+
+
+def _minutes(entry: Entry, workflow: Workflow) -> int:
+    """GitHub must not end a job before the toolkit's own limits would."""
     own = entry.settings
-    return (
-        math.ceil(own.timeout / 60) + _SPARE_MINUTES if isinstance(own, Lane) else _DEFAULT_MINUTES
-    )
+    if not isinstance(own, Suite | Lane | Pipeline):
+        return _DEFAULT_MINUTES
+    commands = [*own.setup, *getattr(own, "host_setup", ()), *getattr(own, "warmup", ())]
+    commands += filter(None, (getattr(own, key, None) for key in ("sync", "locked", "uv")))
+    seconds = (own.timeout or 0) + len(commands) * own.setup_timeout
+    # A container has its image to get, and then its own set-up.
+    seconds += IMAGE_LIMIT + own.setup_timeout if own.container else 0
+    seconds += own.lease_timeout if entry.needs_devices else 0
+    minutes = math.ceil(seconds / 60) + _spare_minutes([*workflow.before, *own.before])
+    # A lane's `timeout` is for all of its tests. Elsewhere it is for one file or step.
+    return minutes if isinstance(own, Lane) else max(minutes, _DEFAULT_MINUTES)

@@ -155,6 +155,31 @@ def test_a_file_that_minds_sharing_gets_its_verdict_alone_and_stays_alone(
     assert sharing(run(repo)) == ""
 
 
+def test_a_file_that_collects_fewer_tests_while_it_shares_gets_its_verdict_alone(repo, host):
+    sizes = "SIZES = [1] if gpus.used_on_my_device() > 4000 else [1, 2]\nmark('a.looked')\n"
+    test = "@pytest.mark.parametrize('n', SIZES)\ndef test_it(n): assert n < 2 or 'MEET' not in os.environ"
+    files(repo, a=1, then=f"import pytest\n{sizes}{test}")
+    files(repo, b=8, then="if 'MEET' in os.environ: until('a.looked')")
+    run(repo)
+    (repo / "a.looked").unlink()
+    a = run(repo, MEET="a b", status=1)["a"]
+    assert [step["status"] for step in a["steps"]] == ["passed", "failed"]
+    assert "other tests than when it was alone" in a["notes"][0]
+
+
+def test_a_partition_of_an_amd_card_has_its_own_size_and_is_not_measured(repo):
+    card = "sys/class/drm/renderD128/device"
+    for name, text in (("mem_info_vram_total", 192 * 2**30), ("mem_info_vram_used", 90 * 2**30)):
+        repo.write(f"{card}/{name}", f"{text}\n")
+    for n in (0, 1):
+        node = f"sys/class/kfd/kfd/topology/nodes/{n + 2}"
+        repo.write(f"{node}/properties", f"simd_count 152\ndrm_render_minor {128 + n}\n")
+        repo.write(f"{node}/mem_banks/0/properties", f"heap_type 1\nsize_in_bytes {24 * 2**30}\n")
+        repo.write(f"sys/class/drm/renderD{128 + n}/device/uevent", "")
+    assert [size[1:] for size in discovery.amd_sizes(repo.root).values()] == [(24 * GB, False)] * 2
+    assert list(map(str, discovery.amd_memory(repo.root).values())) == ["nan", "nan"]
+
+
 def test_a_file_that_also_fails_alone_is_red_and_keeps_its_retries(repo, host):
     files(repo, a=1, then="raise TimeoutError('timed out')")
     files(repo, b=1)
@@ -250,16 +275,16 @@ def test_other_runs_see_one_holder_and_get_their_turn(repo, host):
     "source",
     [["--local"], ["--from", "first", "out"], ["--from", "out/junit.xml"]],
 )
-def test_figures_travel_in_the_durations_file_and_shared_times_do_not(repo, host, source):
+def test_figures_and_the_times_alone_travel_in_the_durations_file(repo, host, source):
     files(repo, a=1, b=2, then="time.sleep(1.5 * ('MEET' in os.environ))")
     configure(repo, "durations = 'times.json'")
     alone = run(repo)["a"]["duration_s"]
     (repo / "out").rename(repo / "first")
     run(repo, MEET="a b")
-    assert "elapsed=" not in repo.output
+    assert ", shared_elapsed=" in repo.output and ", elapsed=" not in repo.output
     repo.cli("update-est-times", "--min-samples", "1", *source)
     if source[-1] == "out/junit.xml":
-        assert not (repo / "times.json").exists()
+        assert "memory" not in json.loads((repo / "times.json").read_text())
         return
     stored = json.loads((repo / "times.json").read_text())
     assert stored["files"]["a.py"] == pytest.approx(alone, abs=0.06)

@@ -331,7 +331,11 @@ def inspected(engine, root, name, devices, env=None):
     config = load_config(root)
     run = LaneRun(name=name, lane=config.settings.lanes[name])
     planned = plan(lane_items(name, run.lane, config.root, 1), PlanRequest())
-    (step,) = lane_work(run, planned, config, DevicePools("0,1", {})).jobs[0].steps
+    (step,) = (
+        lane_work(run, planned, config, DevicePools("0,1", {}, False, config.settings))
+        .jobs[0]
+        .steps
+    )
     spec = msgspec.json.decode(step.argv[-1], type=Spec).holding(devices)
     id = sdk.create(engine, spec, "inspected", env or {}, {})
     details = engine.inspect_container(id)
@@ -439,3 +443,15 @@ def test_the_gpu_dockerfile_builds(repo, engine):
         f"[containers.gpu]\nnetwork = 'none'\nbuild_args = {{BASE = '{IMAGE}', PACKAGES = ''}}\n[lanes.g]\ncontainer = 'gpu'\ndevices = 1",
     )
     assert "Successfully built" in repo.cli("lane", "g", "--devices", "", "--allow-cpu")
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancelled"])
+def test_a_test_in_a_container_unwinds_when_it_is_stopped(repo, tpu, ending):
+    body = "import time\ndef test_a():\n    try: print('hanging'); time.sleep(300)\n    finally: print('un' + 'wound')"
+    tpu(body, lane=f"timeout = {8 if ending == 'timeout' else 300}")
+    toolkit = repo.start("lane", "tpu-tests", "--out", "out")
+    read_until(toolkit, "hanging")
+    if ending == "cancelled":
+        toolkit.terminate()
+    toolkit.communicate(timeout=60)
+    assert repo.statuses() == {"tpu-tests": ending} and "unwound" in repo.log("tpu-tests")

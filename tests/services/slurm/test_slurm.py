@@ -1,6 +1,8 @@
 """On a real two-node Slurm."""
 
 import contextlib
+import os
+import shutil
 import signal
 import subprocess
 
@@ -199,3 +201,27 @@ def test_a_dry_run_prints_the_batch_script(repo, slurm):
         in output
     )
     assert "#!/bin/sh" in output and not (repo / ".ci-toolkit").exists()
+
+
+def test_a_job_on_another_cluster_or_behind_a_filter_is_followed_and_cancelled(repo, slurm):
+    """Real clusters need a database to find each other, so these commands know ours by its flag."""
+    for name in ("sbatch", "squeue", "scancel", "sinfo"):
+        script = f"""#!/bin/bash
+            [[ "$*" = *--clusters=gpu* ]] || exit 0
+            [ {name} = sinfo ] || [ {name} = squeue ] && echo "CLUSTER: gpu"
+            {shutil.which(name)} $(printf '%s\\n' "$@" | grep -vx -- --clusters=gpu) |
+                sed '{"s/$/;gpu/" if name == "sbatch" else ""}'
+        """
+        repo.tool(name, script)
+    repo.env["SQUEUE_PARTITION"] = "other"
+    slurm.configure("args = ['--clusters=gpu', '--job-name=mine']")
+    repo.register("a.py", COUNTED + "mark('up'); time.sleep(120)", backend="cuda")
+    toolkit = repo.start("run", "s", "--slurm")
+    repo.wait_for("up")
+    read_until(toolkit, "1 running")
+    toolkit.terminate()
+    output = toolkit.communicate(timeout=30)[0]
+    del repo.env["SQUEUE_PARTITION"]
+    repo.env["PATH"] = os.environ["PATH"]
+    assert toolkit.returncode == 143 and "lost" not in output
+    assert (repo / "a.py.runs").read_text() == "x"

@@ -159,6 +159,30 @@ def test_labels_start_jobs_and_select_files_and_stay_text(act):
     assert jobs == passed("first", "gpu", "last", "costly")
 
 
+def test_only_our_labels_start_anything_and_every_artifact_arrives(act, repo):
+    repo.write("ci.toml", CONFIG.replace("[workflow]", "[workflow]\nsuites = ['costly']"))
+    names = ["memory cuda:0.json", "memory cuda_0.json", ".coverage"]
+    saves = f"for name in {names}: mark(os.environ['CI_ARTIFACT_DIR'] + '/' + name, name)"
+    repo.write("costly.py", f"{(repo / 'costly.py').read_text()}\n{saves}")
+
+    def labelled(name):
+        return pull_request("it's costly", name) | {"action": "labeled", "label": {"name": name}}
+
+    assert act("pull_request", labelled("docs"))[0] == set() and "label-ignored" in repo.output
+    ran, jobs, _ = act("pull_request", labelled("it's costly"))
+    assert ran == {"costly"} and set(jobs.values()) == {"success"}
+    assert "label-ignored" not in repo.output
+    arrived = (path.read_text() for path in act.store.glob("suite-costly.1/artifacts/*/*"))
+    assert sorted(arrived) == sorted(names)
+
+
+def test_a_pull_request_with_more_files_than_the_filter_sees_runs_everything(act, repo):
+    repo.write("ci.toml", "[workflow]\nsuites = ['gpu']\n[suites.gpu]\npaths = ['src/**']")
+    payload = pull_request()
+    payload["pull_request"]["changed_files"] = 3001
+    assert act("pull_request", payload, CHANGED="README.md")[0] == GPU | {"gpu_big"}
+
+
 def test_a_schedule_runs_the_nightly_files_too(act, repo):
     repo.write("ci.toml", CONFIG.replace("parts = 2", "target_time = 2"))
     ran, jobs, _ = act("schedule")

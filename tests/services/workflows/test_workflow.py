@@ -176,3 +176,28 @@ def test_each_backend_and_kind_of_file_gets_its_job_and_a_cloud_job_only_if_list
 def test_a_wrong_stage_is_refused(repo, needs, words):
     repo.write("ci.toml", f"[lanes.a]\nneeds = ['{needs}']\n[lanes.b]\nneeds = ['a']")
     assert words in repo.dispatch("workflow", status=2)
+
+
+def test_names_that_would_give_one_id_get_distinct_jobs(repo):
+    suites = [("small", "cuda"), ("small", "amd"), ("small-amd", "amd"), ("Small_amd", "amd"), ("x" * 120, "cpu")]  # fmt: skip
+    for number, (suite, backend) in enumerate(suites):
+        repo.register(f"{number}.py", suite=suite, backend=backend)
+    assert "Set `runs_on`" in repo.dispatch("workflow")
+    jobs = linted(repo, "ci-toolkit.yml")["jobs"]
+    assert len({id.lower() for id in jobs}) == 6 and max(map(len, jobs)) < 100
+    assert "suite-small-cuda" in jobs
+
+
+def test_a_job_outlasts_our_limits_keeps_no_credentials_and_shares_one_install_script(repo):
+    lane = "[lanes.l]\ntimeout = 600\nsetup = ['a', 'b']\nparts = 2\npaths = ['a']\npr_label = 'go'"
+    repo.write("ci.toml", f"{lane}\n[suites.s]\ntimeout = 36000")
+    repo.register("a.py")
+    assert "runs_on" not in repo.dispatch("workflow")
+    workflow = linted(repo, "ci-toolkit.yml")
+    jobs = workflow["jobs"]
+    assert (jobs["lane-l"]["timeout-minutes"], jobs["suite-s"]["timeout-minutes"]) == (145, 615)
+    steps = [step for job in jobs.values() for step in job["steps"]]
+    checkouts = [step["with"] for step in steps if "checkout" in step.get("uses", "")]
+    assert [own["persist-credentials"] for own in checkouts] == [False] * 4
+    assert yaml.dump(workflow).count("needs Python 3.11") == 1
+    assert workflow["concurrency"]["group"].endswith("'go') && 'tests' || github.run_id }}")

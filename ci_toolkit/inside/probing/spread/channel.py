@@ -10,6 +10,7 @@ import os
 from collections import deque
 from typing import Any
 
+from ci_toolkit.inside.probing import unwinding
 from ci_toolkit.inside.probing.record import Os
 from ci_toolkit.inside.probing.spread import messages
 
@@ -28,11 +29,15 @@ class Channel:
         return bool(self._received)
 
     def send(self, *sent: Any) -> None:
+        if unwinding.begun:
+            return
         pieces = [piece for message in sent for piece in messages.encode(message)]
         is_small = sum(map(len, pieces)) < _BLOCK
         _write(f"{self.prefix}.up", os.O_WRONLY, [b"".join(pieces)] if is_small else pieces)
 
     def receive(self) -> Any:
+        if unwinding.begun:  # A test has swallowed the interrupt.
+            raise KeyboardInterrupt
         while not self._received:
             # Opened each time, because some tests close every descriptor.
             descriptor = Os.open(f"{self.prefix}.down", os.O_RDONLY)

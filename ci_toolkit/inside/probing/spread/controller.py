@@ -192,21 +192,13 @@ class Controller(SpreadSession):
         """A part has only some of the coverage, so no limit can be applied to it."""
         if not (setting("is_part") and (plugin := special_cases.coverage_plugin(config))):
             return None
-        options = plugin.options
-        limit, options.cov_fail_under = options.cov_fail_under or 0, 0
+        options, settings = plugin.options, report_files.coverage_settings(plugin, self._top)
+        limit, options.cov_fail_under = settings["limit"], 0
         if limit:
             self.send(messages.Note(f"the coverage limit of {limit:g}% is left to `merge`."))
-        reports = report_files.coverage_reports(plugin)
         if setting("is_task"):  # The submitting process writes them, for all tasks.
             options.cov_report = plugin.cov_controller.cov_report = {}
-        return {
-            "limit": limit,
-            "precision": options.cov_precision or 0,
-            "top": self._top,
-            "cwd": os.path.relpath(os.getcwd(), self._top),
-            "config": options.cov_config,
-            "reports": reports,
-        }
+        return settings
 
     def _low_coverage(self, config: Any) -> str:
         plugin = special_cases.coverage_plugin(config)

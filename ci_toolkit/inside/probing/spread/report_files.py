@@ -46,6 +46,19 @@ def coverage_reports(plugin: Any) -> dict[str, str]:
     }
 
 
+def coverage_settings(plugin: Any, top: str) -> dict[str, Any]:
+    """What pytest-cov was asked for, as the fields of a `PartCoverage`."""
+    options = plugin.options
+    return {
+        "limit": options.cov_fail_under or 0,
+        "precision": options.cov_precision or 0,
+        "top": top,
+        "cwd": os.path.relpath(os.getcwd(), top),
+        "config": options.cov_config,
+        "reports": coverage_reports(plugin),
+    }
+
+
 def copy_out(options: Any, more: list[str], top: str, folder: str) -> None:
     """A container has a copy of the checkout, so its reports must be taken out of that."""
     paths = [*(path for _, path in _reports(options)), *more]

@@ -652,7 +652,7 @@ class SpreadCoordinator:
         if worker.dismissed:
             return
         if reason := worker.expired or (result.cause is Cause.TIME_LIMIT and self._time_out_lane()):
-            verdict = Verdict(Status.TIMEOUT, *reason)
+            verdict = Verdict(Status.TIMEOUT, reason.cause, "; ".join([reason.text, *result.notes]))
         else:
             verdict = result.verdict
         self._last_log = result.log or self._last_log

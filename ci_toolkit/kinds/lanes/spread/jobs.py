@@ -52,8 +52,9 @@ class ProcessJobs:
         task = None if steps.container else run.task
         if task:
             self._env["COVERAGE_FILE"] = str(task / ".coverage")
+        self._vendor = vendor_of(config.settings.vendor(placement.backend))
         self._settings = {
-            "guarded": () if placement.backend == "cpu" else vendor_of(placement.backend).variables,
+            "guarded": () if placement.backend == "cpu" else self._vendor.variables,
             "our_flags": run.our_flags,
             "in_container": bool(steps.container) or "",
             "interactive": run.interactive or "",
@@ -85,7 +86,7 @@ class ProcessJobs:
         steps, settings = self._steps, dict(self._settings)
         is_hidden = bool(pool) and start is not Start.WITH_A_DEVICE
         if is_hidden:
-            hidden = vendor_of(backend).job_environment((), Pool(backend, ()), os.environ)
+            hidden = self._vendor.job_environment((), Pool(backend, ()), os.environ)
             on_cpu = replace(run, lane=replace(run.lane, allow_cpu=True))
             steps, width, settings["guarded"] = (
                 LaneSteps(on_cpu, self._config, None, hidden),
@@ -117,10 +118,9 @@ class ProcessJobs:
         return Job(id=id, est_time=0, steps=(self._placed(steps, step, pipes),))
 
     def second_start(self) -> Start | None:
-        backend, pool, *_ = self._placement
-        if not pool:
+        if not (pool := self._placement.pool):
             return None
-        can_share = vendor_of(backend).can_share(pool.devices)
+        can_share = self._vendor.can_share(pool.devices)
         return Start.WITH_A_DEVICE if can_share else Start.WITHOUT_CONFTESTS
 
     def informing(self) -> Step:

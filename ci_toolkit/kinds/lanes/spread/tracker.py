@@ -19,7 +19,13 @@ from ci_toolkit.model.result import Case, Outcome
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.rules import quarantine
-from ci_toolkit.rules.retry import AttemptEnd, after_retry, may_need_more_devices, why_not_retried
+from ci_toolkit.rules.retry import (
+    AttemptEnd,
+    after_retry,
+    may_need_more_devices,
+    no_retry_note,
+    why_not_retried,
+)
 
 Report = messages.Reports | messages.Failure
 
@@ -118,7 +124,7 @@ class TestTracker:
                 next_kind = kind._replace(attempt=kind.attempt + 1)
                 self.pending_retries.append((now + self._retry.wait, next_kind, test))
                 return self.hold(run)
-            notes.append(f"{without_copy(test)} was not retried: {why}")
+            notes.append(f"{without_copy(test)} was {no_retry_note(why, kind.attempt)}")
         elif self._spread.widens and not kind.whole_pool and may_need_more_devices(run.cases):
             self.run_again(test, kind._replace(whole_pool=True))
             return self.hold(run)

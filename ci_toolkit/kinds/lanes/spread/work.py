@@ -7,7 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.pools import DevicePools, cpu_count
+from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Records
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.kinds.lanes.items import expected_files
@@ -150,7 +151,7 @@ def _setup(steps: LaneSteps, pool: Pool | None) -> tuple[Job, ...]:
     def job(number: int, step: Step) -> Job:
         if steps.container and pool:  # It may reset the devices, so it must hold them all.
             step = replace(step, pool=pool.name, width=len(pool.devices))
-        return Job(id=f"setup {number}: {step.argv[-1]}", est_time=0, steps=(step,))
+        return Job(id=f"setup {number}: {step.shown}", est_time=0, steps=(step,))
 
     images = [steps.container.image_job()] if steps.container else []
     return (*images, *(job(n + 1, step) for n, step in enumerate(steps.preparations())))

@@ -1,8 +1,9 @@
 from tinyserve.serving import top_p
 
-from ci_toolkit import register_cuda_ci
+from ci_toolkit import register_cpu_ci, register_cuda_ci
 
 register_cuda_ci(est_time=2, suite="runtime-1gpu")
+register_cpu_ci(est_time=30, suite="unit-cpu")
 
 
 def test_a_dominant_token_stands_alone():

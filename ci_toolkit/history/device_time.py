@@ -1,0 +1,48 @@
+"""The history's table of the time for which each run held devices, warm-up and all."""
+
+import sqlite3
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+from ci_toolkit.history.memory import rows
+from ci_toolkit.history.records import record_of
+from ci_toolkit.model.result import Run, timestamp
+
+_KEPT = timedelta(days=365)
+_TABLE = """CREATE TABLE IF NOT EXISTS device_time_1 (
+    suite TEXT NOT NULL, run_id TEXT NOT NULL, started TEXT NOT NULL, device_s REAL NOT NULL,
+    PRIMARY KEY (suite, run_id)) WITHOUT ROWID"""
+
+
+class Held(NamedTuple):
+    suite: str
+    run_id: str
+    started: str
+    device_s: float
+
+
+def note(database: sqlite3.Connection, run: Run) -> None:
+    """Suites that ran together share each backend's time, in proportion to their files' times."""
+    weights: dict[str, dict[str, float]] = {}
+    for result in (result for result in run.results if result.backend != "cpu"):
+        suites = weights.setdefault(result.backend, {})
+        suites[result.suite] = suites.get(result.suite, 0) + record_of(run, result).device_s
+    seconds = dict.fromkeys((result.suite for result in run.results), 0.0)
+    for backend, suites in weights.items():
+        # In a merged run, a pool's name begins with that of its part.
+        uses = (use for use in run.device_use if use.pool.rpartition(" ")[2] == backend)
+        in_files = sum(suites.values())
+        besides = max(sum(use.busy_s for use in uses) - in_files, 0)
+        for suite, own in suites.items():
+            seconds[suite] += own + besides * (own / in_files if in_files else 1 / len(suites))
+    database.execute(_TABLE)
+    database.executemany(
+        "INSERT OR REPLACE INTO device_time_1 VALUES (?,?,?,?)",
+        (Held(suite, run.run_id, run.started, time) for suite, time in seconds.items()),
+    )
+    oldest = timestamp(datetime.now(UTC) - _KEPT)
+    database.execute("DELETE FROM device_time_1 WHERE started < ?", [oldest])
+
+
+def held(database: sqlite3.Connection) -> list[Held]:
+    return [Held(*row) for row in rows(database, "device_time_1")]
