@@ -9,6 +9,7 @@ NAMES = [
     "overhead",
     "warm",
     "spreading",
+    "sharing",
     "packing",
     "reusing",
     "replaying",

@@ -26,6 +26,7 @@ LANE = "unit"
 _DEVICES_IN_NAME = re.compile(r"(?<![a-z0-9])([1-9]\d?)[-_]?[gntx]pus?(?![a-z])", re.I)
 #: Slow to import, and safe to fork after. jax is left out: it reads its platform at import.
 _HEAVY = ("numpy", "scipy", "pandas", "sklearn", "torch", "transformers")
+_USE_A_GPU = {"torch", "jax", "tensorflow", "cupy", "triton", "cudf"}
 #: With more suites than this, they share their preloads, and globs stand for their names.
 _FEW_SUITES = 6
 _MOST_LOCKS = 4
@@ -79,15 +80,18 @@ def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
     return Proposal({name: table for name, table in tables.items() if table}, reasons)
 
 
-def propose_lane(root: Path, test_files: Sequence[str]) -> Proposal:
+def propose_lane(root: Path, test_files: Sequence[str], has_gpu: bool) -> Proposal:
     """For a repository with no marker call. pytest's `testpaths` wins over the folders found."""
     lane: dict[str, Any] = {"spread": True}
     folders = sorted({file.partition("/")[0] for file in test_files})
     usual = [folder for folder in folders if folder in ("test", "tests", "testing")]
     if usual == folders and not PytestConfigs(root).names_in("").testpaths:
         lane["tests"] = usual
-    kills = find_kills(Repository(root, python_files(root)), test_files)
-    keys, reasons = _apart(Hazards(kills, {}, set()), test_files)
+    repository = Repository(root, python_files(root))
+    keys, reasons = _apart(Hazards(find_kills(repository, test_files), {}, set()), test_files)
+    if has_gpu or any(repository.packages_loaded_by(file) & _USE_A_GPU for file in test_files):
+        keys["pack_by_memory"] = True
+        reasons["pack_by_memory"] = ["several workers share each GPU, as with -n auto"]
     return Proposal({"lanes": {LANE: lane | keys}}, reasons)
 
 

@@ -57,7 +57,8 @@ def command(pyproject: bool, dry_run: bool) -> int:
         if found.registrations or found.findings:
             proposal = propose(config.root, found.registrations)
         else:
-            proposal = propose_lane(config.root, found.unregistered)
+            has_gpu = any(find_pool(b, None, os.environ).on_host for b in ("cuda", "amd"))
+            proposal = propose_lane(config.root, found.unregistered, has_gpu)
         source = own_source(config.root)
         if source.requirement:
             proposal.tables["workflow"] = {"install": source.requirement}

@@ -18,8 +18,9 @@ from ci_toolkit.kinds.lanes.plain import PLAIN_NAME
 from ci_toolkit.model.config import Config, EstTimes
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.result import SHARED
+from ci_toolkit.model.test_ids import file_of
 from ci_toolkit.parsers import Timing, read_records
-from ci_toolkit.parsers.records import MeasuredTiming, epoch
+from ci_toolkit.parsers.records import MeasuredTiming, TimingWithPeaks, epoch
 from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.paths import slug, state_folder
 from ci_toolkit.repo.reading import decode, read_bytes
@@ -128,6 +129,10 @@ def _remembered(root: Path) -> Iterator[Timing]:
     for key, figures in history.figures().items():
         for figure in figures:
             yield MeasuredTiming(key.job, 0, None, key.suite, key.backend, "untimed", memory=figure)
+    for (suite, test), megabytes in history.test_peaks().items():
+        yield TimingWithPeaks(
+            file_of(test), 0, None, suite, None, "untimed", peaks={test: megabytes}
+        )
 
 
 def _from_github(samples: Samples, rules: EstTimes, root: Path) -> None:

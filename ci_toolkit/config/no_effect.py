@@ -8,6 +8,7 @@ Table = Suite | Lane | Pipeline
 
 _RETRY_KEYS = ("max_attempts", "retry_wait_seconds", "retry_on", "retry_never")
 _RETRY_FLAGS = (*_RETRY_KEYS, "retry_timeouts", "retry_timeout_increase")
+_SHARING_KEYS = ("pack_by_memory", "jobs_per_device", "device_marks")
 _PACKING_KEYS = ("memory_mb", "device_memory_mb", "max_sharers")
 
 
@@ -39,6 +40,6 @@ def _unused_keys(table: Table) -> Iterator[tuple[tuple[str, ...], str]]:
     elif table.reuse == "traced":
         yield ("reuse",), "beyond `exact` here, since only suites can be `traced`"
     if isinstance(table, Lane) and not table.spread:
-        yield ("restart_on", "split_files", *_RETRY_KEYS), "without `spread`"
+        yield ("restart_on", "split_files", *_SHARING_KEYS, *_RETRY_KEYS), "without `spread`"
         if not table.devices:
             yield ("backend", "device_ids"), "in a lane without `devices`"

@@ -75,8 +75,11 @@ class DevicePools:
         pool = None if backend in ("cpu", "sim") else self._pool(backend)
         return pool if pool and pool.devices else None
 
-    def with_sizes(self, backend: str, assumed_mb: float) -> Pool:
-        """The backend's pool, with what packing must know. Some devices do not tell their size."""
+    def with_sizes(self, backend: str, assumed_mb: float, consequence: str) -> Pool:
+        """The backend's pool, with what packing must know. Some devices do not tell their size.
+
+        `consequence` ends the warning about those, and may have the field `size`.
+        """
         pool, why = self._pool(backend), ""
         if any(device.model for device in pool.devices):
             return pool
@@ -92,8 +95,7 @@ class DevicePools:
         if silent := [device for device in devices if not device.measurable]:
             self._warn(
                 f"the memory of {backend} device(s) {','.join(d.id for d in silent)} cannot be "
-                f"read{why}, so only files with a declared memory_mb share there, within "
-                f"{silent[0].memory_mb:g} MB."
+                f"read{why}, so {consequence.format(size=silent[0].memory_mb)}."
             )
         self._found[backend] = replace(pool, devices=tuple(devices))
         return self._found[backend]

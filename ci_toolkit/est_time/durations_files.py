@@ -12,7 +12,7 @@ from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.repo.durations import by_file, read_durations, with_times
+from ci_toolkit.repo.durations import by_file, is_ours, read_durations, with_times
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes
 
@@ -57,7 +57,13 @@ def edits(
     for key, own in samples.figures.items():
         if place := place_of(samples.registrations[key], config):
             measured.setdefault(place[0], {}).setdefault(key.job, []).extend(own)
-    for path in dict.fromkeys([*changes, *measured]):
-        new = with_times(path, changes.get(path, {}), measured.get(path, {}))
+    peaks: dict[Path, dict[str, float | None]] = {}
+    for key, timings in samples.peaks.items():
+        place = place_of(samples.registrations[key], config)
+        if place and (place[0] in changes or is_ours(place[0])):
+            for timing in sorted(timings, key=lambda timing: timing.at or 0):
+                peaks.setdefault(place[0], {}).update(timing.peaks)
+    for path in dict.fromkeys([*changes, *measured, *peaks]):
+        new = with_times(path, changes.get(path, {}), measured.get(path, {}), None, peaks.get(path))
         if path in changes or new != with_times(path, {}, {}):
             yield shown(path, config.root), read_bytes(path) if path.exists() else b"", new

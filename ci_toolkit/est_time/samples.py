@@ -8,7 +8,7 @@ from ci_toolkit.history import Key
 from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.model.result import SHARED
-from ci_toolkit.parsers.records import MeasuredTiming, Timing
+from ci_toolkit.parsers.records import MeasuredTiming, Timing, TimingWithPeaks
 
 #: An old line has no status. The caller passes those only from jobs that succeeded.
 _SAMPLED = (None, "passed", "flaky", SHARED)
@@ -37,6 +37,7 @@ class Samples:
         #: How many timings were of runs that did not pass, or that ran only some tests.
         self.not_passed = 0
         self.figures: dict[Key, list[MemoryProfile]] = {}
+        self.peaks: dict[Key, list[TimingWithPeaks]] = {}
         self._keys: dict[str, list[Key]] = {}
         self._by_name: dict[str, set[str]] = {}
         for key in self.registrations:
@@ -47,6 +48,8 @@ class Samples:
     def add(self, timing: Timing) -> None:
         if isinstance(timing, MeasuredTiming) and isinstance(key := self._key_of(timing), Key):
             self.figures.setdefault(key, []).append(timing.memory)
+        if isinstance(timing, TimingWithPeaks) and isinstance(key := self._key_of(timing), Key):
+            self.peaks.setdefault(key, []).append(timing)
         if timing.status not in _SAMPLED:
             self.not_passed += timing.status != "untimed"
             return

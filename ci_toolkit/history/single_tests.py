@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ci_toolkit.history.memory import rows
 from ci_toolkit.model.result import Case, Result, Run
 
 KEPT_PER_TEST = 50
@@ -20,6 +21,9 @@ _TABLES = (
         suite TEXT NOT NULL, test TEXT NOT NULL, run_id TEXT NOT NULL, outcome TEXT NOT NULL,
         PRIMARY KEY (suite, test, run_id)) WITHOUT ROWID""",
 )
+_PEAKS = """CREATE TABLE IF NOT EXISTS test_memory_1 (
+    suite TEXT NOT NULL, test TEXT NOT NULL, peak_mb REAL NOT NULL,
+    PRIMARY KEY (suite, test)) WITHOUT ROWID"""
 _TRIM = f"""
 DELETE FROM test_runs_1 WHERE suite = :suite AND test = :test AND run_id <= (
     SELECT run_id FROM test_runs_1 WHERE suite = :suite AND test = :test
@@ -43,6 +47,7 @@ def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> N
     for result in worth_noting:
         if result.by_test:
             _settle(database, result)
+            _note_peaks(database, result)
         for case in filter(_is_watched, result.cases):
             key = TestKey(result.suite, case.test)
             row = (*key, result.run_id or run.run_id, "flaky" if case.flaky else case.status)
@@ -64,6 +69,22 @@ def outcomes(database: sqlite3.Connection) -> dict[TestKey, list[str]]:
     for suite, test, outcome in database.execute(query) if _exists(database) else ():
         found.setdefault(TestKey(str(suite), str(test)), []).append(str(outcome))
     return found
+
+
+def peaks(database: sqlite3.Connection) -> dict[TestKey, float]:
+    """The device memory of the large tests, in megabytes."""
+    found = rows(database, "test_memory_1")
+    return {TestKey(suite, test): mb for suite, test, mb in found if isinstance(mb, float)}
+
+
+def _note_peaks(database: sqlite3.Connection, result: Result) -> None:
+    if result.peaks:
+        database.execute(_PEAKS)
+    for test, megabytes in result.peaks.items():
+        key = (result.suite, test)
+        database.execute("DELETE FROM test_memory_1 WHERE (suite, test) = (?, ?)", key)
+        if megabytes:
+            database.execute("INSERT INTO test_memory_1 VALUES (?,?,?)", (*key, megabytes))
 
 
 def after(earlier: Unsettled, result: Result) -> Unsettled:

@@ -80,6 +80,9 @@ class History:
         """Of the tests that were flaky or in quarantine, newest first."""
         return self._read(single_tests.outcomes) or {}
 
+    def test_peaks(self) -> dict[single_tests.TestKey, float]:
+        return self._read(single_tests.peaks) or {}
+
     def figures(self) -> memory.Figures:
         return self._read(memory.figures) or {}
 

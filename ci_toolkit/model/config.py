@@ -303,6 +303,12 @@ class Lane(Staged, frozen=True):
     reuse: keys.ReusePasses = default(keys.ReusePasses)
     split_files: bool = False
     """With `spread`, cut a file that is longer than a part between the parts, by test."""
+    pack_by_memory: bool = False
+    """With `spread`, let several workers share each device, as `-n auto` does."""
+    jobs_per_device: Count | None = None
+    """With `spread`, the most workers that share a device."""
+    device_marks: dict[Annotated[str, Meta(pattern=r"^\w+$")], Count] = {}
+    """With `spread`, the project's own pytest marks, each with the devices that its tests need."""
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))

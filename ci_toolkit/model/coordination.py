@@ -32,6 +32,9 @@ class JobControl(Protocol):
     def usable(self, pool: str) -> int:
         """How many of a pool's devices have not been set aside."""
 
+    def watch_memory(self, on_reading: Callable[[str, float], None]) -> None:
+        """Gives each reading of a shared device from now on: its key, and the megabytes in use."""
+
     def watch(
         self, descriptor: int, on_ready: Callable[[], None], writable: bool = False
     ) -> None: ...

@@ -6,6 +6,7 @@ OUT_OF_MEMORY_IN_LOGS = (
     r"(?i)(?:error|fail).{0,40}\bout of memory|not enough (?:gpu )?memory",
     r"ERROR_OUT_OF_MEMORY|ErrorMemoryAllocation|ALLOC(?:ATION)?_FAILED|OOM when allocating",
     r"(?i)RESOURCE_EXHAUSTED.{0,80}(?:alloc|memory)|free memory on device.{0,80} less than",
+    r"CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate",
 )
 #: The bare words count only in an exception, since a log also quotes comments and tests' names.
 OUT_OF_MEMORY = (r"(?i)out ?of ?memory", *OUT_OF_MEMORY_IN_LOGS)
@@ -24,3 +25,8 @@ DEVICE_FAULTS = (
     r"(?i)cuda_?error_?(tensor_?memory_?leak|mps_?client_?terminated|external_?device)",
     r"(?i)memory access fault|HSA_STATUS_ERROR_(EXCEPTION|MEMORY_(FAULT|APERTURE))",
 )
+
+#: How pytest-timeout reports its limit, by a signal and by a thread.
+PLUGIN_TIMEOUTS = (r"^Failed: Timeout", r"^\++ Timeout \++$")
+#: Numba refuses a test more threads than its worker was given.
+THREAD_LIMITS = (r"^ValueError: The number of threads must be between 1 and",)

@@ -264,6 +264,8 @@ class Result(Struct, frozen=True, kw_only=True):
     replay: str = ""
     #: For a suite's file under a coverage limit. Its data is among its artifacts.
     coverage: PartCoverage | None = None
+    #: The megabytes of device memory of its large tests. None for one that is no longer large.
+    peaks: dict[str, float | None] = {}
 
     @property
     def verdict(self) -> Verdict:
@@ -276,7 +278,7 @@ class Result(Struct, frozen=True, kw_only=True):
     @property
     def shared(self) -> bool:
         """Its last attempt was packed beside others, which may have slowed it."""
-        return bool(self.steps) and self.steps[-1].shared
+        return any(step.shared for step in (self.steps if self.by_test else self.steps[-1:]))
 
     @property
     def lacked_devices(self) -> bool:

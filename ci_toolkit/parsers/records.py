@@ -35,6 +35,12 @@ class MeasuredTiming(Timing, frozen=True, kw_only=True):
     memory: MemoryProfile
 
 
+class TimingWithPeaks(Timing, frozen=True, kw_only=True):
+    """From a run that has learnt the memory of some of the file's tests."""
+
+    peaks: dict[str, float | None]
+
+
 #: Counts stand for the tests that a report counts and does not name.
 Record = Case | Counts | Timing
 

@@ -24,6 +24,8 @@ class _FileTimes(msgspec.Struct, omit_defaults=True):
     format: int
     files: dict[str, float]
     memory: dict[str, list[MemoryProfile]] = {}
+    #: The megabytes of device memory of a lane's large tests, which are named from the root.
+    peaks: dict[str, float] = {}
 
 
 class _StepTimes(msgspec.Struct):
@@ -40,8 +42,23 @@ def read_profiles(path: Path) -> Profiles:
     return _read(path, suite="").memory
 
 
+def read_peaks(path: Path) -> dict[str, float]:
+    return _read(path, suite="").peaks
+
+
+def is_ours(path: Path) -> bool:
+    """Whether the file has our format, or would get it."""
+    return not path.exists() or (
+        isinstance(content := _decoded(path), dict) and "format" in content
+    )
+
+
 def with_times(
-    path: Path, seconds: Mapping[str, float], profiles: Profiles, only: Container[str] | None = None
+    path: Path,
+    seconds: Mapping[str, float],
+    profiles: Profiles,
+    only: Container[str] | None = None,
+    peaks: Mapping[str, float | None] | None = None,
 ) -> bytes:
     """The file's content with new times, and with the newest profile for each model of device.
 
@@ -57,7 +74,8 @@ def with_times(
         by_age = sorted([*memory.get(file, ()), *new], key=lambda profile: profile.at)
         memory[file] = list({profile.model: profile for profile in by_age}.values())
     files = {file: round(times[file], 3) for file in sorted(times) if only is None or file in only}
-    return _encoded(_FileTimes(FORMAT, files, dict(sorted(memory.items()))))
+    large = {test: mb for test, mb in sorted({**read_peaks(path), **(peaks or {})}.items()) if mb}
+    return _encoded(_FileTimes(FORMAT, files, dict(sorted(memory.items())), large))
 
 
 def with_test_times(path: Path, seconds: Mapping[str, float]) -> bytes:

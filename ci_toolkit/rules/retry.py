@@ -2,11 +2,17 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ci_toolkit.model.failure_patterns import OUT_OF_MEMORY, OUT_OF_MEMORY_IN_LOGS
+from ci_toolkit.model.failure_patterns import (
+    OUT_OF_MEMORY,
+    OUT_OF_MEMORY_IN_LOGS,
+    PLUGIN_TIMEOUTS,
+    THREAD_LIMITS,
+)
 from ci_toolkit.model.job import Retry
 from ci_toolkit.model.memory import TestsRun
 from ci_toolkit.model.result import Case, Cause, Status, Verdict
@@ -82,6 +88,37 @@ def why_run_alone(verdict: Verdict, now: TestsRun, alone: TestsRun) -> str:
     if now.skipped > alone.skipped:
         return f"it skipped {now.skipped} test(s), against {alone.skipped} before"
     return "it ran other tests than when it was alone" if alone.ran not in ("", now.ran) else ""
+
+
+class Shortage(Enum):
+    """How sharing may have caused a test's failure. Each value says so to the user."""
+
+    MEMORY = "it ran out of memory"
+    THREADS = "it asked for more threads than its worker had"
+    TIME = "it reached its time limit"
+    LITTLE_FREE = "it failed while less than 1 GB was free"
+
+    @property
+    def is_certain(self) -> bool:
+        """The attempt does not count at all. After any other, a pass is only `flaky`."""
+        return self in (Shortage.MEMORY, Shortage.THREADS)
+
+
+def shortage_of(
+    end: AttemptEnd, shares: bool, had_company: bool, was_full: bool
+) -> Shortage | None:
+    """None means that the failure stands. `shares` says that its worker may share a device."""
+    texts = [text for texts in end.failures for text in texts]
+    if shares and ran_out_of_memory(end):
+        return Shortage.MEMORY
+    if first_match(THREAD_LIMITS, texts):
+        return Shortage.THREADS
+    if not had_company:
+        return None
+    last_lines = () if end.failures else end.last_lines
+    if end.verdict.cause is Cause.TIME_LIMIT or first_match(PLUGIN_TIMEOUTS, [*texts, *last_lines]):
+        return Shortage.TIME
+    return Shortage.LITTLE_FREE if was_full else None
 
 
 def may_need_more_devices(cases: Iterable[Case]) -> bool:

@@ -170,6 +170,9 @@ class Engine:
     def usable(self, pool: str) -> int:
         return self._scheduler.usable(pool)
 
+    def watch_memory(self, on_reading: Callable[[str, float], None]) -> None:
+        self.packer.tell(on_reading)
+
     def watch(self, descriptor: int, on_ready: Callable[[], None], writable: bool = False) -> None:
         self._supervisor.watch(descriptor, on_ready, writable)
 

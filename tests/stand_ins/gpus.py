@@ -17,15 +17,17 @@ CHAOS = ["", "", "", "", "", "slow 0.3", "fail", "garbage", "partial"]
 
 
 def create(folder, count=2, total=81559, name="NVIDIA H100 80GB HBM3", driver="570.86", **each):
-    """Returns the variables for it. `each` may list `lost`, `silent` or `idle_mb` for each GPU."""
+    """Returns the variables for it. `each` may list `lost`, `silent`, `idle_mb` or `compute_mode` for each GPU."""
     (folder / "ledger").mkdir(parents=True, exist_ok=True)
     gpus = [
         {"uuid": f"GPU-{n:04x}aa", "name": name, "total": total, "driver_version": driver}
+        | {"compute_mode": "Default"}
         | {key: values[n] for key, values in each.items()}
         for n in range(count)
     ]
     (folder / "gpus.json").write_text(json.dumps(gpus))
-    return {"STAND_IN_GPUS": str(folder), "PYTHONPATH": os.path.dirname(__file__)}
+    here = os.path.dirname(__file__)
+    return {"STAND_IN_GPUS": str(folder), "PYTHONPATH": f"{here}:{here}/frameworks"}
 
 
 def tool():
@@ -65,6 +67,14 @@ def spike(megabytes):
 def used_on_my_device():
     with _locked(_path("")):
         return _used(_my_gpu())
+
+
+def size_of_my_device():
+    return _my_gpu()["total"]
+
+
+def free_on_my_device():
+    return size_of_my_device() - used_on_my_device()
 
 
 def _my_gpu():

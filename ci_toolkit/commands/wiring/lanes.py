@@ -22,7 +22,6 @@ from ci_toolkit.commands.wiring.pytest_words import (
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Records, Unsettled
-from ci_toolkit.kinds.lanes.commands import asks_for_one_worker
 from ci_toolkit.kinds.lanes.durations import store_durations
 from ci_toolkit.kinds.lanes.items import expected_files, lane_items, narrowed_to_paths
 from ci_toolkit.kinds.lanes.jobs import draft_work, lane_work
@@ -182,7 +181,8 @@ def _run(run: LaneRun, config: Config, own: LaneFlags) -> int:
         )
         if request.failed_tests == {}:
             run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
-        work = spread.spread_work(run, planned, config, pools, records, request, own.dry_run)
+        known = spread.Known(records, history_of(config.root).test_peaks)
+        work = spread.spread_work(run, planned, config, pools, known, request, own.dry_run)
         work = reuse.listening(work, passes)
         if run.informs and work.jobs and not (own.dry_run or run.skip):
             return execution.inform(work, config.root)
@@ -209,8 +209,6 @@ def _for_spreading(run: LaneRun, own: LaneFlags) -> tuple[LaneRun, Unsettled | N
     from ci_toolkit.kinds.lanes.spread.rerun import REPLAY_SUFFIX, read_replay
 
     lane, replayed = run.lane, None
-    if asks_for_one_worker([*lane.args, *run.pytest_args]):
-        lane = replace(lane, jobs=1)
     if own.failed_from and own.failed_from.suffix == REPLAY_SUFFIX:
         replayed = Unsettled(dict.fromkeys(read_replay(own.failed_from), "absent"))
         lane = replace(lane, jobs=1, enable_retry=False, split_files=False)

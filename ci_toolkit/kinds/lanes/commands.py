@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -13,6 +14,8 @@ from ci_toolkit.inside.probing.part import lies_in
 from ci_toolkit.model.config import Lane, Locked, Uv
 from ci_toolkit.model.errors import InputError
 
+#: Each takes a range of ports, of which a host has some hundreds.
+_MOST_WORKERS = 256
 _TAKES_NO_VALUE = re.compile(r"|[^-].*|-[lqsvx]+|--.*=.*")
 
 
@@ -133,10 +136,23 @@ def xdist_workers(words: Sequence[str], cores: int) -> int:
     return 1 if not found else max(int(found[-1]), 1) if found[-1].isdigit() else cores
 
 
-def asks_for_one_worker(words: Sequence[str]) -> bool:
-    """Whether the last -n is 0."""
-    found = re.findall(r"(?:^| )(?:-[lqsvx]*n|--numprocesses)[ =]?(\w+)", " ".join(words))
-    return found[-1:] == ["0"]
+def last_value(words: Sequence[str], flag: str) -> str | None:
+    """The value of the last of a flag, whose spellings `flag` matches."""
+    value = None
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if found := re.fullmatch(rf"(?:{flag})=?(\d+|auto|logical)?", word):
+            value = found[1] or following
+    return value
+
+
+def workers_asked(words: Sequence[str]) -> int | Literal["auto"] | None:
+    """What -n says. It is None if there is no -n."""
+    value = last_value(words, "-[lqsvx]*n|--numprocesses")
+    if value in ("auto", "logical"):
+        return "auto"
+    if value is not None and not (value.isdecimal() and int(value) <= _MOST_WORKERS):
+        raise InputError(f"-n takes `auto`, or a number up to {_MOST_WORKERS}, not {value!r}.")
+    return None if value is None else max(int(value), 1)
 
 
 def _positional(words: Sequence[str]) -> list[str]:

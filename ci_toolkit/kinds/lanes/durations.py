@@ -32,6 +32,7 @@ class _Measured(msgspec.Struct):
     partial: dict[str, float] = {}
     #: The seconds of each test, by pytest's id. They are kept only for pytest-split's format.
     tests: dict[str, float] = {}
+    peaks: dict[str, float | None] = {}
 
 
 def store_durations(
@@ -66,7 +67,8 @@ def store_durations(
     seconds = by_file(read_durations(path).items(), files)
     for one in measured:
         seconds |= one.whole | {f: max(s, seconds.get(f, 0)) for f, s in one.partial.items()}
-    write_whole(path, with_times(path, seconds, {}, only=files))
+    peaks = {test: mb for one in measured for test, mb in one.peaks.items()}
+    write_whole(path, with_times(path, seconds, {}, files, peaks))
     return f"durations: {shown(path, root)}"
 
 
@@ -78,6 +80,7 @@ def _measure(lane: Lane, root: Path, run: Run, narrowed: bool) -> _Measured:
             file = os.path.relpath(root / file, root / run.pytest.rootdir)
             measured.tests[f"{file}::{names}"] = case.duration_s
     for result in run.results:
+        measured.peaks |= result.peaks
         by_root = result.seconds_by_file().items()
         seconds = {os.path.relpath(root / file, root / lane.cwd): time for file, time in by_root}
         stopped = result.cause not in (None, Cause.TESTS_FAILED, Cause.SKIPPED_ITSELF)

@@ -157,7 +157,8 @@ class _JobBuilder:
         if self.pool and suite.pack_by_memory:
             from ci_toolkit.kinds.suites.packing import Packings
 
-            self.pool = host.pools.with_sizes(backend, suite.device_memory_mb)
+            unread = "only files with a declared memory_mb share there, within {size:g} MB"
+            self.pool = host.pools.with_sizes(backend, suite.device_memory_mb, unread)
             self._packings = Packings(suite, host.root, host.figures)
         self.cpu_slots = 1 if self.pool else suite.jobs or (cpu_count() if suite.devices else 1)
         self._deviceless = {**suite.env, **host.pools.hidden(backend)}

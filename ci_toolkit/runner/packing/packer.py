@@ -61,6 +61,12 @@ class Packer:
         self._shared_tries: dict[str, _SharedTry] = {}
         self._host_budget = math.inf
         self._warned: set[str] = set()
+        self._on_reading: Callable[[str, float], None] = lambda key, used: None
+
+    def tell(self, on_reading: Callable[[str, float], None]) -> None:
+        self._on_reading = on_reading
+        for key in (key for key, readings in self._readings.items() if readings.points):
+            on_reading(key, self._scheduler.levels[key].used)
 
     def begin(self, jobs: Sequence[Job], pools: Mapping[str, Pool]) -> None:
         names = {s.pool for job in jobs for s in job.steps if s.packing}
@@ -156,6 +162,7 @@ class Packer:
         if key not in self._readings:
             return
         self._readings[key].add(self._now(), used)
+        self._on_reading(key, used)
         before, watches = self._scheduler.levels[key], self._on(key)
         level = self._scheduler.levels[key] = MemoryUse(min(before.idle, used), used)
         for watch in watches:

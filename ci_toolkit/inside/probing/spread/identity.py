@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from ci_toolkit.inside.probing import record
 from ci_toolkit.inside.probing.spread import channel, messages, special_cases
 from ci_toolkit.inside.probing.spread.session import SpreadSession, setting
 
@@ -34,6 +35,11 @@ class Identity(SpreadSession):
             if not self.is_alone:
                 os.environ[f"PYTEST_XDIST_{name}"] = str(self.workerinput[key])
         os.environ.update(self.given["env"])
+        # Only here is it known what the user has set, be it in an image or in a set-up command.
+        defaults = dict(entry.split("=") for entry in record.settings.get("defaults", ()))
+        if "OMP_NUM_THREADS" in os.environ:  # These two would win over it.
+            defaults = {k: v for k, v in defaults.items() if not k.startswith(("MKL", "OPENBLAS"))}
+        os.environ.update({k: v for k, v in defaults.items() if k not in os.environ})
 
     def before_conftests(self, config: Any, parser: Any, args: list[str]) -> None:
         config.workerinput, config.workeroutput = self.workerinput, {}

@@ -60,6 +60,8 @@ class Collected(NamedTuple):
     groups: list[str] = []
     #: For each test, its position before any plugin reordered them.
     ranks: list[int] = []
+    #: For the tests whose marks ask for it: the position, the devices, and whether it is serial.
+    needs: list[tuple[int, int, bool]] = []
 
 
 class CaseEnded(NamedTuple):
@@ -85,6 +87,18 @@ class FailureText(NamedTuple):
     text: str
 
 
+class Usage(NamedTuple):
+    """What the frameworks' counters say after a test, in megabytes."""
+
+    #: How far the test went above what was in use before it. None if that cannot be told.
+    peak: float | None
+    #: What the process still needs, and what it keeps from others.
+    live: float
+    held: float
+    #: What was free on the device when the test failed.
+    free: float | None = None
+
+
 class WantsTest(NamedTuple):
     """The worker waits for a `RunTest`."""
 
@@ -92,6 +106,10 @@ class WantsTest(NamedTuple):
     raised: Exceptions = []
     #: pytest's reports of that test.
     data: bytes = b""
+    #: The fields of its `Usage`, if any framework has counters.
+    usage: Any = None
+    #: One of its subtests skipped itself.
+    partly_skipped: bool = False
 
 
 class TornDown(NamedTuple):

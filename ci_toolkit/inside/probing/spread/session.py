@@ -9,7 +9,13 @@ from typing import Any
 import pytest
 
 from ci_toolkit.inside.probing import record
-from ci_toolkit.inside.probing.spread import command_line, messages, special_cases, xdist_face
+from ci_toolkit.inside.probing.spread import (
+    command_line,
+    marks,
+    messages,
+    special_cases,
+    xdist_face,
+)
 from ci_toolkit.inside.probing.spread.channel import Channel
 from ci_toolkit.inside.probing.spread.lease_guard import LeaseGuard
 
@@ -64,6 +70,7 @@ class SpreadSession:
 
     def before_session(self, config: Any) -> None:
         xdist_face.switch_off(config.option, self.dist)
+        marks.register(config)
         if folder := setting("task"):
             config._inicache["cache_dir"] = os.path.join(folder, "pytest-cache")
 

@@ -17,9 +17,10 @@ from ci_toolkit.inside.probing import failures
 from ci_toolkit.inside.probing.probe_pytest import Recorder
 from ci_toolkit.inside.probing.record import Os
 from ci_toolkit.inside.probing.selection import Selection, path_of
-from ci_toolkit.inside.probing.spread import channel, messages
+from ci_toolkit.inside.probing.spread import channel, marks, messages
 from ci_toolkit.inside.probing.spread.groups import groups_of
 from ci_toolkit.inside.probing.spread.identity import Identity
+from ci_toolkit.inside.probing.spread.memory import Meter
 from ci_toolkit.inside.probing.spread.session import setting
 
 _CONTROLLER_HOOKS = (
@@ -43,7 +44,8 @@ class Worker(Recorder):
         self._raised: messages.Exceptions = []
         self._ranks: dict[int, int] = {}
         self._position = self._deselected = self._failed_reports = 0
-        self._late = False
+        self._late = self._partly_skipped = False
+        self._meter = Meter(shares=bool(setting("measures")))
         self._watch_wide_fixtures()
 
     def pytest_collectstart(self, collector: Any) -> None:
@@ -80,7 +82,7 @@ class Worker(Recorder):
         tests = [self._test_of(path_of(item), item.nodeid) for item in items]
         groups = groups_of(items, self._identity.given["dist"], config)
         ranks = [self._ranks.get(id(item), 0) for item in items] if setting("ranks") else []
-        self._send(messages.Collected(tests, runs_tests, groups, ranks))
+        self._send(messages.Collected(tests, runs_tests, groups, ranks, marks.needs_of(items)))
         if not runs_tests:
             return None
         options.maxfail = 0  # The toolkit counts the failures of all workers.
@@ -113,10 +115,12 @@ class Worker(Recorder):
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
         # A device fault harms the process even if the test expects to fail, or passes on a rerun.
         if call.excinfo:
+            self._meter.note_failure()
             self._raised += failures.described(failures.chain_of(call.excinfo.value))
         yield from super().pytest_runtest_makereport(item, call)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        self._partly_skipped |= report.skipped and hasattr(report, "context")
         self._add_report("report", report)
         super().pytest_runtest_logreport(report)
 
@@ -146,8 +150,9 @@ class Worker(Recorder):
         while True:
             if reason := session.shouldfail or session.shouldstop:
                 self._send(messages.SessionStopped(str(reason)))
-            self._send(messages.WantsTest(self._raised, self._packed_events()))
-            self._raised, answer = [], self._channel.receive()
+            facts = (self._meter.end_test(), self._partly_skipped)
+            self._send(messages.WantsTest(self._raised, self._packed_events(), *facts))
+            self._raised, self._partly_skipped, answer = [], False, self._channel.receive()
             item = None if isinstance(answer, messages.Exit) else items[answer.position]
             if expected is not None and item is not expected:
                 self._tear_down(session, last, item)
@@ -155,6 +160,7 @@ class Worker(Recorder):
                 return answer
             self._position = answer.position
             following = None if answer.following is None else items[answer.following]
+            self._meter.begin_test()
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             if Os.getpid() != self._pid:
                 os._exit(0)  # A test has forked, and its child has come back here.

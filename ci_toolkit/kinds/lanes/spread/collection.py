@@ -41,12 +41,17 @@ class TestCollection:
         self.known: dict[str, None] = {}
         #: The tests that must run on one worker have the same name here.
         self.groups: dict[str, str] = {}
+        #: The devices that tests ask for by their marks, and the tests that are serial.
+        self.widths: dict[str, int] = {}
+        self.serial: set[str] = set()
         self.selected = 0
         #: The files of which another part has some tests.
         self.cut_files: set[str] = set()
         self._reused: set[str] = set()
         #: The functions whose ids differ from one process to the next.
         self._unstable: set[str] = set()
+        #: The functions that the last worker runs under ids of its own.
+        self._renamed: set[str] = set()
         self._first_is_ours: dict[str, bool] = {}
 
     def positions(self, message: messages.Collected) -> dict[str, int]:
@@ -61,6 +66,10 @@ class TestCollection:
             positions[sys.intern(test)] = position
         grouped = zip(positions, message.groups, strict=False)
         self.groups = {test: group for test, group in grouped if group} | self.groups
+        names = list(positions) if message.needs else []
+        for position, count, is_serial in message.needs:
+            self.widths[names[position]] = count
+            self.serial.update([names[position]] if is_serial else ())
         # This saves memory where there are many workers.
         return self.first if self.first is not None and positions == self.first else positions
 
@@ -89,14 +98,24 @@ class TestCollection:
         self._unstable |= {name for name, count in new.items() if lacking[name] == count}
         return set(map(file_of, self._unstable)) - before
 
-    def add(self, collected: dict[str, int]) -> Selected:
-        """The tests that no earlier worker had, as on another device or with more devices."""
+    def add(self, collected: dict[str, int], all_ids: bool) -> Selected:
+        """The tests that no earlier worker had, as on another device or with more devices.
+
+        With `all_ids`, that includes those of functions whose ids are random.
+        """
         unknown = (test for test in collected if test not in self.known)
-        new = [test for test in unknown if function_of(test) not in self._unstable]
+        new = [test for test in unknown if all_ids or function_of(test) not in self._unstable]
+        self._renamed.update(map(function_of, new if all_ids else ()))
         self.known |= dict.fromkeys(new)
         # A pass of the file's other tests says nothing about these, but it included them.
         wanted = [t for t in new if file_of(t) not in self._reused and self._is_ours(file_of(t))]
         return self._select(new, wanted, reuse=False)
+
+    def drop_if_renamed(self, test: str) -> bool:
+        if is_renamed := function_of(test) in self._renamed:
+            self.known.pop(test, None)
+            self.selected -= 1
+        return is_renamed
 
     def _is_ours(self, file: str) -> bool:
         key = zlib.crc32(file.encode())

@@ -20,11 +20,14 @@ from msgspec.structs import replace
 
 from ci_toolkit.inside.probing.spread import messages
 from ci_toolkit.kinds.lanes.commands import junit_id
+from ci_toolkit.kinds.lanes.spread import closing
+from ci_toolkit.kinds.lanes.spread.capacity import Throttle, allot
 from ci_toolkit.kinds.lanes.spread.collection import Selected, TestCollection, items_of
 from ci_toolkit.kinds.lanes.spread.controller import Controller
 from ci_toolkit.kinds.lanes.spread.crashes import as_crash, before_stack, with_stack
 from ci_toolkit.kinds.lanes.spread.files import FileResults, FileRun
 from ci_toolkit.kinds.lanes.spread.pipes import PipeFolder, Pipes
+from ci_toolkit.kinds.lanes.spread.room import Answer, Room
 from ci_toolkit.kinds.lanes.spread.settings import Spread, Start
 from ci_toolkit.kinds.lanes.spread.tracker import Report, TestRun, TestTracker
 from ci_toolkit.kinds.lanes.spread.worker import Phase, Worker, WorkerRequirements
@@ -34,7 +37,7 @@ from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.result import Cause, PytestSession, Reason, Result, Status, Verdict
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules import quarantine
-from ci_toolkit.rules.retry import AttemptEnd, first_match
+from ci_toolkit.rules.retry import AttemptEnd, Shortage, first_match, ran_out_of_memory, shortage_of
 from ci_toolkit.rules.verdict import NO_TEST, result_of, some_of, verdict_of
 from ci_toolkit.runner.probe_report import case_in, failure_texts
 
@@ -47,6 +50,8 @@ _LEAST_IMPORT_LIMIT = 30
 #: A plugin may ask for a crashed test to run again. This keeps that from going on for ever.
 _MOST_CRASHES = 50
 _OUTPUT_REPORTED = 4000
+#: Two readings of a device's memory come within this time.
+_NEXT_READING = 0.4
 
 
 class SpreadCoordinator:
@@ -84,6 +89,11 @@ class SpreadCoordinator:
         self._notes: set[str] = set()
         #: What the workers have left in their artifact folders, by the last file of each.
         self._artifacts: dict[str, list[str]] = {}
+        self._placement = placement = spread.placement
+        self._room = Room(placement.pool.devices if placement.pool else (), spread.peaks)
+        self._throttle = Throttle(placement.sharers)
+        #: Where workers of several widths compete, how many of each kind the devices allow.
+        self._allotted: dict[WorkerRequirements, int] = {}
         self.wrong_usage: InputError | None = None
 
     # The engine calls these.
@@ -104,7 +114,9 @@ class SpreadCoordinator:
     def begin(self, control: JobControl, out: Path, emit: events.Emit) -> None:
         spread, self._control, self._out, self._emit = self._spread, control, out, emit
         self._files = FileResults(spread, control, out, emit)
-        self._tests = TestTracker(spread, self._collection, self._files, self._report)
+        self._tests = TestTracker(spread, self._collection, self._files, self._report, self._room)
+        if self._placement.shares:
+            control.watch_memory(self._room.on_reading)
         self._start_controller(Start.USUAL)
 
     def on_event(self, event: events.Event) -> None:
@@ -122,13 +134,16 @@ class SpreadCoordinator:
                 case events.StepStarted(job):
                     worker = self._workers[job.id]
                     worker.started, worker.phase = event, Phase.STARTING
+                    self._room.join(worker, event.slots if self._placement.pool else ())
                     self._introduce(worker)
                 case events.JobEnded(result) if result.id == controller.id:
                     self._on_controller_exit(result)
                 case events.JobEnded(result):
-                    self._on_exit(self._workers[result.id], result)
+                    self._on_exit(worker := self._workers[result.id], result)
+                    self._room.leave(worker, self._control.now())
                     self._balance()
                 case events.Tick():
+                    self._decide_failures()
                     self._check_limits()
                     self._balance()
                     controller.flush()
@@ -141,11 +156,15 @@ class SpreadCoordinator:
     def finish(self) -> list[Result]:
         self._settle_skipped_files()
         stopped = self._control.halted or self._stopped or Reason(Cause.OTHER, "no worker was left")
+        for test, megabytes in self._room.learnt.items() if self._placement.shares else ():
+            self._files.note_peak(test, megabytes)
         # The artifacts of a worker that ran no test go with the first file.
         results = [
             replace(r, artifacts=(*self._artifacts.get(r.id, ()), *self._artifacts.pop("", ())))
             for r in self._files.results(stopped)
         ]
+        for line in closing.lines(self._spread, self._room, self._throttle, self._tests, results):
+            self._emit(events.Notice(line))
         if not (verdict := self._lane_verdict(results, stopped)):
             return results
         job, failures = self._spread.planned, self._session_failures
@@ -205,7 +224,7 @@ class SpreadCoordinator:
         self._controller.deadline = self._control.now() + lane.timeout + setting_up
         special = set(map(self._tests.requirements_of, self._spread.expected_files)) - {_ORDINARY}
         first = sorted(special, key=lambda kind: (not kind.exclusive, kind))
-        for kind in [*first, *[_ORDINARY] * self._spread.workers]:
+        for kind in [*first, *[_ORDINARY] * self._placement.workers]:
             self._start_worker(kind)
 
     def _on_controller_message(self, message: Any) -> None:
@@ -219,7 +238,7 @@ class SpreadCoordinator:
                 self._spread.rerun.learn(message.paths, message.seeds)
                 if message.quiet:
                     self._emit(events.Quiet())
-                self._tests.limit_workers(message.most_workers or self._spread.workers)
+                self._tests.limit_workers(message.most_workers or self._placement.workers)
                 waiting = self._having(Phase.STARTING, Phase.QUEUED, kind=_ORDINARY)
                 self._dismiss(waiting[self._tests.workers :])
                 for worker in self._having(Phase.STARTING):
@@ -328,6 +347,8 @@ class SpreadCoordinator:
 
     def _on_message(self, worker: Worker, message: Any) -> None:
         match message:
+            case _ if worker.ran_short and worker.collected is None:
+                pass  # What it has collected during a shortage does not count.
             case messages.CaseEnded():
                 self._on_case(worker, message)
             case messages.WantsTest() if not (worker.expired or worker.exited):
@@ -364,6 +385,9 @@ class SpreadCoordinator:
         test = worker.earlier_test if message.late else case.test
         report = messages.Reports(worker.pipes.name, message.data)
         run = TestRun(test, worker.requirements, [case], report)
+        if case.failing and not message.late and self._could_not_start(worker, [failure]):
+            self._expire(worker, Reason(Cause.OTHER, "it ran short while it collected"))
+            return
         if not case.failing:
             worker.skipped += [] if message.late else [(case, message.data)]
         elif message.late and not worker.faulted:
@@ -378,17 +402,73 @@ class SpreadCoordinator:
 
     def _on_request(self, worker: Worker, message: messages.WantsTest) -> None:
         is_first = worker.phase is Phase.COLLECTING
-        if not is_first:
-            report = messages.Reports(worker.pipes.name, message.data)
-            self._settle_attempt(self._end_test(worker, report))
+        usage = messages.Usage(*message.usage) if message.usage else None
+        tenant, now = self._room.tenants[worker], self._control.now()
         raised = failure_texts(message.raised, self._spread.mask)
+        if usage and usage.free is not None:
+            tenant.least_free = min(tenant.least_free, usage.free)
+        elif self._awaits_reading(worker, raised) and not worker.undecided:
+            worker.undecided, worker.limit = (now + _NEXT_READING, message), None
+            return
+        worker.undecided, is_whole = None, False
+        if not is_first:
+            run = self._end_test(worker, messages.Reports(worker.pipes.name, message.data))
+            is_whole = not run.end and any(case.status == "passed" for case in run.cases)
+            is_short = self._shares(worker) and (
+                (raised and tenant.was_full) or ran_out_of_memory(AttemptEnd(NO_TEST, [raised]))
+            )
+            is_xfail = all(case.status == "skipped" for case in run.cases)
+            is_incomplete = message.partly_skipped or bool(is_short and is_xfail)
+            self._settle_attempt(run._replace(is_incomplete=is_incomplete))
+        self._room.end_test(worker, usage, is_whole, now)
         if fault := raised and first_match(self._lane.restart_on, raised):
             worker.faulted = True
             self._emit(events.Notice(f"{worker.test}: {fault[0]!r}; going on in a fresh process"))
         worker.begin(Phase.IDLE, self._control.now())
         self._answer(worker)
-        if is_first or self._stopped or worker.phase is not Phase.TESTING:
+        others_may_fit = self._placement.shares and self._having(Phase.IDLE)
+        if is_first or self._stopped or worker.phase is not Phase.TESTING or others_may_fit:
             self._balance()
+
+    def _shares(self, worker: Worker) -> bool:
+        return self._placement.shares and worker.requirements.is_usual
+
+    def _awaits_reading(self, worker: Worker, raised: list[str]) -> bool:
+        """A test can fail on a full device before any reading shows that it was full."""
+        tenant = self._room.tenants[worker]
+        is_open = tenant.had_company and not tenant.was_full and bool(self._room.peaks_read())
+        is_failure = any(case.failing for case in worker.cases)
+        return is_open and is_failure and not ran_out_of_memory(AttemptEnd(NO_TEST, [raised]))
+
+    def _decide_failures(self) -> None:
+        for worker in self._having(Phase.TESTING):
+            if worker.undecided and self._control.now() >= worker.undecided[0]:
+                self._on_message(worker, worker.undecided[1])
+
+    def _shortage(self, worker: Worker, end: AttemptEnd) -> Shortage | None:
+        """Says whether the worker's test must run again alone."""
+        tenant, test = self._room.tenants[worker], worker.test
+        # A traceback quotes the test's source, which may well speak of memory.
+        printed = worker.printed + worker.failure_text.partition("- Captured ")[2]
+        end = end._replace(log=printed)
+        if worker.requirements.is_usual:
+            has_limits = self._tests.workers > 1
+            company = self._shares(worker) and tenant.had_company
+            found = shortage_of(end, self._shares(worker), company, tenant.was_full)
+            return found if has_limits else None
+        # The tests that run again alone follow each other, and an earlier one may have leaked.
+        may_be_leak = test in self._tests.shortages and worker.tests[0] != test
+        may_be_leak &= test not in self._collection.groups
+        return Shortage.MEMORY if may_be_leak and ran_out_of_memory(end) else None
+
+    def _could_not_start(self, worker: Worker, failures: list[list[str]]) -> bool:
+        """Whether it failed in an import for lack of memory. Fewer workers are then used."""
+        tenant, end = self._room.tenants[worker], AttemptEnd(NO_TEST, failures, worker.printed)
+        is_short = tenant.was_full or ran_out_of_memory(end)
+        if is_short and self._shares(worker) and tenant.had_company and not worker.ran_short:
+            worker.ran_short = True
+            self._throttle.lower(self._throttle.sharers - 1)
+        return worker.ran_short
 
     def _fail_session(self, worker: Worker, reason: str) -> None:
         if not worker.faulted:  # On a faulted device, any teardown may fail.
@@ -420,7 +500,8 @@ class SpreadCoordinator:
                 )
                 self._emit(events.Notice(text, warning=True))
             if kind.attempt == 1:
-                self._add_tests(worker, collection.add(collected))
+                all_ids = kind.whole_pool and self._tests.moves_tests
+                self._add_tests(worker, collection.add(collected, all_ids))
 
     def _add_tests(self, worker: Worker, selected: Selected) -> None:
         collection = self._collection
@@ -446,8 +527,13 @@ class SpreadCoordinator:
         """Gives an idle worker a test, stops it, or leaves it waiting for a file to be split."""
         kind, collected, now = worker.requirements, worker.collected or {}, self._control.now()
         queue = self._tests.queue(kind)
-        goes_on = not (self._stopped or self._control.halted or worker.faulted)
+        goes_on = not (self._stopped or self._control.halted or worker.faulted or worker.ran_short)
+        goes_on = goes_on and not self._must_make_way(worker)
         test = queue.take(worker.id, collected, now) if goes_on else None
+        if test and (answer := self._admit(worker, test)) is not Answer.START:
+            queue.put_back(worker.id, test)
+            self._end_run(worker)
+            return self._stop_worker(worker) if answer is Answer.REPLACE else None
         if not test or worker not in self._runs or file_of(test) != self._runs[worker].file:
             self._end_run(worker)
         if test:
@@ -458,13 +544,32 @@ class SpreadCoordinator:
             worker.tests.append(test)
             following = collected.get(queue.likely_next(worker.id) or "")
             worker.pipes.send(messages.RunTest(collected[test], following))
-            return
+            return None
+        self._room.stop_waiting(worker)
         if goes_on and not self._having(*_BEFORE_TESTS, kind=kind):
             able = [w.collected or () for w in self._having(Phase.TESTING, Phase.IDLE, kind=kind)]
-            self._tests.give_up(queue.remove_free(keep=able), "a fresh process did not collect it")
+            self._tests.not_collected(queue.remove_free(keep=able), kind)
         devices_are_wanted = any(w.requirements != kind for w in self._having(Phase.QUEUED))
         if not goes_on or devices_are_wanted or not queue.has_tests():
             self._stop_worker(worker)
+        return None
+
+    def _admit(self, worker: Worker, test: str) -> Answer:
+        if worker.tests and test in self._tests.need_fresh_process:
+            return Answer.REPLACE
+        return self._room.ask(worker, test, self._control.now())
+
+    def _must_make_way(self, worker: Worker) -> bool:
+        """Whether others need its devices or its memory. A group of tests is finished first."""
+        if not (self._placement.shares or self._allotted):
+            return False
+        kind, groups = worker.requirements, self._collection.groups
+        following = self._tests.queue(kind).likely_next(worker.id) or ""
+        if worker.test in groups and groups[worker.test] == groups.get(following):
+            return False
+        present = len(self._having(Phase.TESTING, Phase.IDLE, kind=kind))
+        allowed = max(self._capacity(kind), 0 if kind in self._allotted else 1)
+        return present > allowed or self._room.is_in_the_way(worker)
 
     def _end_test(self, worker: Worker, report: Report, crash: AttemptEnd | None = None) -> TestRun:
         cases, end, run = worker.cases, crash, self._runs[worker]
@@ -475,7 +580,7 @@ class SpreadCoordinator:
                 )
             ]
             report = messages.Failure(worker.pipes.name, worker.test, cases[0].message)
-        log = ""
+        log, shortage = "", None
         if worker.failure_text:
             self._control.flush(worker.id)
             run.log.write(worker.failure_text.encode(errors="replace"))
@@ -484,10 +589,15 @@ class SpreadCoordinator:
         if any(case.failing for case in cases):
             end = crash or AttemptEnd(verdict_of(cases), worker.failures, log)
             worker.failed.append(worker.test)
-        if any(case.red for case in cases):
+            shortage = self._shortage(worker, end)
+        if self._shares(worker) or shortage:
+            self._note_sharing(worker, shortage)
+        if any(case.red for case in cases) and not (shortage and shortage.is_certain):
             self._files.add_replay(worker.tests)
             self._suspect_earlier_files(worker)
-        ended = TestRun(worker.test, worker.requirements, cases, report, end, worker.session_failed)
+        ended = TestRun(
+            worker.test, worker.requirements, cases, report, end, worker.session_failed, shortage
+        )
         worker.cases, worker.failures, worker.failure_text, worker.session_failed = (
             [],
             [],
@@ -495,6 +605,15 @@ class SpreadCoordinator:
             False,
         )
         return ended
+
+    def _note_sharing(self, worker: Worker, shortage: Shortage | None) -> None:
+        worker.ran_short, throttle = bool(shortage), self._throttle
+        if shortage in (Shortage.MEMORY, Shortage.LITTLE_FREE):
+            self._room.note_shortage(worker)
+        if self._shares(worker):
+            throttle.note(bool(shortage))
+        if (more := throttle.next_step) and self._room.has_room_for(more):
+            throttle.recover(more)
 
     def _settle_attempt(self, run: TestRun) -> None:
         self._tests.test_ended(run, self._control.now())
@@ -540,6 +659,7 @@ class SpreadCoordinator:
         if self._control.halted or not controller.ready or controller.is_finishing:
             return
         self._tests.queue_due_retries(self._control.now())
+        self._allot_devices()
         present = (worker.requirements for worker in self._workers.values())
         for kind in dict.fromkeys([*present, *self._tests.queues]):
             if self._collection.first is not None or self._stopped:
@@ -553,12 +673,31 @@ class SpreadCoordinator:
         elif self._stopped or not self._tests.pending_retries:
             self._finish_session()
 
+    def _allot_devices(self) -> None:
+        """Workers that share give no device up, so wider ones then wait in the engine's queue."""
+        queues, placement = self._tests.queues, self._placement
+        if not any(kind.width for kind in queues):
+            return
+        wanted = {
+            kind: min(queue.use_for(self._control.now()), queue.workers - self._failed_starts[kind])
+            for kind, queue in queues.items()
+            if not (kind.alone or (placement.shares and kind.is_usual))
+        }
+        self._allotted = allot(wanted, placement.width, self._usable())
+
+    def _capacity(self, kind: WorkerRequirements) -> int:
+        most, placement = self._tests.queue(kind).workers, self._placement
+        if placement.shares and kind.is_usual:
+            most = min(most, self._throttle.sharers * placement.workers_of(placement.width))
+        return min(most - self._failed_starts[kind], self._allotted.get(kind, most))
+
     def _resize(self, kind: WorkerRequirements) -> None:
         queue, queued = self._tests.queue(kind), self._having(Phase.QUEUED, kind=kind)
         free = len(self._having(*_BEFORE_TESTS, Phase.IDLE, kind=kind))
         busy = len(self._having(Phase.TESTING, kind=kind))
-        capacity = queue.workers - self._failed_starts[kind]
-        if capacity <= 0 and not free + busy and not self._stopped:
+        capacity = self._capacity(kind)
+        is_hopeless = queue.workers <= self._failed_starts[kind] or kind.width > self._usable()
+        if is_hopeless and not free + busy and not self._stopped:
             self._tests.give_up(queue.remove_free(), "no worker could be started for it")
         wanted = min(queue.demand(self._control.now()), capacity - busy) - free
         if kind == _WHOLE_POOL:  # Even with no test to run, this worker may collect new ones.
@@ -575,12 +714,15 @@ class SpreadCoordinator:
         others = (worker.requirements != kind for worker in self._workers.values())
         return any(others) or any(queue.has_tests() for queue in queues)
 
+    def _usable(self) -> int:
+        return self._control.usable(self._spread.planned.steps[0].pool)
+
     def _start_worker(self, kind: WorkerRequirements) -> None:
         spread, number = self._spread, next(self._numbers)
         assert self._folder
         self._needs_whole_pool &= kind != _WHOLE_POOL
         id, prefix = f"{spread.planned.id} worker {number}", self._folder.path / f"w{number}"
-        width = self._control.usable(spread.planned.steps[0].pool) if kind.whole_pool else None
+        width = min(self._usable(), self._placement.widths[-1]) if kind.whole_pool else kind.width
         worker = self._workers[id] = Worker(id, kind, Pipes(prefix))
         self._control.watch(worker.pipes.up, lambda: self._read_messages(worker))
         self._control.add(spread.processes.worker(id, kind, width, prefix, self._crashing_imports))
@@ -591,6 +733,7 @@ class SpreadCoordinator:
         limit = self._lane.test_timeout or (self._lane.exit_wait if worker.faulted else None)
         worker.begin(Phase.EXITING, self._control.now(), limit)
         worker.earlier_test = worker.test
+        self._room.note_exit(worker)
         worker.excused = self._tests.red.isdisjoint(worker.failed)
         worker.pipes.send(messages.Exit(worker.excused))
 
@@ -651,6 +794,15 @@ class SpreadCoordinator:
         self._forget(worker)
         if worker.dismissed:
             return
+        ended_early = worker.started and worker.collected is None and result.status.at_fault
+        if (ended_early and self._could_not_start(worker, [])) or (
+            worker.ran_short and worker.collected is None
+        ):
+            self._all_accounted_for = False
+            self._controller.send(messages.WorkerDown(worker.pipes.name, "it ran out of memory"))
+            if not (self._workers or self._stopped or self._control.halted):
+                self._start_worker(worker.requirements)
+            return
         if reason := worker.expired or (result.cause is Cause.TIME_LIMIT and self._time_out_lane()):
             verdict = Verdict(Status.TIMEOUT, reason.cause, "; ".join([reason.text, *result.notes]))
         else:
@@ -688,7 +840,7 @@ class SpreadCoordinator:
             worker, report, AttemptEnd(ending, (), worker.printed, result.exit_code)
         )
         self._crash_counts[run.test] += 1
-        may_run_again = verdict.status is not Status.TIMEOUT and not self._stopped
+        may_run_again = verdict.status is not Status.TIMEOUT and not (self._stopped or run.shortage)
         if (
             self._options.handles_crashes
             and may_run_again

@@ -43,6 +43,7 @@ class _File(Struct):
     ending: Verdict | None = None
     notes: dict[str, None] = {}
     replay: str | None = None
+    peaks: dict[str, float | None] = {}
     #: None while something has changed since it was reported.
     result: Result | None = None
 
@@ -54,6 +55,8 @@ class FileRun(Struct):
     started: events.StepStarted
     log: Log
     began: float
+    #: The most workers that may have been on its devices.
+    sharers: int
     cases: list[Case] = []
 
 
@@ -95,6 +98,18 @@ class FileResults:
         for note in notes:
             file.notes[note] = None
 
+    def is_open(self, test: str) -> bool:
+        return test in self._files[file_of(test)].open
+
+    def forget(self, test: str) -> None:
+        file = self._files[file_of(test)]
+        file.open.pop(test, None)
+        file.cases.pop(test, None)
+
+    def note_peak(self, test: str, megabytes: float | None) -> None:
+        file = self._files[file_of(test)]
+        file.peaks[without_copy(test)], file.result = megabytes, None
+
     def add_replay(self, tests: list[str]) -> None:
         """The last of `tests` has failed. A file's replay is that of its first failure."""
         if (file := self._file(file_of(tests[-1]))).replay is None:
@@ -111,7 +126,8 @@ class FileResults:
         self._emit(started)
 
         log = Log({self._out / path: False}, self._spread.mask, lambda _: None, self._control.fail)
-        return FileRun(name, started, log, self._control.now())
+        sharers = worker.step.packing.sharers if worker.step.packing else 1
+        return FileRun(name, started, log, self._control.now(), sharers)
 
     def end_run(self, run: FileRun, ending: Verdict | None = None) -> None:
         """`ending` is how the worker's process ended in this file, if it did."""
@@ -128,6 +144,8 @@ class FileResults:
             pool=started.step.pool,
             slots=started.slots,
             log=started.log,
+            shared=run.sharers > 1,
+            seats=run.sharers,
             cases=tuple(case for case in run.cases if case.failing),
         )
         file.steps.append(step)
@@ -187,6 +205,7 @@ class FileResults:
             notes=tuple(file.notes),
             parent=self._spread.planned.id,
             by_test=True,
+            peaks=dict(file.peaks),
             narrowed=self._spread.narrowed or job.id in self._narrowed,
         )
 

@@ -5,30 +5,30 @@ import random
 import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
+from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.kinds.lanes.spread.placement import Placement
+from ci_toolkit.kinds.lanes.spread.room import CONTEXT_MB
 from ci_toolkit.kinds.lanes.spread.settings import Start
 from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import A_YEAR, Config
 from ci_toolkit.model.job import Job, Pool, Step
+from ci_toolkit.model.memory import Packing
 
 #: Where a container sees the pipes.
 _PIPES = "/tmp/ci-workers"
-#: Without these, the controller's framework would take the memory that the worker needs.
+#: Without these, the first process on a device would take the memory that the others need.
 _NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-
-
-class Placement(NamedTuple):
-    backend: str
-    #: None if the workers run on the cores.
-    pool: Pool | None
-    #: The devices of each worker, and the number of workers.
-    width: int
-    workers: int
+#: Each of these pools would otherwise have as many threads or compilers as the host has cores.
+_POOL_SIZES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"),
+    *("TORCHINDUCTOR_COMPILE_THREADS", "MAX_JOBS", "PJRT_NPROC"),
+    *("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
+)
 
 
 class ProcessJobs:
@@ -59,6 +59,7 @@ class ProcessJobs:
             "in_container": bool(steps.container) or "",
             "interactive": run.interactive or "",
             "task": task or "",
+            "device_marks": [f"{name}={count}" for name, count in lane.device_marks.items()],
         }
 
     def worker(
@@ -69,20 +70,41 @@ class ProcessJobs:
         pipes: Path,
         crashes: Collection[str],
     ) -> Job:
+        placement = self._placement
+        shares = placement.shares and kind.is_usual
         step = self._steps.pytest(
-            width or self._placement.width,
+            width or placement.width,
             (),
             worker=self._seen_as(pipes),
             crashes=sorted(crashes),
             part=self._parts,
             ranks=self._run.lane.split_files or "",
+            measures=placement.shares or "",
+            defaults=[f"{name}={value}" for name, value in self._defaults(kind, shares).items()],
             **self._settings,
         )
         step = self._placed(self._steps, replace(step, worker=True), pipes)
+        step = replace(step, packing=self.packing if shares else None)
         return Job(id=id, est_time=0, steps=(step,), locks=kind.locks, exclusive=kind.exclusive)
 
+    @property
+    def packing(self) -> Packing | None:
+        """A worker is admitted by its context alone. Each of its tests then waits for room."""
+        sharers = self._placement.sharers
+        return Packing(sharers=sharers, declared_mb=CONTEXT_MB) if sharers > 1 else None
+
+    def _defaults(self, kind: WorkerRequirements, shares: bool) -> dict[str, str]:
+        """The variables that make a worker a good neighbour. One that runs alone gets none."""
+        placement = self._placement
+        is_wide = kind.width > placement.width
+        at_once = placement.workers_of(kind.width) if is_wide else placement.workers
+        if at_once == 1 or not (kind.is_usual or is_wide):
+            return {}
+        sizes = dict.fromkeys(_POOL_SIZES, str(max(cpu_count() // at_once, 1)))
+        return sizes | (_NO_PREALLOCATION if shares else {})
+
     def controller(self, id: str, start: Start, pipes: Path) -> Job:
-        run, (backend, pool, width, workers) = self._run, self._placement
+        run, (backend, pool, width, workers, *_) = self._run, self._placement
         steps, settings = self._steps, dict(self._settings)
         is_hidden = bool(pool) and start is not Start.WITH_A_DEVICE
         if is_hidden:
@@ -131,6 +153,7 @@ class ProcessJobs:
             informs=True,
             part=self._parts,
             guarded=self._settings["guarded"],
+            device_marks=self._settings["device_marks"],
         )
         return self._steps.placed(step, ())
 

@@ -16,6 +16,8 @@ _MARGIN, _MARGIN_SECONDS = 1.05, 0.3
 _LEAST_OBSERVED = 0.5
 #: In a file that is split, a test that takes this much of a share is scheduled by itself.
 _LONG_TEST = 0.04
+#: To even the end out, a file is split only if it has this many seconds left.
+_WORTH_SPLITTING = 2.0
 
 
 class _File(Struct):
@@ -41,8 +43,9 @@ class _Piece(Struct, eq=False):
 class TestQueue:
     __test__ = False
 
-    def __init__(self, workers: int) -> None:
-        self.workers = workers
+    def __init__(self, workers: int, evens_out: bool = False) -> None:
+        """With `evens_out`, any file is split at the end, so that no worker idles for long."""
+        self.workers, self._evens_out = workers, evens_out
         self._files: dict[str, _File] = {}
         #: The pieces that no worker has, in the order in which they are given out.
         self._free: deque[_Piece] = deque()
@@ -106,6 +109,18 @@ class TestQueue:
         self._running[worker] = (piece.file, now)
         return piece.tests.popleft()
 
+    def put_back(self, worker: Hashable, test: str) -> None:
+        """The worker cannot start the test that it has just taken."""
+        piece = self._held[worker]
+        piece.tests.appendleft(test)
+        piece.file.started -= 1
+        del self._running[worker]
+
+    def remove(self, tests: Container[str]) -> None:
+        for piece in (*self._free, *self._held.values()):
+            piece.tests = deque(test for test in piece.tests if test not in tests)
+        self._free = deque(piece for piece in self._free if piece.tests)
+
     def likely_next(self, worker: Hashable) -> str | None:
         pieces = (
             self._held.get(worker),
@@ -123,6 +138,11 @@ class TestQueue:
     def demand(self, now: float) -> int:
         """How many more workers could be given a test now."""
         return len(self._free) + sum(len(piece.tests) for piece in self._splittable(now))
+
+    def use_for(self, now: float) -> int:
+        """How many workers it could keep busy now, with those that are."""
+        busy = {*self._running, *(worker for worker, piece in self._held.items() if piece.tests)}
+        return len(busy) + self.demand(now)
 
     def has_tests(self) -> bool:
         return bool(self._free) or any(piece.tests for piece in self._held.values())
@@ -172,7 +192,13 @@ class TestQueue:
             for file in active:
                 observed = not file.whole and self._observed(file, now) >= _LEAST_OBSERVED
                 file.too_long |= observed and _exceeds(self._projected(file, now), share)
-        return (piece for piece in pieces if piece.file.too_long)
+        return (piece for piece in pieces if piece.file.too_long or self._holds_up(piece, now))
+
+    def _holds_up(self, piece: _Piece, now: float) -> bool:
+        if not self._evens_out or self._free or piece.file.whole:
+            return False
+        is_known = self._observed(piece.file, now) >= _LEAST_OBSERVED or piece.file.seconds
+        return bool(is_known) and len(piece.tests) * self._pace(piece.file, now) > _WORTH_SPLITTING
 
     def _observed(self, file: _File, now: float) -> float:
         return file.spent + sum(now - began for own, began in self._running.values() if own is file)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ci_toolkit.kinds.lanes.spread.placement import Placement
 from ci_toolkit.kinds.lanes.spread.rerun import RerunLines
 from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 from ci_toolkit.model.config import Lane
@@ -53,9 +54,7 @@ class Spread(Struct, frozen=True, kw_only=True):
     lane: Lane
     #: Stands for the lane in the plan. Its result appears only if no file can tell what happened.
     planned: Job
-    workers: int
-    #: The whole pool is more than one worker has.
-    widens: bool
+    placement: Placement
     processes: Processes
     #: Where the pipes must be, if not in the usual temporary folder.
     pipes_under: Path | None
@@ -84,3 +83,13 @@ class Spread(Struct, frozen=True, kw_only=True):
     narrowed: bool = False
     #: Gives the error for flags of ours that pytest knows too.
     flag_clash: Callable[[Sequence[str]], InputError] = lambda flags: InputError(flags[0])
+    #: The device memory of the tests that are known to be large, in megabytes.
+    peaks: Mapping[str, float] = {}
+    #: Says whether `-n auto` would help, given the most memory that a worker has held.
+    could_gain: Callable[[float], bool] = lambda megabytes: False
+
+    @property
+    def widens(self) -> bool:
+        """Whether a last worker with the whole pool has more than the others had."""
+        placement = self.placement
+        return placement.shares or placement.widths[-1] > placement.width

@@ -12,6 +12,7 @@ from ci_toolkit.kinds.lanes.commands import junit_id
 from ci_toolkit.kinds.lanes.spread.collection import Selected, TestCollection, by_file
 from ci_toolkit.kinds.lanes.spread.files import FileResults
 from ci_toolkit.kinds.lanes.spread.queue import TestQueue
+from ci_toolkit.kinds.lanes.spread.room import Room
 from ci_toolkit.kinds.lanes.spread.settings import Spread
 from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 from ci_toolkit.model.job import Retry
@@ -21,6 +22,7 @@ from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.rules import quarantine
 from ci_toolkit.rules.retry import (
     AttemptEnd,
+    Shortage,
     after_retry,
     may_need_more_devices,
     no_retry_note,
@@ -41,6 +43,13 @@ class TestRun(NamedTuple):
     end: AttemptEnd | None = None
     #: The session failed during it, so another attempt could not clear it.
     is_final: bool = False
+    shortage: Shortage | None = None
+    #: A subtest skipped itself, or an expected failure may have come from a lack of memory.
+    is_incomplete: bool = False
+
+    @property
+    def may_hide_something(self) -> bool:
+        return not self.end and (self.is_incomplete or may_need_more_devices(self.cases))
 
 
 class TestTracker:
@@ -50,6 +59,7 @@ class TestTracker:
         collection: TestCollection,
         files: FileResults,
         report: Callable[[Report], None],
+        room: Room,
     ) -> None:
         self._spread, self._collection, self._files, self._report = (
             spread,
@@ -60,13 +70,26 @@ class TestTracker:
         self._retry = Retry.of(spread.lane)
         self._locks = {lock: file_matcher(globs) for lock, globs in spread.lane.locks.items()}
         self._exclusive = file_matcher(spread.lane.exclusive)
-        self.workers = spread.workers
+        self._placement, self._room = spread.placement, room
+        self.workers = spread.placement.workers
+        self._marked_kinds: set[WorkerRequirements] = set()
         self.queues: dict[WorkerRequirements, TestQueue] = {}
         #: Failed tests, each with the time at which it may run again.
         self.pending_retries: deque[tuple[float, WorkerRequirements, str]] = deque()
         #: The tests that have ended red.
         self.red: set[str] = set()
         self._held: dict[str, TestRun] = {}
+        #: The tests that had to run again alone, each with the reason.
+        self.shortages: dict[str, Shortage] = {}
+        #: Those of them that must be the first test of their process.
+        self.need_fresh_process: set[str] = set()
+        #: Tests that are settled, and run again only because a later one of their group needs them.
+        self._preludes: set[tuple[str, WorkerRequirements]] = set()
+
+    @property
+    def moves_tests(self) -> bool:
+        """Whether a test may have to run in another process than the one that collected it."""
+        return self._placement.shares or any(not kind.is_usual for kind in self._marked_kinds)
 
     def limit_workers(self, most: int) -> None:
         self.workers = min(self.workers, most)
@@ -79,8 +102,38 @@ class TestTracker:
 
     def queue(self, kind: WorkerRequirements) -> TestQueue:
         if kind not in self.queues:
-            self.queues[kind] = TestQueue(1 if kind.locks or kind.alone else self.workers)
+            most = self._placement.workers_of(kind.width) if kind.width else self.workers
+            most = 1 if kind.locks or kind.alone else min(most, self.workers)
+            self.queues[kind] = TestQueue(most, evens_out=self.moves_tests)
         return self.queues[kind]
+
+    def alone(self, kind: WorkerRequirements) -> WorkerRequirements:
+        """The same kind of worker, with its devices to itself."""
+        if not kind.is_usual:
+            return kind
+        has_one_place = self._placement.widths[-1] == self._placement.width
+        return kind._replace(
+            whole_pool=has_one_place, width=0 if has_one_place else self._placement.width
+        )
+
+    def _kind_for(self, kind: WorkerRequirements, tests: Sequence[str]) -> WorkerRequirements:
+        """What the marks and the known peaks of these tests ask for."""
+        placement, collection = self._placement, self._collection
+        count = max(collection.widths.get(test, 0) for test in tests)
+        width = next((n for n in placement.widths if n >= count), placement.widths[-1])
+        is_crowded = placement.shares or (not placement.pool and self.workers > 1)
+        if width > placement.width and not kind.whole_pool:
+            is_all = width == placement.widths[-1]
+            kind = kind._replace(whole_pool=is_all, width=0 if is_all else width)
+        elif is_crowded and any(
+            test in collection.serial or not self._room.fits_beside(test, placement.sharers)
+            for test in tests
+        ):
+            kind = self.alone(kind)
+        else:
+            return kind
+        self._marked_kinds.add(kind)
+        return kind
 
     def add(self, selected: Selected, whole_pool: bool = False) -> None:
         files = by_file(selected.tests)
@@ -92,16 +145,22 @@ class TestTracker:
             for test in selected.tests:
                 units.setdefault(groups.get(test) or file_of(test), []).append(test)
             seconds = seconds | _seconds_of(units, files, seconds)
-        by_kind: dict[WorkerRequirements, dict[str, Sequence[str]]] = {}
+        by_kind: dict[WorkerRequirements, dict[str, list[str]]] = {}
+        is_mixed = bool(self._collection.widths or self._spread.peaks)
         for name, tests in units.items():
-            kind = self.requirements_of(*([name] if name in files else by_file(tests)))
-            by_kind.setdefault(kind._replace(whole_pool=whole_pool), {})[name] = tests
+            usual = self.requirements_of(*([name] if name in files else by_file(tests)))
+            usual = usual._replace(whole_pool=whole_pool)
+            # A group stays together, on the worker that its most demanding test needs.
+            for some in ([test] for test in tests) if is_mixed and name in files else [tests]:
+                kind = self._kind_for(usual, some) if is_mixed else usual
+                by_kind.setdefault(kind, {}).setdefault(name, []).extend(some)
         for kind, queued in by_kind.items():
+            own = seconds | _seconds_of(queued, files, seconds) if is_mixed else seconds
             if (queue := self.queue(kind)).workers == 1:
                 # One worker gains nothing by another order, so it keeps pytest's.
                 wanted = {test for tests in queued.values() for test in tests}
                 queued = {"": [test for test in selected.tests if test in wanted]}
-            queue.fill(queued, seconds, whole=queued.keys() - files.keys())
+            queue.fill(queued, own, whole=queued.keys() - files.keys())
 
     def new_case(self, test: str, status: Outcome, message: str, seconds: float = 0) -> Case:
         """For an outcome that pytest has not reported."""
@@ -112,10 +171,16 @@ class TestTracker:
     def test_ended(self, run: TestRun, now: float) -> None:
         """Settles the test, or queues it for a retry or for the whole pool."""
         test, kind, earlier, notes = run.test, run.kind, self._held.get(run.test), []
+        if (test, kind) in self._preludes:
+            return self._preludes.remove((test, kind))
+        if run.shortage and not run.is_final:
+            return self._run_alone(run, run.shortage)
         if earlier and earlier.end and not run.end:
             run = run._replace(cases=after_retry(earlier.cases, run.cases))
             if any(case.failing for case in run.cases):
                 run = run._replace(report=earlier.report)
+            elif (shortage := self.shortages.get(test)) and not shortage.is_certain:
+                notes.append(f"{without_copy(test)} passed only alone, after {shortage.value}")
             elif kind.attempt > 1:
                 notes.append(f"{without_copy(test)} failed, and passed only in a fresh process")
         elif self._retry and run.end and any(case.red for case in run.cases):
@@ -125,10 +190,48 @@ class TestTracker:
                 self.pending_retries.append((now + self._retry.wait, next_kind, test))
                 return self.hold(run)
             notes.append(f"{without_copy(test)} was {no_retry_note(why, kind.attempt)}")
-        elif self._spread.widens and not kind.whole_pool and may_need_more_devices(run.cases):
-            self.run_again(test, kind._replace(whole_pool=True))
+        elif self._spread.widens and not kind.whole_pool and run.may_hide_something:
+            self.run_again(test, kind._replace(whole_pool=True, width=0))
             return self.hold(run)
         return self.settle(run, *notes)
+
+    def _run_alone(self, run: TestRun, shortage: Shortage) -> None:
+        test, kind, groups = run.test, self.alone(run.kind), self._collection.groups
+        if kind == run.kind:
+            self.need_fresh_process.add(test)
+        self.shortages.setdefault(test, shortage)
+        if shortage.is_certain:
+            note = f"{without_copy(test)} ran again alone, since {shortage.value} while it shared"
+            earlier = self._held.get(test)
+            self._files.record(test, earlier.cases if earlier else [], False, note)
+        else:
+            self.hold(run)
+        members = [test]
+        if group := groups.get(test):  # A new process must run the tests that this one builds on.
+            members = [
+                t for t in self._collection.known if groups.get(t) == group and t in self._files
+            ]
+            for queue in self.queues.values():
+                queue.remove(set(members))
+        for member in members:
+            is_retried = (held := self._held.get(member)) and held.end and held.kind == run.kind
+            if member != test and (is_retried or not self._files.is_open(member)):
+                self._preludes.add((member, kind))
+            self.run_again(member, kind)
+
+    def not_collected(self, tests: Collection[str], kind: WorkerRequirements) -> None:
+        """No worker of this kind has them. Where sharing may be why, the last worker tries."""
+        tests = [test for test in tests if (test, kind) not in self._preludes]
+        if self.moves_tests and not kind.whole_pool:
+            for test in tests:
+                self.run_again(test, kind._replace(whole_pool=True, width=0))
+            return
+        failed = {test for test in tests if (held := self._held.get(test)) and held.end}
+        renamed = [t for t in tests if t not in failed and self._collection.drop_if_renamed(t)]
+        for test in renamed:
+            self._held.pop(test, None)
+            self._files.forget(test)
+        self.give_up([t for t in tests if t not in renamed], "a fresh process did not collect it")
 
     def hold(self, run: TestRun) -> None:
         self._held[run.test] = run

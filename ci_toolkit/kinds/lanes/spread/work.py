@@ -2,32 +2,42 @@
 
 import os
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Records
+from ci_toolkit.history.single_tests import TestKey
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.kinds.lanes.jobs import draft_work, other_files
 from ci_toolkit.kinds.lanes.spread.collection import items_of
 from ci_toolkit.kinds.lanes.spread.coordinator import SpreadCoordinator
-from ci_toolkit.kinds.lanes.spread.jobs import Placement, ProcessJobs
+from ci_toolkit.kinds.lanes.spread.jobs import ProcessJobs
+from ci_toolkit.kinds.lanes.spread.placement import could_gain, place
 from ci_toolkit.kinds.lanes.spread.rerun import RerunLines
 from ci_toolkit.kinds.lanes.spread.settings import Spread
-from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps, container_of
+from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.job import Job, Pool, Step, Work
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, RunPlan, plan, split
 from ci_toolkit.plan.order import RECENT_PASSES
-from ci_toolkit.repo.durations import located, read_durations
+from ci_toolkit.repo.durations import located, read_durations, read_peaks
 from ci_toolkit.repo.paths import shown, state_folder
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.probe_report import RootNames
+
+
+class Known(NamedTuple):
+    """What the history has about earlier runs."""
+
+    records: Records
+    peaks: Callable[[], Mapping[TestKey, float]]
 
 
 def spread_work(
@@ -35,7 +45,7 @@ def spread_work(
     part: RunPlan,
     config: Config,
     pools: DevicePools,
-    records: Records,
+    known: Known,
     request: PlanRequest,
     dry_run: bool,
 ) -> Work:
@@ -43,7 +53,8 @@ def spread_work(
     work, lane = draft_work(run, part, config), run.lane
     if not work.jobs or run.skip:
         return work
-    placement = backend, pool, width, workers = _placement(run, config, pools)
+    placement = place(run, config, pools)
+    backend, pool, width, workers, *_ = placement
     steps = LaneSteps(run, config, pool, {} if lane.container else pools.hidden(backend))
     planned, others = work.jobs[0], other_files(part)
     names = [part.part, *([request.chunk.part] if request.chunk else [])]
@@ -58,13 +69,10 @@ def spread_work(
     is_part = bool(chunk) or len(part.planned) > 1
     processes = ProcessJobs(run, config, steps, placement, parts, is_part)
     rerun = RerunLines(steps.rerun_words, processes.hash_seed)
-    sample = steps.placed(steps.pytest(width, others), ())
+    sample = replace(steps.placed(steps.pytest(width, others), ()), packing=processes.packing)
     narrowed = run.narrowed or bool(request.failed_tests)
     planned = replace(
         planned, backend=backend, steps=(sample,), rerun=rerun.rerun(), narrowed=narrowed
-    )
-    where = (
-        f"with {width} {backend} device(s) each" if pool else "on the cores, with no accelerator"
     )
     work = replace(
         work,
@@ -73,28 +81,29 @@ def spread_work(
         setup=_setup(steps, pool),
         rules=steps.rules,
         limit=workers,
-        notes=(f"{workers} pytest worker(s) {where}",),
+        notes=(placement.describe(),),
         warnings=tuple(pools.warnings),
     )
     if run.informs:
         return replace(work, jobs=(replace(planned, steps=(processes.informing(),)),))
-    # A process can use only one MIG instance.
-    widens = pool and len(pool.devices) > width and not pool.devices[-1].id.startswith("MIG-")
+    peaks = {}
+    if placement.shares:  # The history is from this host, so it wins.
+        peaks = read_peaks(config.root / lane.cwd / lane.durations)
+        peaks |= {key.test: mb for key, mb in known.peaks().items() if key.suite == run.name}
     explains_reuse = dry_run and request.decide
     is_listed = lane.locks or lane.exclusive or explains_reuse
     expected = expected_files(lane, config.root) if is_listed else ()
     spread = Spread(
         lane=lane,
         planned=planned,
-        workers=workers,
-        widens=bool(widens),
+        placement=placement,
         processes=processes,
         # The Docker engine is known to see the checkout, but not our temporary folder.
         pipes_under=state_folder(config.root) if steps.container else None,
         reports_to=(run.task / "reports" if run.task else config.root) if steps.container else None,
         names=RootNames(replace(sample, cwd=steps.cwd), config.root),
         mask=Mask.of(work, os.environ),
-        estimates=_Estimates(lane, config.root, records, backend),
+        estimates=_Estimates(lane, config.root, known.records, backend),
         durations=_Estimates(lane, config.root, {}, backend),
         expected_files=[
             shown(Path(steps.cwd, file), config.root) for file in expected if file not in others
@@ -109,6 +118,8 @@ def spread_work(
         + f" seed={processes.hash_seed}" * bool(cuts),
         narrowed=run.narrowed,
         flag_clash=run.flag_clash,
+        peaks=peaks,
+        could_gain=partial(could_gain, placement, run, pools),
     )
     if explains_reuse:
         files = plan(
@@ -129,22 +140,6 @@ def in_chunks(work: Work, part: RunPlan, split_files: bool, count: int) -> Work:
     return replace(
         work, jobs=tuple(replace(job, id=f"{job.id}[{c}]", est_time=s) for c, s in times)
     )
-
-
-def _placement(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
-    lane, container = run.lane, container_of(run.lane, config)
-    backend = lane.backend or (container and container.backend)
-    if not backend:
-        backend = "cpu" if container and not lane.devices else pools.accelerator(lane.env)
-        if backend == "cpu" and lane.devices:
-            backend = "cuda"  # It has asked for devices, so their absence is an error.
-    elif backend != "cpu":
-        pools.check_tool(backend)
-    width = lane.devices if isinstance(lane.devices, int) else 1
-    pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
-    if not pool:
-        return Placement(backend, None, 1, lane.jobs or cpu_count())
-    return Placement(backend, pool, width, min(len(pool.devices) // width, lane.jobs or 4096))
 
 
 def _setup(steps: LaneSteps, pool: Pool | None) -> tuple[Job, ...]:

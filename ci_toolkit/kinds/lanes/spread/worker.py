@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from ci_toolkit.inside.probing.spread.messages import WantsTest
 from ci_toolkit.kinds.lanes.spread.crashes import STACK_START
 from ci_toolkit.kinds.lanes.spread.pipes import Pipes
 from ci_toolkit.model.events import StepStarted
@@ -20,6 +21,13 @@ class WorkerRequirements(NamedTuple):
     exclusive: bool = False
     whole_pool: bool = False
     attempt: int = 1
+    #: If it is not 0, the worker has this many devices, and has them to itself.
+    width: int = 0
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it has the usual devices, which it shares if the lane's workers do."""
+        return not (self.alone or self.width)
 
     @property
     def alone(self) -> bool:
@@ -84,6 +92,10 @@ class Worker(Struct, eq=False):
     exited: bool = False
     #: It has met a lasting device fault, so how it exits says nothing.
     faulted: bool = False
+    #: It ran short of something, which may have left it in any state, so it gets no other test.
+    ran_short: bool = False
+    #: Its test has failed, and the verdict waits until then for the device's next reading.
+    undecided: tuple[float, WantsTest] | None = None
 
     @property
     def printed(self) -> str:

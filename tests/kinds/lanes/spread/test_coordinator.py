@@ -8,6 +8,7 @@ import pytest
 
 from ci_toolkit.inside.probing.spread import messages
 from ci_toolkit.kinds.lanes.spread.coordinator import SpreadCoordinator
+from ci_toolkit.kinds.lanes.spread.placement import Placement
 from ci_toolkit.kinds.lanes.spread.rerun import RerunLines
 from ci_toolkit.kinds.lanes.spread.settings import Spread
 from ci_toolkit.model import events
@@ -34,8 +35,7 @@ class Engine:
             Spread(
                 lane=Lane(spread=True, **keys),
                 planned=Job(id="lane", est_time=0, steps=(STEP,)),
-                workers=workers,
-                widens=widens,
+                placement=Placement("cuda", None, 1, workers, widths=(1, 4) if widens else (1,)),
                 processes=self,
                 durations=lambda tests: {},
                 pipes_under=out,

@@ -1,0 +1,66 @@
+"""As much of JAX as memory needs. It preallocates 75%, never gives back, and cannot reset its peak."""
+
+import os
+
+import gpus
+
+from jax._src import xla_bridge
+
+_MB = 2**20
+
+
+class JaxRuntimeError(RuntimeError):
+    pass
+
+
+class Device:
+    def __init__(self):
+        self._entries, self._pool, self.in_use, self._peak = [gpus.allocate(600)], 0, 0, 0
+        self._limit = gpus.size_of_my_device() * 3 // 4
+        if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0"):
+            self._grow(self._limit)
+
+    def _grow(self, size):
+        try:
+            if size > self._limit:
+                raise RuntimeError
+            self._entries.append(gpus.allocate(size - self._pool))
+        except RuntimeError:
+            text = f"RESOURCE_EXHAUSTED: Out of memory while trying to allocate {size * _MB} bytes."
+            raise JaxRuntimeError(text) from None
+        self._pool = size
+
+    def take(self, megabytes):
+        if self.in_use + megabytes > self._pool:
+            self._grow(self.in_use + megabytes)
+        self.in_use += megabytes
+        self._peak = max(self._peak, self.in_use)
+
+    def memory_stats(self):
+        sizes = {
+            "bytes_in_use": self.in_use,
+            "peak_bytes_in_use": self._peak,
+            "bytes_limit": self._limit,
+        }
+        return {name: size * _MB for name, size in sizes.items()}
+
+
+def devices():
+    if not xla_bridge.backends:
+        xla_bridge.backends.append(Device())
+    return xla_bridge.backends
+
+
+class Array:
+    _device = None
+
+    def __init__(self, megabytes):
+        devices()[0].take(megabytes)
+        self._device, self._megabytes = devices()[0], megabytes
+
+    def __del__(self):
+        if self._device:
+            self._device.in_use -= self._megabytes
+
+
+empty = Array

@@ -1,0 +1,5 @@
+backends = []
+
+
+def backends_are_initialized():
+    return bool(backends)
