@@ -29,7 +29,7 @@ def lowest(session):
     """Run the front-end and selection tests on the lowest version of each dependency."""
     declared = tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]
     pinned = [requirement.replace(">=", "==") for requirement in declared]
-    plugins = ["hypothesis", "pytest-cov", "pytest-xdist==3.6.1"]
+    plugins = ["hypothesis", "pytest-cov", "pytest-xdist==3.6.1", "uv"]
     session.install("-q", "-e", ".", *pinned, *plugins)
     tests = ["commands/test_front_ends.py", "kinds/suites", "plan", "repo", "config", "released"]
     session.run("pytest", "-q", "-n", "4", *(f"tests/{path}" for path in tests), *session.posargs)

@@ -46,7 +46,10 @@ def command(suite: str | None, top: int, as_json: bool) -> int:
         by_job["largest"] = [file._asdict() for file in largest]
         by_job["packing"] = [saving._asdict() for saving in savings]
         by_job |= {name: [test._asdict() for test in listed] for name, listed in tests.items()}
-        print_json(by_job | {"suites": [cost._asdict() for cost in spent]})
+        by_job["suites"] = [
+            {"suite": c.suite, "runs": c.runs, "device_hours": c.device_hours} for c in spent
+        ]
+        print_json(by_job | {"since": {cost.suite: cost.since for cost in spent}})
         return 0
     tables = {
         "slowest": [(duration(j.recent_s or 0), j.suite, j.job) for j in slowest],

@@ -1,7 +1,7 @@
 """The history's table of the time for which each run held devices, warm-up and all."""
 
 import sqlite3
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ci_toolkit.history.memory import rows
@@ -40,7 +40,7 @@ def note(database: sqlite3.Connection, run: Run) -> None:
         "INSERT OR REPLACE INTO device_time_1 VALUES (?,?,?,?)",
         (Held(suite, run.run_id, run.started, time) for suite, time in seconds.items()),
     )
-    oldest = timestamp(datetime.now(UTC) - _KEPT)
+    oldest = timestamp(datetime.fromisoformat(run.started) - _KEPT)
     database.execute("DELETE FROM device_time_1 WHERE started < ?", [oldest])
 
 

@@ -63,15 +63,17 @@ def trends(records: Mapping[Key, list[Record]]) -> list[Trend]:
 def costs(records: Mapping[Key, list[Record]], held: Sequence[Held]) -> list[Cost]:
     """A run that was killed, or that an earlier release made, has only its jobs' records."""
     # The tasks of a Slurm run have ids of their own, so a run is known by its start.
-    by_suite: dict[str, dict[str, float]] = {}
+    by_suite: dict[str, dict[tuple[str, str], float]] = {}
+    for run in held:
+        by_suite.setdefault(run.suite, {})[run.started, run.run_id] = run.device_s
+    counted = {(run.suite, run.started) for run in held}
     for key, listed in records.items():
         runs = by_suite.setdefault(key.suite, {})
         for record in (record for record in listed if record.status is not Status.PENDING):
-            runs[record.started] = runs.get(record.started, 0) + record.device_s
-    for run in held:
-        by_suite.setdefault(run.suite, {})[run.started] = run.device_s
+            if (key.suite, record.started) not in counted:
+                runs[record.started, ""] = runs.get((record.started, ""), 0) + record.device_s
     found = (
-        Cost(suite, len(runs), sum(runs.values()) / 3600, min(runs, default="")[:10])
+        Cost(suite, len(runs), sum(runs.values()) / 3600, min(runs, default=[""])[0][:10])
         for suite, runs in by_suite.items()
     )
     return sorted(found, key=lambda cost: (-cost.device_hours, cost.suite))

@@ -67,4 +67,5 @@ def test_a_trial_that_could_not_be_made_is_not_called_good(project):
     assert "there is no device to try" in project.cli("doctor", "--try", status=3)
     gpus.install(project, count=1)
     project.register("a.py", backend="cuda")
+    del project.env["PYTHONPATH"]  # It has the stand-in frameworks.
     assert "has neither torch nor JAX" in project.cli("doctor", "--try")

@@ -150,5 +150,6 @@ def test_a_failure_that_was_not_retried_says_why(repo):
         repo.register(f"t{n}.py", source)
     results = repo.run("s", *RETRY, "--continue-on-error", status=1)
     for result, note in zip(results.values(), notes.values(), strict=True):
-        assert result["notes"] == [f"not retried: {note}"]
+        start = "given up after attempt 2" if result["attempts"] == 2 else "not retried"
+        assert result["notes"] == [f"{start}: {note}"]
         assert note in repo.output

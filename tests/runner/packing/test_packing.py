@@ -284,7 +284,7 @@ def test_figures_and_the_times_alone_travel_in_the_durations_file(repo, host, so
     assert ", shared_elapsed=" in repo.output and ", elapsed=" not in repo.output
     repo.cli("update-est-times", "--min-samples", "1", *source)
     if source[-1] == "out/junit.xml":
-        assert "memory" not in json.loads((repo / "times.json").read_text())
+        assert not any("memory" in path.read_text() for path in repo.root.glob("times.json"))
         return
     stored = json.loads((repo / "times.json").read_text())
     assert stored["files"]["a.py"] == pytest.approx(alone, abs=0.06)

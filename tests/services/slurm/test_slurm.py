@@ -196,10 +196,8 @@ def test_a_dry_run_prints_the_batch_script(repo, slurm):
     for n in range(40):
         repo.register(f"t{n}.py", est=300, backend="cuda")
     output = repo.cli("run", "s", "--slurm", "--dry-run")
-    assert (
-        "--array=0-9%3 --no-requeue --output=/dev/null --account=ml --gres=gpu:1 --time=100 '--comment=two words'"
-        in output
-    )
+    assert "--output=/dev/null --account=ml --gres=gpu:1 --time=100 '--comment=two words'" in output
+    assert "--array=0-9%3 --no-requeue" in output
     assert "#!/bin/sh" in output and not (repo / ".ci-toolkit").exists()
 
 

@@ -199,5 +199,5 @@ def test_a_job_outlasts_our_limits_keeps_no_credentials_and_shares_one_install_s
     steps = [step for job in jobs.values() for step in job["steps"]]
     checkouts = [step["with"] for step in steps if "checkout" in step.get("uses", "")]
     assert [own["persist-credentials"] for own in checkouts] == [False] * 4
-    assert yaml.dump(workflow).count("needs Python 3.11") == 1
+    assert str(workflow).count("needs Python 3.11") == 1
     assert workflow["concurrency"]["group"].endswith("'go') && 'tests' || github.run_id }}")
