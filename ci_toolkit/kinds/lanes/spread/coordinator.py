@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from ci_toolkit.inside.probing.spread import messages
 from ci_toolkit.kinds.lanes.commands import junit_id
 from ci_toolkit.kinds.lanes.spread import closing
-from ci_toolkit.kinds.lanes.spread.capacity import Throttle, allot
+from ci_toolkit.kinds.lanes.spread.capacity import allot
 from ci_toolkit.kinds.lanes.spread.collection import Selected, TestCollection, items_of
 from ci_toolkit.kinds.lanes.spread.controller import Controller
 from ci_toolkit.kinds.lanes.spread.crashes import as_crash, before_stack, with_stack
@@ -29,16 +29,18 @@ from ci_toolkit.kinds.lanes.spread.files import FileResults, FileRun
 from ci_toolkit.kinds.lanes.spread.pipes import PipeFolder, Pipes
 from ci_toolkit.kinds.lanes.spread.room import Answer, Room
 from ci_toolkit.kinds.lanes.spread.settings import Spread, Start
+from ci_toolkit.kinds.lanes.spread.sharing import Sharing
 from ci_toolkit.kinds.lanes.spread.tracker import Report, TestRun, TestTracker
-from ci_toolkit.kinds.lanes.spread.worker import Phase, Worker, WorkerRequirements
+from ci_toolkit.kinds.lanes.spread.worker import Phase, Undecided, Worker, WorkerRequirements
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.result import Cause, PytestSession, Reason, Result, Status, Verdict
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules import quarantine
-from ci_toolkit.rules.retry import AttemptEnd, Shortage, first_match, ran_out_of_memory, shortage_of
+from ci_toolkit.rules.retry import AttemptEnd, Shortage, first_match
 from ci_toolkit.rules.verdict import NO_TEST, result_of, some_of, verdict_of
+from ci_toolkit.runner.packing.sampler import STALE
 from ci_toolkit.runner.probe_report import case_in, failure_texts
 
 _ORDINARY = WorkerRequirements()
@@ -50,8 +52,6 @@ _LEAST_IMPORT_LIMIT = 30
 #: A plugin may ask for a crashed test to run again. This keeps that from going on for ever.
 _MOST_CRASHES = 50
 _OUTPUT_REPORTED = 4000
-#: Two readings of a device's memory come within this time.
-_NEXT_READING = 0.4
 
 
 class SpreadCoordinator:
@@ -91,7 +91,7 @@ class SpreadCoordinator:
         self._artifacts: dict[str, list[str]] = {}
         self._placement = placement = spread.placement
         self._room = Room(placement.pool.devices if placement.pool else (), spread.peaks)
-        self._throttle = Throttle(placement.sharers)
+        self._sharing = Sharing(placement, self._room)
         #: Where workers of several widths compete, how many of each kind the devices allow.
         self._allotted: dict[WorkerRequirements, int] = {}
         self.wrong_usage: InputError | None = None
@@ -163,7 +163,9 @@ class SpreadCoordinator:
             replace(r, artifacts=(*self._artifacts.get(r.id, ()), *self._artifacts.pop("", ())))
             for r in self._files.results(stopped)
         ]
-        for line in closing.lines(self._spread, self._room, self._throttle, self._tests, results):
+        for line in closing.lines(
+            self._spread, self._room, self._sharing.throttle, self._tests, results
+        ):
             self._emit(events.Notice(line))
         if not (verdict := self._lane_verdict(results, stopped)):
             return results
@@ -385,7 +387,7 @@ class SpreadCoordinator:
         test = worker.earlier_test if message.late else case.test
         report = messages.Reports(worker.pipes.name, message.data)
         run = TestRun(test, worker.requirements, [case], report)
-        if case.failing and not message.late and self._could_not_start(worker, [failure]):
+        if case.failing and not message.late and self._sharing.could_not_start(worker, [failure]):
             self._expire(worker, Reason(Cause.OTHER, "it ran short while it collected"))
             return
         if not case.failing:
@@ -407,18 +409,19 @@ class SpreadCoordinator:
         raised = failure_texts(message.raised, self._spread.mask)
         if usage and usage.free is not None:
             tenant.least_free = min(tenant.least_free, usage.free)
-        elif self._awaits_reading(worker, raised) and not worker.undecided:
-            worker.undecided, worker.limit = (now + _NEXT_READING, message), None
+        elif self._sharing.awaits_reading(worker, raised) and not worker.undecided:
+            # The next reading may have been taken before the failure, so it waits for two.
+            worker.undecided = Undecided(message, tenant.readings + 2, now + STALE)
+            worker.limit = None
             return
         worker.undecided, is_whole = None, False
         if not is_first:
             run = self._end_test(worker, messages.Reports(worker.pipes.name, message.data))
             is_whole = not run.end and any(case.status == "passed" for case in run.cases)
-            is_short = self._shares(worker) and (
-                (raised and tenant.was_full) or ran_out_of_memory(AttemptEnd(NO_TEST, [raised]))
-            )
             is_xfail = all(case.status == "skipped" for case in run.cases)
-            is_incomplete = message.partly_skipped or bool(is_short and is_xfail)
+            is_incomplete = message.partly_skipped or (
+                is_xfail and self._sharing.may_explain(worker, raised)
+            )
             self._settle_attempt(run._replace(is_incomplete=is_incomplete))
         self._room.end_test(worker, usage, is_whole, now)
         if fault := raised and first_match(self._lane.restart_on, raised):
@@ -430,45 +433,20 @@ class SpreadCoordinator:
         if is_first or self._stopped or worker.phase is not Phase.TESTING or others_may_fit:
             self._balance()
 
-    def _shares(self, worker: Worker) -> bool:
-        return self._placement.shares and worker.requirements.is_usual
-
-    def _awaits_reading(self, worker: Worker, raised: list[str]) -> bool:
-        """A test can fail on a full device before any reading shows that it was full."""
-        tenant = self._room.tenants[worker]
-        is_open = tenant.had_company and not tenant.was_full and bool(self._room.peaks_read())
-        is_failure = any(case.failing for case in worker.cases)
-        return is_open and is_failure and not ran_out_of_memory(AttemptEnd(NO_TEST, [raised]))
-
     def _decide_failures(self) -> None:
         for worker in self._having(Phase.TESTING):
-            if worker.undecided and self._control.now() >= worker.undecided[0]:
-                self._on_message(worker, worker.undecided[1])
+            if undecided := worker.undecided:
+                has_reading = self._room.tenants[worker].readings >= undecided.readings
+                if has_reading or self._control.now() >= undecided.at_the_latest:
+                    self._on_message(worker, undecided.message)
 
     def _shortage(self, worker: Worker, end: AttemptEnd) -> Shortage | None:
-        """Says whether the worker's test must run again alone."""
-        tenant, test = self._room.tenants[worker], worker.test
-        # A traceback quotes the test's source, which may well speak of memory.
-        printed = worker.printed + worker.failure_text.partition("- Captured ")[2]
-        end = end._replace(log=printed)
-        if worker.requirements.is_usual:
-            has_limits = self._tests.workers > 1
-            company = self._shares(worker) and tenant.had_company
-            found = shortage_of(end, self._shares(worker), company, tenant.was_full)
-            return found if has_limits else None
+        if worker.requirements.is_usual and self._tests.workers == 1:
+            return None
         # The tests that run again alone follow each other, and an earlier one may have leaked.
-        may_be_leak = test in self._tests.shortages and worker.tests[0] != test
-        may_be_leak &= test not in self._collection.groups
-        return Shortage.MEMORY if may_be_leak and ran_out_of_memory(end) else None
-
-    def _could_not_start(self, worker: Worker, failures: list[list[str]]) -> bool:
-        """Whether it failed in an import for lack of memory. Fewer workers are then used."""
-        tenant, end = self._room.tenants[worker], AttemptEnd(NO_TEST, failures, worker.printed)
-        is_short = tenant.was_full or ran_out_of_memory(end)
-        if is_short and self._shares(worker) and tenant.had_company and not worker.ran_short:
-            worker.ran_short = True
-            self._throttle.lower(self._throttle.sharers - 1)
-        return worker.ran_short
+        may_be_leak = worker.test in self._tests.shortages and worker.tests[0] != worker.test
+        may_be_leak &= worker.test not in self._collection.groups
+        return self._sharing.shortage(worker, end, may_be_leak)
 
     def _fail_session(self, worker: Worker, reason: str) -> None:
         if not worker.faulted:  # On a faulted device, any teardown may fail.
@@ -590,30 +568,16 @@ class SpreadCoordinator:
             end = crash or AttemptEnd(verdict_of(cases), worker.failures, log)
             worker.failed.append(worker.test)
             shortage = self._shortage(worker, end)
-        if self._shares(worker) or shortage:
-            self._note_sharing(worker, shortage)
+        self._sharing.note_test(worker, shortage)
         if any(case.red for case in cases) and not (shortage and shortage.is_certain):
             self._files.add_replay(worker.tests)
             self._suspect_earlier_files(worker)
         ended = TestRun(
             worker.test, worker.requirements, cases, report, end, worker.session_failed, shortage
         )
-        worker.cases, worker.failures, worker.failure_text, worker.session_failed = (
-            [],
-            [],
-            "",
-            False,
-        )
+        worker.cases, worker.failures = [], []
+        worker.failure_text, worker.session_failed = "", False
         return ended
-
-    def _note_sharing(self, worker: Worker, shortage: Shortage | None) -> None:
-        worker.ran_short, throttle = bool(shortage), self._throttle
-        if shortage in (Shortage.MEMORY, Shortage.LITTLE_FREE):
-            self._room.note_shortage(worker)
-        if self._shares(worker):
-            throttle.note(bool(shortage))
-        if (more := throttle.next_step) and self._room.has_room_for(more):
-            throttle.recover(more)
 
     def _settle_attempt(self, run: TestRun) -> None:
         self._tests.test_ended(run, self._control.now())
@@ -688,7 +652,7 @@ class SpreadCoordinator:
     def _capacity(self, kind: WorkerRequirements) -> int:
         most, placement = self._tests.queue(kind).workers, self._placement
         if placement.shares and kind.is_usual:
-            most = min(most, self._throttle.sharers * placement.workers_of(placement.width))
+            most = min(most, self._sharing.throttle.sharers * placement.workers_of(placement.width))
         return min(most - self._failed_starts[kind], self._allotted.get(kind, most))
 
     def _resize(self, kind: WorkerRequirements) -> None:
@@ -795,7 +759,7 @@ class SpreadCoordinator:
         if worker.dismissed:
             return
         ended_early = worker.started and worker.collected is None and result.status.at_fault
-        if (ended_early and self._could_not_start(worker, [])) or (
+        if (ended_early and self._sharing.could_not_start(worker, [])) or (
             worker.ran_short and worker.collected is None
         ):
             self._all_accounted_for = False

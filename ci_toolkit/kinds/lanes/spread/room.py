@@ -63,6 +63,7 @@ class Tenant(Struct, eq=False):
     #: The device's use when the test began, and its highest reading since.
     used_before: float = 0
     used_at_most: float | None = None
+    readings: int = 0
 
     @property
     def was_full(self) -> bool:
@@ -77,8 +78,8 @@ class Room:
         self._cards = {device.id: _Card(device.memory_mb or math.inf) for device in devices}
         self._ids = {device.key: device.id for device in devices}
         self._total = min((card.total for card in self._cards.values()), default=math.inf)
-        is_known = any(device.measurable for device in devices)
-        self._large = max(self._total * _LARGE_PART if is_known else 0, _LARGE_MB)
+        self.is_measurable = any(device.measurable for device in devices)
+        self._large = max(self._total * _LARGE_PART if self.is_measurable else 0, _LARGE_MB)
         self._peaks = dict(peaks)
         self._recent: deque[float] = deque(maxlen=15)
         self.tenants: dict[Hashable, Tenant] = {}
@@ -113,6 +114,7 @@ class Room:
         card.used, card.peak, card.idle = used, max(card.peak, used), min(card.idle, used)
         for tenant in (tenant for tenant in self.tenants.values() if _is_on(tenant, card)):
             tenant.least_free = min(tenant.least_free, card.total - used)
+            tenant.readings += 1
             tenant.used_at_most = max(tenant.used_at_most or 0, used)
 
     def is_in_the_way(self, worker: Hashable) -> bool:

@@ -47,6 +47,14 @@ class Phase(Enum):
     EXITING = auto()
 
 
+class Undecided(NamedTuple):
+    """A test has failed, and its verdict waits until the device has given this many readings."""
+
+    message: WantsTest
+    readings: int
+    at_the_latest: float
+
+
 class Worker(Struct, eq=False):
     id: str
     requirements: WorkerRequirements
@@ -94,8 +102,7 @@ class Worker(Struct, eq=False):
     faulted: bool = False
     #: It ran short of something, which may have left it in any state, so it gets no other test.
     ran_short: bool = False
-    #: Its test has failed, and the verdict waits until then for the device's next reading.
-    undecided: tuple[float, WantsTest] | None = None
+    undecided: Undecided | None = None
 
     @property
     def printed(self) -> str:

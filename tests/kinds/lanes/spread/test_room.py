@@ -47,7 +47,7 @@ def test_every_test_starts_and_known_ones_never_overfill_the_card(queues):
 def test_a_large_test_is_not_starved_and_small_ones_go_on_meanwhile():
     medium = [(25_000, 3)] * 20
     began = play([medium, [(25_000, 1.5), *medium], [(60_000, 1)], [(500, 0.5)] * 20])
-    assert began[2, 0] < 3.2 and began[3, 19] < 10
+    assert began[2, 0] < 3.2 and began[3, 19] < 11
 
 
 def test_workers_are_halved_only_while_most_tests_run_short_and_come_back():

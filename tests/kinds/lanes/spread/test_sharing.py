@@ -29,7 +29,7 @@ def write(repo, **files):
 
 
 def beside_a_hog(repo, body, hog="torch.empty(70 * GB)", before=""):
-    test = f"{before}def test_it(request):\n    until('full')\n    request.addfinalizer(lambda: (time.sleep(0.5), mark('tried')))\n    {body}"
+    test = f"{before}def test_it(request):\n    until('full')\n    request.addfinalizer(lambda: (time.sleep(1.5), mark('tried')))\n    {body}"
     write(repo, hog=HOG.format(hog), victim=test)
 
 
