@@ -1,4 +1,4 @@
-"""Virtual environments with real pytest plugins, as users have them. They are made once and kept."""
+"""Virtual environments with real pytest plugins and compilers. They are made once and kept."""
 
 import fcntl
 import hashlib
@@ -18,11 +18,18 @@ ENVIRONMENTS = {
     for major in (8, 9)
     for xdist in (False, True)
 }
+#: Its packages go on the path of the tests' own Python, which has torch.
+COMPILERS = "compilers"
+BUILDERS = "builders"
+_PACKAGES = ENVIRONMENTS | {
+    COMPILERS: ["jax", "triton"],
+    BUILDERS: ["setuptools", "setuptools-scm"],
+}
 
 
 def python_of(name):
     need((BIN / "uv").exists(), "uv")
-    packages = ENVIRONMENTS[name]
+    packages = _PACKAGES[name]
     home = CACHE / f"{name}-{hashlib.sha256(f'{packages}{sys.version}'.encode()).hexdigest()[:8]}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / "environments.lock").open("w") as lock:
@@ -40,5 +47,5 @@ def packages_of(name):
 
 
 if __name__ == "__main__":
-    for name in ENVIRONMENTS:
+    for name in _PACKAGES:
         python_of(name)

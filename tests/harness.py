@@ -77,6 +77,7 @@ class Repo:
         self.env |= {
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
             "CI_TOOLKIT_LEASE_DIR": str(leases),
+            "CI_TOOLKIT_CACHE": str(root.parent / "compiled"),
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
         self._started = []

@@ -9,13 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from ci_toolkit.caches.home import MB, Home, size_of
+from ci_toolkit.caches.table import CACHES
 from ci_toolkit.devices import find_pool, vendor_of
 from ci_toolkit.devices.holders import holders_of
 from ci_toolkit.model.config import Config, Slurm
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.repo.paths import interpreter
+from ci_toolkit.repo.paths import CACHE_VARIABLE, interpreter
 from ci_toolkit.repo.programs import output_of
+from ci_toolkit.reports.text import megabytes
 from ci_toolkit.runner.host.leases import FOLDER_VARIABLE, Leases
 from ci_toolkit.runner.host.memory import read_memory
 from ci_toolkit.services.containers import engine
@@ -52,6 +55,7 @@ def diagnose(
     yield _docker(any(getattr(one, "container", None) for one in contained))
     yield _slurm(settings.slurm != Slurm())
     yield _token(env)
+    yield from _caches(env)
 
 
 def _devices(
@@ -106,6 +110,21 @@ def _python(python: str) -> Diagnosis:
     if has_pytest != "True":
         return finding(f"{python} ({version}) has no pytest", f"{python} -m pip install pytest")
     return finding(f"{python} ({version}), with pytest")
+
+
+def _caches(env: Mapping[str, str]) -> Iterator[Diagnosis]:
+    home = Home(env)
+    contents = home.contents()
+    nearest = next(path for path in (home.path, *home.path.parents) if os.path.exists(path))
+    remedy = "" if os.access(nearest, os.W_OK) else f"It is not writable. Set {CACHE_VARIABLE}."
+    limit = megabytes(home.limit / MB)
+    yield Diagnosis("caches", f"--compile-cache keeps up to {limit} in {home.path}", remedy)
+    for cache in CACHES:
+        own = (files for path, files in contents.items() if path.name.split("-")[0] == cache.name)
+        finding = megabytes(sum(map(size_of, own)) / MB)
+        if cache.variable in env:
+            finding = f"in {env[cache.variable]}, as {cache.variable} says"
+        yield Diagnosis(cache.name, finding)
 
 
 def _docker(needed: bool) -> Diagnosis:

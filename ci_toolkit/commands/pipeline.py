@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands.wiring import options, reuse, slurm
+from ci_toolkit.commands.wiring import caches, options, reuse, slurm
 from ci_toolkit.commands.wiring.history import recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
@@ -51,6 +51,7 @@ from ci_toolkit.repo.paths import state_folder
 )
 @options.max_fail
 @reuse.flags
+@caches.flag
 @options.lease_timeout
 @slurm.flags
 @options.out
@@ -114,4 +115,5 @@ def command(
             say(store_step_times(pipeline, config.root, ended))
 
     work = reuse.listening(work, passes)
+    work = caches.added_to(work, config, {name: pipeline}, pools, out, passes)
     return cluster.run_work(work, config, out, dry_run, npu_slots or 1, afterwards)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands.wiring import options, reuse, slurm
+from ci_toolkit.commands.wiring import caches, options, reuse, slurm
 from ci_toolkit.commands.wiring.history import earlier_run, history_of, recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
@@ -111,6 +111,7 @@ class _Command(RunCommand):
 @setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
 @options.max_fail
 @reuse.flags
+@caches.flag
 @options.retry
 @setting(
     "--retry-timeouts/--no-retry-timeouts", help="With retry, also retry a file that timed out."
@@ -230,7 +231,7 @@ def command(
     has_all = not (files or keyword or arguments or request.failed or wanted.labels)
     is_part = own_part.count > 1 or bool(cluster.task)
     work = replace(work, conclude=CoverageLimit(config.root, pythons, has_all, is_part))
-    work = reuse.listening(work, passes)
+    work = caches.added_to(reuse.listening(work, passes), config, settings, pools, out, passes)
     return cluster.run_work(work, config, out, dry_run, width, _show_rates if repeat else None)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ci_toolkit.merge.split_files import joined, lost_tests
-from ci_toolkit.model.result import MERGED, Cause, Result, Run, Status
+from ci_toolkit.model.result import MERGED, CacheUse, Cause, Result, Run, Status
 
 
 def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) -> Run:
@@ -59,7 +59,14 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
         ),
         results=results,
         pytest=session,
+        compile_cache=_largest_cache(parts),
     )
+
+
+def _largest_cache(parts: dict[str, Run]) -> CacheUse | None:
+    uses = [run.compile_cache for run in parts.values() if run.compile_cache]
+    added = round(sum(use.added_mb for use in uses), 3)
+    return CacheUse(max(use.size_mb for use in uses), added) if uses else None
 
 
 def _latest(runs: Sequence[Run], warnings: list[str]) -> dict[tuple[str, str], Run]:

@@ -173,6 +173,7 @@ class Suite(Staged, frozen=True):
     reuse: keys.ReusePasses = default(keys.ReusePasses)
     max_fail: Count | None = None
     """Start no more files after this many failures, whatever `continue_on_error` says."""
+    compile_cache: keys.CompileCache = default(keys.CompileCache)
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never))
@@ -309,6 +310,7 @@ class Lane(Staged, frozen=True):
     """With `spread`, the most workers that share a device."""
     device_marks: dict[Annotated[str, Meta(pattern=r"^\w+$")], Count] = {}
     """With `spread`, the project's own pytest marks, each with the devices that its tests need."""
+    compile_cache: keys.CompileCache = default(keys.CompileCache)
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))
@@ -480,6 +482,7 @@ class Pipeline(Staged, frozen=True):
     """Start no more steps after this many cells have failed."""
     durations: Text | None = None
     """A committed file of measured step times, which orders the cells and balances the parts."""
+    compile_cache: keys.CompileCache = default(keys.CompileCache)
 
     def __post_init__(self) -> None:
         _check_patterns(self.device_commands)

@@ -5,9 +5,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ci_toolkit.model.caches import Offer
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job, Step
-from ci_toolkit.model.result import Result, Run, StepResult
+from ci_toolkit.model.result import CacheUse, Result, Run, StepResult
 
 
 class RunStarted(Struct, frozen=True):
@@ -100,3 +101,11 @@ class Observer(Protocol):
     def on_event(self, event: Event) -> None: ...
 
     def finish(self, run: Run, interrupted: bool) -> Sequence[Notice]: ...
+
+
+class Caches(Protocol):
+    """The compile caches of one run."""
+
+    def offer(self, job: Job, step: Step, emit: Emit) -> Offer: ...
+
+    def close(self, interrupted: bool, emit: Emit) -> CacheUse | None: ...

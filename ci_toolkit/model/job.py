@@ -16,9 +16,9 @@ from ci_toolkit.model.result import Cause, Result, Run, StepResult
 
 if TYPE_CHECKING:
     from ci_toolkit.model.coordination import Coordinator
-    from ci_toolkit.model.events import Observer
+    from ci_toolkit.model.events import Caches, Observer
 else:
-    Coordinator = Observer = Any  # Those modules import this one.
+    Caches = Coordinator = Observer = Any  # Those modules import this one.
 
 
 class Device(Struct, frozen=True):
@@ -299,6 +299,7 @@ class Work(Struct, frozen=True, kw_only=True):
     observer: Observer | None = None
     #: Checks all the results together, given their folder and a way to print a line.
     conclude: Callable[[Run, Path, Callable[[str], None]], Run] | None = None
+    caches: Caches | None = None
 
 
 def __getattr__(name: str) -> Any:

@@ -336,6 +336,13 @@ class PytestSession(Struct, frozen=True, kw_only=True, omit_defaults=True):
     narrowed: bool = False
 
 
+class CacheUse(Struct, frozen=True):
+    """The compile cache's size when the run ended, and how much the run had added."""
+
+    size_mb: float
+    added_mb: float
+
+
 class Run(Struct, frozen=True, kw_only=True):
     format: int = RESULTS_FORMAT
     name: str
@@ -362,3 +369,4 @@ class Run(Struct, frozen=True, kw_only=True):
     device_use: tuple[DeviceUse, ...] = ()
     results: tuple[Result, ...] = ()
     pytest: PytestSession | None = None
+    compile_cache: CacheUse | None = None

@@ -61,6 +61,8 @@ Artifacts = Annotated[Texts, field(default=())]
 """Globs for the files to keep with the results."""
 ReusePasses = Annotated[ReuseMode, field(default="off")]
 """Skip the files or cells whose stored pass still holds. Only suites have `traced`."""
+CompileCache = Annotated[bool, field(default=False)]
+"""Keep what JAX, Triton, Inductor and ccache compile, for later runs."""
 
 Paths = Annotated[Texts, field(default=())]
 """Globs for the files that matter to it. `--changed-since` and the workflow skip it if none of them

@@ -11,6 +11,7 @@ from pathlib import Path
 from ci_toolkit.repo.writing import write_whole
 
 STATE_FOLDER = ".ci-toolkit"
+CACHE_VARIABLE = "CI_TOOLKIT_CACHE"
 #: GitHub's upload-artifact refuses a file whose path has one of these.
 NOT_IN_ARTIFACTS = '":<>|*?\r\n'
 
@@ -21,6 +22,11 @@ def state_folder(root: Path) -> Path:
     if not (folder / ".gitignore").exists():
         write_whole(folder / ".gitignore", b"*\n")
     return folder
+
+
+def compile_cache_folder(env: Mapping[str, str]) -> Path:
+    usual = os.path.join(env.get("XDG_CACHE_HOME") or "~/.cache", "ci-toolkit", "compile")
+    return Path(os.path.abspath(os.path.expanduser(env.get(CACHE_VARIABLE) or usual)))
 
 
 def shown(path: Path, root: Path) -> str:

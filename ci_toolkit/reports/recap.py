@@ -10,6 +10,7 @@ from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports.screen import Screen
 from ci_toolkit.reports.summary_block import summary_block
 from ci_toolkit.reports.text import (
+    cache_use,
     collapsed,
     columns,
     duration,
@@ -64,6 +65,8 @@ def show_ending(run: Run, screen: Screen, root: Path, out: Path, is_brief: bool 
             screen.line(f"{status:<9} and {len(listed) - _MOST_LISTED} more, in results.json")
     for line in () if is_brief else use_lines(run):
         screen.line(line)
+    if run.compile_cache:
+        screen.line(f"the compile cache {cache_use(run.compile_cache)}")
     for warning in run.warnings:
         screen.line(f"warning: {warning}", "yellow")
     for problem in filter(None, (run.reason, *run.problems)):

@@ -13,6 +13,7 @@ from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import (
+    cache_use,
     collapsed,
     duration,
     markdown,
@@ -67,9 +68,9 @@ def _head(run: Run) -> str:
     verdict = "✅ Passed" if run.passed else "❌ Failed"
     tests = tally_of_tests(run.results)
     facts = f"Jobs: {tally(run.results)}." + (f" Tests: {tests}." if tests else "")
-    return (
-        f"\n\n## {verdict}: {_cell(title(run))}\n\n{facts} Wall time: {duration(run.duration_s)}.\n"
-    )
+    facts += f" Wall time: {duration(run.duration_s)}."
+    facts += f" The compile cache {cache_use(run.compile_cache)}." if run.compile_cache else ""
+    return f"\n\n## {verdict}: {_cell(title(run))}\n\n{facts}\n"
 
 
 def _fit(section: _Section, room: int) -> tuple[str, int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import asdict, replace
 
-from ci_toolkit.model.result import MERGED, Case, Counts, Result, Run, Status
+from ci_toolkit.model.result import MERGED, CacheUse, Case, Counts, Result, Run, Status
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -83,3 +83,11 @@ def columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:
 def markdown(text: str) -> str:
     """One line that stays text in GitHub's Markdown, also in a table cell or inside HTML."""
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", one_line(text))
+
+
+def cache_use(use: CacheUse) -> str:
+    return f"holds {megabytes(use.size_mb)}, and this run added {megabytes(use.added_mb)}"
+
+
+def megabytes(count: float) -> str:
+    return f"{count:.1f} MB" if count >= 0.1 or not count else f"{count * 1024:.0f} kB"

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,8 @@ import msgspec
 
 from ci_toolkit.repo.generated import is_generated
 from ci_toolkit.repo.git import git
-from ci_toolkit.repo.paths import STATE_FOLDER
+from ci_toolkit.repo.paths import STATE_FOLDER, compile_cache_folder
+from ci_toolkit.reuse.versions import VERSION_FILE, without_commit
 
 NATIVE = re.compile(r"\.(so(\.\d+)*|dylib|pyd|dll|a|cubin|fatbin|ptx|hsaco)$")
 ABSENT = ""
@@ -106,13 +107,14 @@ class Tree:
 class Checkout:
     """git's whole work tree, even where the config's root is a folder inside it."""
 
-    def __init__(self, root: Path, left_out: Collection[Path]) -> None:
+    def __init__(self, root: Path, left_out: Iterable[Path]) -> None:
         if not (top := git(root, "rev-parse", "--show-toplevel")):
             raise Unknown(f"git knows no checkout at {root}")
         self.top = top.removesuffix("\n")
         #: The config's root as a prefix of paths.
         self.root = "" if os.path.samefile(root, self.top) else f"{self._relative(root)}/"
-        self._left_out = tuple(f"{self._relative(path)}/" for path in left_out)
+        ours = (*left_out, compile_cache_folder(os.environ))
+        self._left_out = tuple(f"{self._relative(path)}/" for path in ours)
         self._ignored: list[str] = []
         self._signatures = {path: signature(f"{self.top}/{path}") for path in self._listed("")}
         self._memo = root / STATE_FOLDER / "large-files-1.json"
@@ -128,7 +130,7 @@ class Checkout:
     def digest_of(self, key: str) -> str:
         """Of a path, or of the ignored names below `FOLDER/` or directly in `FOLDER/.`."""
         if not key.endswith(("/", "/.")):
-            return content_of(f"{self.top}/{key}")
+            return self._content(key)
         prefix = key.removesuffix(".").removeprefix("./")
         names = {path[len(prefix) :] for path in self.ignored_below(prefix)}
         names = {name.partition("/")[0] for name in names} if key.endswith(".") else names
@@ -157,6 +159,13 @@ class Checkout:
                     return path
                 self._signatures[path] = now
         return None
+
+    def _content(self, path: str) -> str:
+        whole = f"{self.top}/{path}"
+        if path not in self._signatures and VERSION_FILE.search(path):
+            with suppress(OSError):
+                return digest_of(os.fsencode(without_commit(os.fsdecode(Path(whole).read_bytes()))))
+        return content_of(whole)
 
     def _relative(self, path: Path) -> str:
         return os.path.relpath(path.resolve(), self.top)
@@ -191,11 +200,13 @@ class Checkout:
     def _libraries(self, path: str) -> Iterator[str]:
         """Yields the native libraries at an ignored path, and notes all the other files."""
         whole = f"{self.top}/{path}"
+        if self.is_ours(path):
+            return
         if NATIVE.search(path) and os.path.isfile(whole):
             yield path
         elif os.path.islink(whole) or not os.path.isdir(whole):
             self._ignored.append(path)
-        elif not (self.is_ours(path) or is_generated(whole)):
+        elif not is_generated(whole):
             with suppress(OSError):
                 for entry in list(os.scandir(whole)):
                     if entry.is_dir(follow_symlinks=False) or NATIVE.search(entry.name):
@@ -223,7 +234,7 @@ class Checkout:
             if own and own[1] > _LARGE:
                 files[path] = known.get(repr(own)) or content_of(f"{self.top}/{path}")
                 large[repr(own)] = files[path]
-            elif digest := content_of(f"{self.top}/{path}"):
+            elif digest := self._content(path):
                 files[path] = digest
         if large != known:
             with suppress(OSError):

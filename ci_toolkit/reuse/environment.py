@@ -51,6 +51,8 @@ _WELL_KNOWN_SECRETS = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "WANDB_API_KEY"),
     *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "QDC_API_KEY"),
 )
+#: Each runner has these in another place, and PATH leads into them.
+_RUNNERS_FOLDERS = ("RUNNER_TEMP", "RUNNER_TOOL_CACHE", "RUNNER_WORKSPACE")
 _VARIABLES = "the environment variables"
 _URL_LOGIN = re.compile(r"://[^/@\s]+@")
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "nvcc", "hipcc", "cmake", "make", "ninja")
@@ -58,7 +60,7 @@ _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "nvcc", "hipcc", "cmake", "mak
 _IRRELEVANT = """
     reuse max_fail parts target_time devices_per_host paths runs_on timeout_minutes needs events
     pr_label max_parallel before after jobs continue_on_error kill_on_failure durations est_time
-    lease_timeout busy_wait summary_block env
+    lease_timeout busy_wait summary_block env compile_cache
 """.split()  # noqa: SIM905
 
 
@@ -107,14 +109,15 @@ def describe(given: JobSettings, checkout: Checkout, ignored: Sequence[str]) -> 
     if given.image:
         facts["the container's image"] = given.image()
     else:
-        python = given.python or _uvs_python(given, env)
+        python = python_of(given, env)
         interpreter = Interpreter(python, given.cwd, env, checkout)
         facts["the interpreter"] = interpreter.version
         facts["the installed packages"] = interpreter.packages
         facts["the system or a compiler"] = _system(env)
         watched = interpreter.watched
-    place = repr(checkout.top)[1:-1]
-    texts = {name: os.fsencode(repr(fact).replace(place, "")) for name, fact in facts.items()}
+    places = {checkout.top, *(env[name] for name in _RUNNERS_FOLDERS if len(env.get(name, "")) > 1)}
+    place = "|".join(re.escape(repr(one)[1:-1]) for one in sorted(places, key=len, reverse=True))
+    texts = {name: os.fsencode(re.sub(place, "", repr(fact))) for name, fact in facts.items()}
     # A secret that nobody has declared may be among them, so each guess at it must take long.
     texts[_VARIABLES] = hashlib.pbkdf2_hmac("sha256", texts[_VARIABLES], b"ci-toolkit", 50_000)
     digests = {name: digest_of(text) for name, text in texts.items()}
@@ -169,7 +172,9 @@ def _system(env: Mapping[str, str]) -> object:
     return platform.system(), platform.machine(), release, sizes
 
 
-def _uvs_python(given: JobSettings, env: Mapping[str, str]) -> str:
+def python_of(given: JobSettings, env: Mapping[str, str]) -> str:
+    if given.python:
+        return given.python
     if (found := output_of("uv", "python", "find", "--offline", cwd=given.cwd, env=env)) is None:
         raise Unknown("uv does not say which interpreter it would use")
     return found.strip()

@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 from ci_toolkit.repo.generated import is_generated
 from ci_toolkit.reuse.checkout import NATIVE, Checkout, Unknown, beside_code, content_of, digest_of
+from ci_toolkit.reuse.versions import without_commit
 
 _DESCRIBE = (
     "import json, os, sys; "
@@ -50,8 +51,13 @@ def refused_by(python: str, top: str, paths: Sequence[str]) -> dict[str, str]:
 
 
 class Interpreter:
-    def __init__(self, python: str, cwd: Path, env: Mapping[str, str], checkout: Checkout) -> None:
-        self._checkout = checkout
+    def __init__(
+        self, python: str, cwd: Path, env: Mapping[str, str], checkout: Checkout | None
+    ) -> None:
+        self._top = checkout.top if checkout else str(cwd)
+        self._folders = checkout.tree.folders if checkout else set()
+        #: The distributions, each as NAME-VERSION.
+        self.installed: list[str] = []
         #: The folders and files whose change would change `packages`.
         self.watched: list[str] = []
         try:
@@ -67,9 +73,9 @@ class Interpreter:
         self.packages = digest_of(os.fsencode("\n".join(facts)))
 
     def _of_folder(self, folder: str, is_project: bool = False) -> Iterator[str]:
-        top = self._checkout.top
+        top = self._top
         inside = os.path.relpath(folder, top) if f"{folder}/".startswith(f"{top}/") else None
-        if inside == "." or inside in self._checkout.tree.folders:
+        if inside == "." or inside in self._folders:
             yield f"checkout {inside}"
         elif folder not in self._done and os.path.exists(folder):
             self._done.add(folder)
@@ -83,19 +89,21 @@ class Interpreter:
 
     def _installed(self, folder: str) -> Iterator[str]:
         for name in sorted({*os.listdir(folder)} - {"__pycache__"}):
-            yield name
             path = Path(folder, name)
-            with suppress(OSError, ValueError, KeyError):
+            source = _editable_source(path) if name.endswith(".dist-info") else None
+            # An editable install counts by its code, and its version may change with every commit.
+            is_editable = source or name.startswith("__editable__")
+            yield without_commit(name) if is_editable else name
+            with suppress(OSError):
                 if name.endswith(".dist-info"):
+                    self.installed.append(name.removesuffix(".dist-info"))
                     self.watched.append(str(path))
                     lines = _LOCAL.sub(b"", (path / "RECORD").read_bytes()).split()
                     yield digest_of(b"\n".join(sorted(lines)))
-                    origin = json.loads((path / "direct_url.json").read_bytes())
-                    if origin["dir_info"]["editable"]:
-                        place = unquote(origin["url"].removeprefix("file://"))
-                        yield from self._of_folder(os.path.realpath(place), is_project=True)
+                    yield from self._of_folder(source, is_project=True) if source else ()
                 elif name.endswith((".py", ".pth")):
-                    yield digest_of(path.read_bytes().replace(os.fsencode(self._checkout.top), b""))
+                    text = os.fsdecode(path.read_bytes()).replace(self._top, "")
+                    yield digest_of(os.fsencode(without_commit(text) if is_editable else text))
 
     def _sources(self, top: str, is_project: bool) -> Iterator[str]:
         """A folder on PYTHONPATH, or an editable install, has no RECORD to go by."""
@@ -106,7 +114,7 @@ class Interpreter:
                 for name in inner
                 if name.isidentifier()
                 and not is_generated(path := f"{folder}/{name}")
-                and path != self._checkout.top
+                and path != self._top
             ]
             files += (f"{folder}/{name}"[len(top) + 1 :] for name in names)
             if len(files) > _MOST_LISTED:
@@ -120,3 +128,11 @@ class Interpreter:
         for file in counted:
             self.watched.append(path := f"{top}/{file}")
             yield f"{file} {content_of(path)}"
+
+
+def _editable_source(info: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        origin = json.loads((info / "direct_url.json").read_bytes())
+        if origin["dir_info"]["editable"]:
+            return os.path.realpath(unquote(origin["url"].removeprefix("file://")))
+    return None

@@ -74,6 +74,9 @@ class Session:
     def warnings(self) -> list[str]:
         return [f"no pass is reused or stored, since {self._unknown}."] if self._unknown else []
 
+    def stores_passes_of(self, suite: str) -> bool:
+        return bool(self._checkout) and self._policies[suite].mode != "off"
+
     def decide(self, item: Item) -> Decision | None:
         """None where reuse is off. Under an audit, no decision skips its job."""
         policy = self._policies[item.suite]

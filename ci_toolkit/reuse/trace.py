@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ci_toolkit.repo.generated import CACHES
-from ci_toolkit.reuse.checkout import Checkout, Unknown, content_of, signature
+from ci_toolkit.reuse.checkout import Checkout, Unknown, signature
 from ci_toolkit.reuse.outline import Outline
 from ci_toolkit.reuse.programs import Program
 
@@ -86,7 +86,7 @@ class Records:
             is_output = _COVERAGE_DATA.fullmatch(steps[-1]) or checkout.is_ours(path)
             if is_output or _TOOLS_OWN.intersection(steps):
                 continue
-            digest = content_of(whole := f"{checkout.top}/{path}")
+            digest, whole = checkout.digest_of(path), f"{checkout.top}/{path}"
             if os.path.isdir(whole) or (signature(whole) or [0])[-1] <= since_ns:
                 found[path] = digest
             elif path in used and path not in self._outputs:

@@ -1,8 +1,6 @@
 """One try at one step: its environment, its log, and its result."""
 
-import getpass
 import os
-import re
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,14 +15,16 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside import tracing
 from ci_toolkit.inside.probing.record import SHARES_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
+from ci_toolkit.model.caches import OFFER_VARIABLE
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.model.events import Emit, Output
+from ci_toolkit.model.events import Caches, Emit, Output
 from ci_toolkit.model.job import (
     ARTIFACTS_VARIABLE,
     HELD_DEVICES_VARIABLE,
     REPORT,
     Evidence,
     Hooks,
+    Job,
     Pool,
     Step,
 )
@@ -42,6 +42,7 @@ from ci_toolkit.runner.log import Log, stage_log
 from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.probe_report import ProbeReport, RootNames, add_junit, read_probe
 from ci_toolkit.runner.scheduler import Start
+from ci_toolkit.runner.temp_caches import TempCaches
 
 #: A Unix socket's whole path must fit in about 100 bytes.
 _LONGEST_TMP = 30
@@ -64,6 +65,7 @@ class RunContext(Struct, dict=True):
     on_fault: Callable[[HostError], None]
     quarantine: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
+    caches: Caches | None = None
     #: The variables that each set-up command has exported.
     exports: dict[str, dict[str, str]] = {}
 
@@ -81,14 +83,17 @@ class RunContext(Struct, dict=True):
         return inherited if len(os.fsencode(inherited)) <= _LONGEST_TMP else "/tmp"
 
     @cached_property
-    def inductor_cache(self) -> str:
-        """Where torch would put its compile cache, had TMPDIR not moved."""
-        try:
-            user = getpass.getuser()
-        except (KeyError, OSError):
-            user = f"uid_{os.getuid()}"
-        name = re.sub(r'[\\/:*?"<>|]', "_", user)
-        return os.path.join(tempfile.gettempdir(), f"torchinductor_{name}")
+    def temp_caches(self) -> TempCaches:
+        return TempCaches(self.env)
+
+    def caching(self, job: Job, step: Step, own: Mapping[str, str]) -> dict[str, str]:
+        """The variables for a step's compile caches, given those that it has of its own."""
+        if not self.caches:
+            return {}
+        offer = self.caches.offer(job, step, self.emit)
+        if step.workspace:  # Only its helper can ask the image for its variables.
+            return {OFFER_VARIABLE: msgspec.json.encode(offer).decode()}
+        return offer.variables({*self.env, *own})
 
 
 class Attempt:
@@ -136,11 +141,11 @@ class Attempt:
         scratch = None
         if step.private_tmp:
             env["TMPDIR"] = scratch = tempfile.mkdtemp(prefix="ci-", dir=self._run.scratch_parent)
-            if "TORCHINDUCTOR_CACHE_DIR" not in inherited:
-                env["TORCHINDUCTOR_CACHE_DIR"] = self._run.inductor_cache
+            self._run.temp_caches.link_from(scratch)
+            env |= self._run.temp_caches.variables
         own = step.env | self._run.exported_to(step) | self._device_environment()
         own |= self._run.tracing(step.trace, own)
-        env |= self._hooks.variables(step, own)
+        env |= self._run.caching(self.job, step, own) | self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
         if self._folder:

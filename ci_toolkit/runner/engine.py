@@ -78,7 +78,7 @@ class Engine:
         self.packer = Packer(self._scheduler, self._supervisor, self.now, emit, self._dispatch_soon)
         root, mask = Path(work.root).absolute(), Mask.of(work, env)
         self._context = RunContext(
-            root, out, env, mask, emit, self.fail, work.quarantine, work.rules.secrets
+            root, out, env, mask, emit, self.fail, work.quarantine, work.rules.secrets, work.caches
         )
         self._prepared: list[Hooks] = []
         self._awaited = {id for job in work.jobs for id in job.after}
@@ -202,14 +202,17 @@ class Engine:
             release(leases.descriptors)
         self._admission.close()
         self._supervisor.close(patience=60 if self.signal is None else 1)
+        self._context.temp_caches.close()
         for hooks in self._prepared:
             hooks.close(wait=self.signal is None)
 
     def _warm_up(self, jobs: Sequence[Job]) -> None:
-        for warm, step in {step.warm: step for job in jobs for step in job.steps}.items():
+        users = {step.warm: (job, step) for job in jobs for step in job.steps}
+        for warm, (job, step) in users.items():
             if warm and not self.halted:
                 added = self._context.exported_to(step)
                 added |= self._context.tracing(warm.trace, dict(warm.env) | added)
+                added |= self._context.caching(job, step, dict(warm.env) | added)
                 obstacle = self._supervisor.warm_up(warm, added)
                 if obstacle and not self.halted:
                     why = self._context.mask.text(obstacle)

@@ -92,6 +92,7 @@ def execute(
             else ()
         ):
             relay(notice)
+        cached = work.caches.close(bool(engine.signal), relay) if work.caches else None
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         why = engine.halted if cut_short else None
         if work.why_empty and not engine.halted:
@@ -112,6 +113,7 @@ def execute(
             device_use=tuple(map(engine.packer.with_readings, uses)),
             results=results,
             pytest=work.coordinator.session if work.coordinator else None,
+            compile_cache=cached,
         )
         run = flag_if_all_skipped(run, work.if_all_skipped)
         if work.conclude:

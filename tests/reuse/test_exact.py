@@ -4,12 +4,14 @@ import gzip
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from ci_toolkit.reuse import store as stores
 from ci_toolkit.reuse.programs import Program
-from tests.harness import need, need_python
+from tests.environments import BUILDERS, packages_of
+from tests.harness import BIN, PROJECT, need, need_python
 from tests.stand_ins import gpus
 
 COUNTS = "open(os.environ['RUNS'], 'a').write(os.path.basename(__file__)[:-3] + ' ')\n"
@@ -347,3 +349,48 @@ def test_a_store_that_cannot_take_a_failure_is_not_trusted(project):
     output = project.cli(*command, program="unshare", env={"BREAK": "1"}, status=1)
     assert "no pass is reused, since the store of passes is read-only" in output
     assert "cannot be trusted" in output and "reused" not in output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("layout", ["src/", ""], ids=["a path", "a finder"])
+def test_an_editable_install_whose_version_comes_from_git_keeps_its_passes(repo, tmp_path, layout):
+    """The install is real, with setuptools-scm."""
+    own = tmp_path / "venv"
+    subprocess.run([BIN / "uv", "venv", "-q", "-p", sys.executable, own], check=True)
+    repo.env |= {"RUNS": str(tmp_path / "runs"), "PYTHONPATH": str(PROJECT)}
+    repo.write(
+        "ci.toml",
+        f"[defaults]\nreuse = 'traced'\npython = '{own}/bin/python'\n[reuse]\nignore = ['*.md']",
+    )
+    repo.write(
+        "pyproject.toml",
+        f"[project]\nname = 'lib'\ndynamic = ['version']\n[tool.setuptools]\npackages = ['lib']\n"
+        f"package-dir.lib = '{layout}lib'\n[tool.setuptools_scm]\nversion_file = '{layout}lib/_version.py'",
+    )
+    repo.write(".gitignore", "_version.py\n*.egg-info\n__pycache__\n")
+    repo.write(f"{layout}lib/__init__.py", "from lib._version import version")
+    repo.register(
+        "t/a.py",
+        f"{COUNTS}import lib, importlib.metadata as m; assert m.version('lib') == lib.version",
+    )
+
+    def after_a_commit(tag):
+        repo.commit()
+        repo.git("tag", tag) if tag else None
+        repo.commit()
+        repo.cli(
+            "pip",
+            "install",
+            "-q",
+            "-p",
+            own,
+            "--no-build-isolation",
+            "--reinstall",
+            "-e",
+            ".",
+            program=BIN / "uv",
+            env=building,
+        )
+        return ran(repo)
+
+    building = {"PYTHONPATH": str(packages_of(BUILDERS))}
+    assert [after_a_commit(tag) for tag in ("v1.0", "", "v2.0")] == [["a"], [], ["a"]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands.wiring import execution, options, reuse, slurm
+from ci_toolkit.commands.wiring import caches, execution, options, reuse, slurm
 from ci_toolkit.commands.wiring.history import RECENT_RUNS, earlier_run, history_of
 from ci_toolkit.commands.wiring.output import say, stdout_screen
 from ci_toolkit.commands.wiring.pytest_words import (
@@ -80,6 +80,7 @@ flags = options.together(
     options.setting("--test-timeout", type=float, help="The time limit for each test, in seconds."),
     options.retry,
     reuse.flags,
+    caches.flag,
     options.failed,
     options.failed_from,
     options.interactive,
@@ -126,11 +127,14 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags) -> int:
     try:
         return _run(replace(run, our_flags=line.our_flags, flag_clash=line.clash), config, own)
     except FlagIsTheirs as theirs:
+        keys = {
+            flag.removeprefix("--").removeprefix("no-").replace("-", "_") for flag in theirs.flags
+        }
         run = replace(
             run,
-            lane=replace(run.lane, split_files=False),
+            lane=replace(run.lane, **dict.fromkeys(keys, False)),
             pytest_args=theirs.pytest_args,
-            rerun=[word for word in run.rerun if word != "--split-files"],
+            rerun=[word for word in run.rerun if word not in theirs.flags],
         )
         return _run(run, config, own)
 
@@ -156,7 +160,7 @@ def _run(run: LaneRun, config: Config, own: LaneFlags) -> int:
     only_plans = own.dry_run or cluster.submitting
     pools = DevicePools(own.device_ids, os.environ, only_plans, config.settings)
     pools.warnings += without_effect(config, {run.name: lane}, options.typed_flags())
-    in_chunks = None
+    in_chunks = passes = None
     if lane.spread:
         from ci_toolkit.kinds.lanes.spread import work as spread
 
@@ -197,6 +201,7 @@ def _run(run: LaneRun, config: Config, own: LaneFlags) -> int:
             files = set(expected_files(lane, config.root))
             say(store_durations(lane, config.root, files, ended, run.narrowed))
 
+    work = caches.added_to(work, config, {run.name: lane}, pools, own.out, passes)
     width = lane.devices if isinstance(lane.devices, int) else 1
     status = cluster.run_work(work, config, own.out, own.dry_run, width, afterwards, in_chunks)
     if work.coordinator and work.coordinator.wrong_usage:

@@ -17,7 +17,7 @@ INFORMING = {
     *("--fixtures", "--funcargs", "--fixtures-per-test"),
 }
 #: These came after the releases. A pytest that knows one gets it, so its command keeps working.
-_NEW_FLAGS = {"--split-files"}
+_NEW_FLAGS = {"--split-files", "--compile-cache", "--no-compile-cache"}
 #: pytest-split has this flag too, and we write that plugin's format.
 _SHARED = {"--store-durations"}
 _LINE = "ci_toolkit.command_line"
@@ -28,7 +28,7 @@ class FlagIsTheirs(InputError):
 
     def __init__(self, flags: Collection[str], pytest_args: Sequence[str]) -> None:
         super().__init__(f"pytest has {', '.join(flags)} too. Put it before or after --.")
-        self.pytest_args = pytest_args
+        self.flags, self.pytest_args = flags, pytest_args
 
 
 class CommandLine(NamedTuple):

@@ -60,7 +60,7 @@ def session(
 
     policies = {}
     for name, table in tables.items():
-        job_settings = partial(_job_settings, table, config, pools, arguments)
+        job_settings = partial(job_settings_of, table, config, pools, arguments)
         policies[name] = Policy(modes[name], False, job_settings)
         if isinstance(table, Suite) and modes[name] != "off" and not table.container:
             traces = "traced" in (modes[name], config.settings.suite(name).reuse)
@@ -83,7 +83,7 @@ def _mode(table: Table, audit: bool) -> ReuseMode:
     return "exact" if mode == "traced" and not isinstance(table, Suite) else mode
 
 
-def _job_settings(
+def job_settings_of(
     table: Table, config: Config, pools: DevicePools, arguments: Sequence[str], backend: str
 ) -> "JobSettings":
     from ci_toolkit.reuse.environment import JobSettings

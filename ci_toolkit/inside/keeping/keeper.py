@@ -126,7 +126,7 @@ def _dump_stacks(step: tree.Tree) -> None:
 def _save_artifacts(command: dict[str, Any], began: float, inherited: dict[str, str]) -> None:
     scratch, left_files = command["scratch"], False
     with suppress(OSError):
-        left_files = bool(scratch and os.listdir(scratch))
+        left_files = bool(scratch) and _has_files(scratch)
     if left_files or command["artifact_globs"]:
         from ci_toolkit.inside.keeping import artifacts
 
@@ -137,6 +137,10 @@ def _save_artifacts(command: dict[str, Any], began: float, inherited: dict[str, 
                 env[name].strip() for name in command["secrets"] if env.get(name, "").strip()
             ]
             artifacts.move_dumps(scratch, command["artifacts"], secrets)
+
+
+def _has_files(folder: str) -> bool:
+    return not all(os.path.islink(f"{folder}/{name}") for name in os.listdir(folder))
 
 
 def _wait_for_survivors(step: tree.Tree, wakeup: Wakeup) -> None:
@@ -156,6 +160,8 @@ def _send_report(channel: socket.socket, report: dict[str, Any]) -> bool:
 def _remove(folder: str | None) -> None:
     try:
         if folder:
+            for name in os.listdir(folder):
+                os.unlink(f"{folder}/{name}")
             os.rmdir(folder)
     except OSError:
         import shutil

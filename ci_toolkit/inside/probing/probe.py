@@ -1,10 +1,10 @@
-"""Watches pytest, unittest and the modules that start processes, once a file imports them."""
+"""Watches pytest, unittest and the modules that start processes or compile, once they load."""
 
 from __future__ import annotations
 
 import sys
 
-from ci_toolkit.inside.probing import children, sessions
+from ci_toolkit.inside.probing import children, compile_caches, sessions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,11 +33,13 @@ _waiting: dict[str, Callable[[Any], None]] = {
     "multiprocessing.process": children.watch_multiprocessing,
     "os": children.watch_os,
 }
+_of_scripts = _waiting.keys() - {"pytest"}
+_waiting.update(compile_caches.watched())
 
 
 def install(pytest_only: bool = False) -> None:
     for name in list(_waiting):
-        if pytest_only and name != "pytest":
+        if pytest_only and name in _of_scripts:
             del _waiting[name]
         elif name in sys.modules:
             _waiting.pop(name)(sys.modules[name])

@@ -16,7 +16,7 @@ def plain_lane(config: Config) -> tuple[Lane, str]:
 
     As pytest does, it runs in the current folder, and has no time limit unless one is set.
     """
-    table, line = Lane(spread=True), ""
+    table, line, defaults = Lane(spread=True), "", config.settings.defaults
     written: tuple[str, ...] = ()
     if config.file and config.settings.lanes.get(PLAIN_NAME, Lane()).spread:
         table, written = config.settings.lanes[PLAIN_NAME], config.written[f"lanes.{PLAIN_NAME}"]
@@ -30,6 +30,7 @@ def plain_lane(config: Config) -> tuple[Lane, str]:
         ignore=(),
         cwd=os.path.relpath(os.getcwd(), config.root),
         timeout=table.timeout if "timeout" in written else A_YEAR,
-        secrets=(*config.settings.defaults.secrets, *table.secrets),
+        compile_cache=(table if "compile_cache" in written else defaults).compile_cache,
+        secrets=(*defaults.secrets, *table.secrets),
     )
     return lane, line

@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside import STACK_SIGNAL
 from ci_toolkit.inside.probing import record
+from ci_toolkit.model.caches import IN_CONTAINERS, OFFER_VARIABLE, Offer
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import ARTIFACTS_VARIABLE, HELD_DEVICES_VARIABLE, Device
 from ci_toolkit.repo.globs import matcher
@@ -82,7 +83,19 @@ def _ready(api: engine.Api, spec: Spec) -> Spec:
     if spec.gpu_ids:
         engine.check_gpu_requests(api)
     preflight.prepare(spec, [node for d in devices if (node := vendor.node_of(d))], _show)
-    return replace(spec, by_name=(*spec.by_name, *_LEASED_VARIABLES))
+    return replace(_with_caches(api, spec), by_name=(*spec.by_name, *_LEASED_VARIABLES))
+
+
+def _with_caches(api: engine.Api, spec: Spec) -> Spec:
+    if not (encoded := os.environ.pop(OFFER_VARIABLE, None)):
+        return spec
+    offer, container = msgspec.json.decode(encoded, type=Offer), spec.container
+    with engine.explained(f"look at the image {container.image}"):
+        of_image = (api.inspect_image(container.image)["Config"] or {}).get("Env") or ()
+    given = {*container.env, *spec.by_name, *(entry.partition("=")[0] for entry in of_image)}
+    mounts = (*container.mounts, *([f"{offer.mounted}:{IN_CONTAINERS}"] if offer.mounted else ()))
+    env = container.env | offer.variables(given)
+    return replace(spec, container=replace(container, env=env, mounts=mounts))
 
 
 def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:

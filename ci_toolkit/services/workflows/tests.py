@@ -12,8 +12,8 @@ from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
 from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
+from ci_toolkit.services.workflows.carried import carried_by, joining_passes
 from ci_toolkit.services.workflows.entries import Entry, earlier_stages
-from ci_toolkit.services.workflows.passes import passes_of
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
     DOWNLOAD,
@@ -34,6 +34,7 @@ _PR_LABELS = expression(IS_A_PULL_REQUEST, "toJSON(github.event.pull_request.lab
 #: The filter's list comes from an API that gives no more than 3,000 files.
 _HAS_ALL_FILES = f"{IS_A_PULL_REQUEST} && !(github.event.pull_request.changed_files >= 3000)"
 _ATTEMPT = expression("github.run_attempt")
+_PART_NUMBER = expression("steps.part.outputs.number")
 #: The checkout is cleaned for each job, but a self-hosted runner keeps its tool cache.
 _HISTORY = "${{ runner.tool_cache }}/ci-toolkit/${{ github.repository }}/history.sqlite"
 #: Every runner has these already.
@@ -158,13 +159,13 @@ def _jobs(
     start: Table = {"needs": needs} if needs else {}
     start |= {"if": expression("!cancelled()", *conditions)} if conditions else {}
     part = expression("matrix.part")
-    passes = passes_of(entry, part if split else "whole")
+    carried = carried_by(entry, _PART_NUMBER if split else None)
     # Without it, a flag of ours that the user's pytest has too would stop the run.
     end = " --" if _is_spread(entry) else ""
     run = {
         "name": "Run",
         "run": f"{command}{f' --part {part}' if split else ''} --out {OUT}{end}",
-        "env": _environment(entry, settings) | passes.env,
+        "env": _environment(entry, settings) | carried.env,
     }
     upload = _upload_of_part(entry) if split else [_upload(entry.id)]
     # With the commit before it, a suite can start with the files that have changed.
@@ -172,7 +173,7 @@ def _jobs(
     checkout = CHECKOUT | {"with": CHECKOUT["with"] | depth}
     steps = around(
         workflow,
-        *(*passes.restore, run, *passes.save, *upload, *own.after, *workflow.after),
+        *(*carried.before, run, *upload, *carried.after, *own.after, *workflow.after),
         before=own.before,
         checkout=checkout,
     )
@@ -248,6 +249,7 @@ def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[
             *([_INSTALL_COVERAGE] if _is_spread(entry) else []),
             {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}"},
             _upload(f"merged.{entry.id}"),
+            *joining_passes(entry),
         ),
     }
 
@@ -260,7 +262,7 @@ def _upload_of_part(entry: Entry) -> list[Table]:
         "run": 'echo "number=${PART%/*}" >>"$GITHUB_OUTPUT"',
         "env": {"PART": expression("matrix.part")},
     }
-    return [naming, _upload(f"{entry.id}.{expression('steps.part.outputs.number')}")]
+    return [naming, _upload(f"{entry.id}.{_PART_NUMBER}")]
 
 
 def _upload(name: str) -> Table:

@@ -455,3 +455,18 @@ def test_a_test_in_a_container_unwinds_when_it_is_stopped(repo, tpu, ending):
         toolkit.terminate()
     toolkit.communicate(timeout=60)
     assert repo.statuses() == {"tpu-tests": ending} and "unwound" in repo.log("tpu-tests")
+
+
+def test_any_user_of_a_container_finds_the_compile_cache_at_one_path(repo, tpu):
+    test = """
+        import os, pathlib
+        def test_it():
+            entry = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"], "entry")
+            assert entry.is_relative_to("/ci-toolkit/cache") and os.environ["CCACHE_DIR"] == "/own"
+            print("hit" if entry.exists() else f"compiled {entry.write_text('x')}")
+    """
+    tpu(test, container="user = '1234'\nenv = {CCACHE_DIR = '/own'}", lane="compile_cache = true")
+    run(repo)
+    assert "compiled 1" in repo.log("tpu-tests")
+    repo.run("tpu-tests", "--spread", command="lane")
+    assert "compiled 1" not in repo.output and "1 passed" in repo.output

@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+from tests.environments import COMPILERS, packages_of
 from tests.harness import BIN, NOXFILE, PROJECT, need
 
 ACTIONS = {
@@ -239,3 +240,56 @@ def test_a_rerun_runs_what_was_red_and_only_a_pull_request_reuses_other_runs(rep
     repo.write("gpu_1.py", (repo / "gpu_1.py").read_text() + "changed = True\n")
     assert ran("pull_request", 2) == {"gpu_1"}
     assert ran("push", 3) == everything
+
+
+def test_another_runner_gets_jaxs_entries_and_each_files_pass_wherever_it_lands(
+    repo, act, tmp_path
+):
+    install = 'mkdir -p "$RUNNER_TEMP/bin" && echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"'
+    repo.write(
+        "ci.toml",
+        f"""
+        [workflow]
+        suites = ["gpu"]
+        schedule = ["0 3 * * *"]
+        before = [{{ run = '{install}' }}]
+        [suites.gpu]
+        reuse = "traced"
+        compile_cache = true
+        parts = 2
+        env = {{ PYTHONPATH = "{packages_of(COMPILERS)}", JAX_PLATFORMS = "cpu" }}
+        [reuse]
+        ignore_env = ["JOB_*"]
+        """,
+    )
+    compiles = (
+        "import jax, jax.monitoring\nevents = []\n"
+        "jax.monitoring.register_event_listener(lambda event, **_: events.append(event))\n"
+        "jax.jit(lambda x: x + 1)(1)\n"
+        "mark(os.environ['RAN'] + '/{}', [any('_hits' in e for e in events), os.getcwd()])\n"
+    )
+    for name in ("gpu_1", "gpu_2"):
+        repo.register(f"{name}.py", compiles.format(name), suite="gpu")
+    repo.register("gpu_big.py", "mark(os.environ['RAN'] + '/gpu_big')", suite="gpu", est=0.1)
+
+    def ran(event, run):
+        for artifact in [
+            *act.store.glob("suite-*"),
+            *act.store.glob("merged.*"),
+            *act.store.glob("passes.*"),
+        ]:
+            shutil.rmtree(artifact)
+        names, jobs, _ = act(
+            event, pull_request() if event == "pull_request" else None, GITHUB_RUN_ID=run
+        )
+        assert set(jobs.values()) == {"success"}, repo.output
+        plan = json.loads((act.store / "merged.suite-gpu.1/results.json").read_text())["planned"]
+        return {name: (act.ran / name).read_text() for name in names}, plan
+
+    first, plan = ran("push", 1)
+    assert first["gpu_1"].startswith("[False") and {"gpu_1.py", "gpu_2.py"} & {*plan["1/2"]}
+    repo.register("added.py", compiles.format("added"), suite="gpu", est=50)
+    second, plan = ran("pull_request", 2)
+    assert list(second) == ["added"] and plan["1/2"] == ["added.py"]
+    assert second["added"].startswith("[True") and second["added"][6:] != first["gpu_1"][7:]
+    assert ran("schedule", 3)[0]["added"].startswith("[False")

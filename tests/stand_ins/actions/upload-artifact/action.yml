@@ -3,6 +3,7 @@ description: A stand-in for the action of this name.
 inputs:
   name: {description: name}
   path: {description: path}
+  retention-days: {description: retention-days}
   include-hidden-files: {description: include-hidden-files}
 runs:
   using: composite

@@ -13,8 +13,10 @@ runs:
         INPUT_PATH: ${{ inputs.path }}
         INPUT_KEYS: ${{ inputs.key }} ${{ inputs.restore-keys }}
       run: |
-        rm -rf "$INPUT_PATH"
+        # As on GitHub, a cache is found only by the path that it was saved with.
+        version=$(echo "$INPUT_PATH" | cksum | cut -d' ' -f1)
+        mkdir -p "$INPUT_PATH"
         for prefix in $INPUT_KEYS; do
-          newest=$(ls -td "$STORE/${prefix//\//+}"* 2>/dev/null | head -1 || true)
-          [ -z "$newest" ] || exec cp -R "$newest" "$INPUT_PATH"
+          newest=$(ls -td "$STORE/$version+${prefix//\//+}"* 2>/dev/null | head -1 || true)
+          [ -z "$newest" ] || exec cp -RT "$newest" "$INPUT_PATH"
         done

@@ -12,4 +12,5 @@ runs:
         INPUT_PATH: ${{ inputs.path }}
         INPUT_KEY: ${{ inputs.key }}
       run: |
-        [ ! -d "$INPUT_PATH" ] || cp -RT "$INPUT_PATH" "$STORE/${INPUT_KEY//\//+}"
+        version=$(echo "$INPUT_PATH" | cksum | cut -d' ' -f1)
+        [ ! -d "$INPUT_PATH" ] || cp -RT "$INPUT_PATH" "$STORE/$version+${INPUT_KEY//\//+}"

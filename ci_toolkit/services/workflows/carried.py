@@ -1,0 +1,109 @@
+"""Carries stored passes and compile caches between a workflow's jobs, through GitHub's cache.
+
+Outside a pull request, a job reads only the passes that an earlier attempt of its own run has
+stored, and reuses only exact ones. So `main`, the merge queue and the schedule run everything once.
+"""
+
+from typing import NamedTuple
+
+from ci_toolkit.services.workflows.entries import Entry
+from ci_toolkit.services.workflows.render import (
+    DOWNLOAD,
+    IS_A_PULL_REQUEST,
+    RESTORE_CACHE,
+    SAVE_CACHE,
+    UPLOAD,
+    Table,
+    expression,
+)
+
+#: GitHub finds a cache only by the same `path`, and a relative one is the same on every runner.
+_FOLDER = ".ci-toolkit/carried"
+_PASSES, _COMPILED = f"{_FOLDER}/passes", f"{_FOLDER}/compiled"
+#: Each part's passes on their way to the merge job. The archive keeps the files' times.
+_PACKED = f"{_FOLDER}/packed"
+_WHOSE = expression(IS_A_PULL_REQUEST, "github.event.pull_request.number || 'trusted'")
+_RUN, _ATTEMPT = expression("github.run_id"), expression("github.run_attempt")
+#: On a lasting runner, an earlier job of a pull request may have left these folders.
+_CLEAR = {"name": "Clear what was carried", "run": f"rm -rf {_FOLDER}"}
+#: GitHub keeps 10 GB for a whole repository.
+_LIMIT_MB = "2048"
+
+
+class Carried(NamedTuple):
+    before: list[Table]
+    env: dict[str, str]
+    after: list[Table]
+
+
+def carried_by(entry: Entry, number: str | None) -> Carried:
+    """`number` is the expression for the job's part, if it is one."""
+    both = (_passes(entry, number), _compile_cache(entry, number))
+    before = [step for one in both for step in one.before]
+    after = [{"if": "always()", **step} for one in both for step in one.after]
+    return Carried([_CLEAR, *before] if before else [], both[0].env | both[1].env, after)
+
+
+def joining_passes(entry: Entry) -> list[Table]:
+    """For the merge job. A file may be in another part next time, so all parts get all passes."""
+    if getattr(entry.settings, "reuse", "off") == "off":
+        return []
+    unpack = f"mkdir -p {_PASSES} {_PACKED}\n"
+    unpack += f"find {_PACKED} -name passes.tar -exec tar -xf {{}} -C {_PASSES} ';'\n"
+    steps: list[Table] = [
+        _CLEAR,
+        {**DOWNLOAD, "with": {"pattern": f"passes.{entry.id}.*", "path": _PACKED}},
+        {"name": "Join the passes", "run": unpack},
+        {**SAVE_CACHE, "with": _key_of_passes(entry)},
+    ]
+    return [{"if": "always()", **step} for step in steps]
+
+
+def _key_of_passes(entry: Entry) -> dict[str, str]:
+    return {"path": _PASSES, "key": f"ci-passes/{entry.id}/{_WHOSE}/{_RUN}/{_ATTEMPT}"}
+
+
+def _passes(entry: Entry, number: str | None) -> Carried:
+    mode, stem = getattr(entry.settings, "reuse", "off"), f"ci-passes/{entry.id}/"
+    if mode == "off":
+        return Carried([], {}, [])
+    key, wider = _key_of_passes(entry), expression(IS_A_PULL_REQUEST, "'/' || '/none'")
+    prefixes = [f"{stem}{_WHOSE}/{_RUN}/", f"{stem}{_WHOSE}{wider}", f"{stem}trusted{wider}"]
+    env = {"CI_TOOLKIT_PASSES": _in_workspace(_PASSES)}
+    if mode == "traced":
+        env["CI_TOOLKIT_REUSE"] = expression(IS_A_PULL_REQUEST, "'traced' || 'exact'")
+    restore = {**RESTORE_CACHE, "with": key | {"restore-keys": "\n".join(prefixes)}}
+    if not number:
+        return Carried([restore], env, [{**SAVE_CACHE, "with": key}])
+    pack = f"mkdir -p {_PASSES} {_PACKED} && tar -cf {_PACKED}/passes.tar -C {_PASSES} ."
+    artifact = {
+        "name": f"passes.{entry.id}.{number}.{_ATTEMPT}",
+        "path": _PACKED,
+        "include-hidden-files": True,
+        "retention-days": 3,
+    }
+    steps: list[Table] = [{"name": "Pack the passes", "run": pack}, {**UPLOAD, "with": artifact}]
+    return Carried([restore], env, steps)
+
+
+def _compile_cache(entry: Entry, number: str | None) -> Carried:
+    if not getattr(entry.settings, "compile_cache", False):
+        return Carried([], {}, [])
+    stem, part = f"ci-compiled/{entry.id}/", expression("matrix.part") if number else "whole"
+    key = {"path": _COMPILED, "key": f"{stem}{_WHOSE}/{part}/{_RUN}/{_ATTEMPT}"}
+    prefixes = [f"{stem}{_WHOSE}/{part}/", f"{stem}trusted/{part}/", f"{stem}trusted/"]
+    restore = {
+        # A run that starts cold catches whatever a cache's key leaves out.
+        "if": "github.event_name != 'schedule'",
+        **RESTORE_CACHE,
+        "with": key | {"restore-keys": "\n".join(prefixes)},
+    }
+    env = {
+        "CI_TOOLKIT_CACHE": _in_workspace(_COMPILED),
+        "CI_TOOLKIT_CACHE_MB": expression(f"vars.CI_TOOLKIT_CACHE_MB || '{_LIMIT_MB}'"),
+    }
+    return Carried([restore], env, [{**SAVE_CACHE, "with": key}])
+
+
+def _in_workspace(path: str) -> str:
+    return f"{expression('github.workspace')}/{path}"
