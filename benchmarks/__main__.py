@@ -10,6 +10,7 @@ NAMES = [
     "warm",
     "spreading",
     "sharing",
+    "compiling",
     "packing",
     "reusing",
     "replaying",

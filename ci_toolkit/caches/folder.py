@@ -46,12 +46,13 @@ class Folder:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
             theirs, ours = _ledger_of(other) or {}, _ledger_of(self.path) or {}
             for name, facts in files_in(other).items():
-                is_whole = self._heals or theirs.get(name, ())[:2] == _stamp(facts)
-                if is_whole and name not in self._before and is_wanted(name):
+                is_missing = name not in self._before and is_wanted(name)
+                if is_missing and (self._heals or _is_sound(other, name, facts, theirs)):
                     with _replacing(self.path / name) as draft:
                         shutil.copy2(other / name, draft)
                     self._before[name] = os.stat(self.path / name)
-                    ours |= {name: theirs[name]} if name in theirs else {}
+                    if name in theirs:
+                        ours[name] = (*_stamp(self._before[name]), theirs[name][2])
             self._write(ours)
 
     def close(self, keeps: Callable[[str], bool]) -> int:
@@ -111,13 +112,11 @@ class Folder:
         ledger, sound = found or {}, {}
         self.was_damaged = found is None
         for name, facts in files_in(self.path).items():
-            entry, path = ledger.get(name), f"{self.path}/{name}"
-            # A copy of the folder has other times, so a checksum decides.
-            if entry and (entry[:2] == _stamp(facts) or entry[2] == _checksum(path)):
-                sound[name] = (*_stamp(facts), entry[2])
+            if _is_sound(self.path, name, facts, ledger):
+                sound[name] = (*_stamp(facts), ledger[name][2])
             else:
-                self.was_damaged |= bool(entry)
-                os.unlink(path)
+                self.was_damaged |= name in ledger
+                os.unlink(self.path / name)
         if sound != found:
             self._write(sound)
 
@@ -182,6 +181,13 @@ def _ledger_of(folder: Path) -> Ledger | None:
         return {}
     except (OSError, msgspec.DecodeError, UnicodeError):
         return None
+
+
+def _is_sound(folder: Path, name: str, facts: os.stat_result, ledger: Ledger) -> bool:
+    """A copy of the folder has other times, so the checksum then decides."""
+    if not (entry := ledger.get(name)):
+        return False
+    return entry[:2] == _stamp(facts) or entry[2] == _checksum(f"{folder}/{name}")
 
 
 def _stamp(facts: os.stat_result) -> tuple[int, int]:

@@ -172,8 +172,8 @@ def test_ccache_serves_a_pipeline_and_sees_a_header_that_hides_another(repo):
         modes = ["cpu"]
         compile_cache = true
         steps = [
-            { name = "build", command = "cmake -S {source} -B . && cmake --build ." },
-            { name = "run", command = "./main && ccache --print-stats" },
+            { kind = "build", command = "cmake -S {source} -B {build} && cmake --build {build}" },
+            { kind = "run", command = "{build}/main && ccache --print-stats" },
         ]
     """
     repo.write("ci.toml", steps)

@@ -366,7 +366,7 @@ def test_an_editable_install_whose_version_comes_from_git_keeps_its_passes(repo,
         f"[project]\nname = 'lib'\ndynamic = ['version']\n[tool.setuptools]\npackages = ['lib']\n"
         f"package-dir.lib = '{layout}lib'\n[tool.setuptools_scm]\nversion_file = '{layout}lib/_version.py'",
     )
-    repo.write(".gitignore", "_version.py\n*.egg-info\n__pycache__\n")
+    repo.write(".gitignore", "out\n_version.py\n*.egg-info\n__pycache__\n")
     repo.write(f"{layout}lib/__init__.py", "from lib._version import version")
     repo.register(
         "t/a.py",
