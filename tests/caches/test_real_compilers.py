@@ -172,7 +172,7 @@ def test_ccache_serves_a_pipeline_and_sees_a_header_that_hides_another(repo):
         modes = ["cpu"]
         compile_cache = true
         steps = [
-            { kind = "build", command = "cmake -S {source} -B {build} && cmake --build {build}" },
+            { kind = "cmake", command = "cmake -S {source} -B {build} && cmake --build {build}" },
             { kind = "run", command = "{build}/main && ccache --print-stats" },
         ]
     """
