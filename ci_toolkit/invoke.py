@@ -24,7 +24,7 @@ from ci_toolkit.shortcuts import Shortcut, shortcuts
 #: Arguments that take what follows `--`, or more values for the flag before them.
 _NOT_FLAGS = ("passed_on", "more_paths")
 #: The commands whose paths may follow their name, and what those are called.
-_TAKE_WORDS, _WORD = ("merge", "parse"), "word"
+_TAKE_WORDS, _WORD = ("merge", "parse", "triage"), "word"
 _LIST_MARGINS = 6
 
 

@@ -6,7 +6,6 @@
 
 import math
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,6 +14,7 @@ from pathlib import Path
 from ci_toolkit.caches.folder import Files, files_in, remove, unused
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.repo.paths import CACHE_VARIABLE, compile_cache_folder
+from ci_toolkit.repo.revision import pull_request_in
 
 FORMAT = "1"
 LIMIT_VARIABLE = f"{CACHE_VARIABLE}_MB"
@@ -23,11 +23,6 @@ _DEFAULT_LIMIT_MB = 5120
 #: Inductor and Triton fail when they cannot write, so a disk with less than this counts as full.
 _LEAST_FREE = 512 * MB
 _MAIN = "main"
-#: The variables in which CI services other than GitHub name a pull request.
-_PULL_REQUESTS = (
-    *("CI_MERGE_REQUEST_IID", "CI_EXTERNAL_PULL_REQUEST_IID", "BUILDKITE_PULL_REQUEST"),
-    *("CIRCLE_PULL_REQUEST", "CHANGE_ID", "SYSTEM_PULLREQUEST_PULLREQUESTID"),
-)
 
 
 class Home:
@@ -35,7 +30,8 @@ class Home:
         self.path = compile_cache_folder(env)
         self.main = self.path / FORMAT / _MAIN
         #: Where this run writes.
-        self.own = self.path / FORMAT / _scope(env)
+        number = pull_request_in(env)
+        self.own = self.main if number is None else self.path / FORMAT / f"pr-{number}"
         self.limit = _limit_mb(env.get(LIMIT_VARIABLE) or str(_DEFAULT_LIMIT_MB)) * MB
 
     def make(self) -> None:
@@ -83,14 +79,6 @@ class Home:
 
 def size_of(files: Files) -> int:
     return sum(facts.st_size for facts in files.values())
-
-
-def _scope(env: Mapping[str, str]) -> str:
-    named = [env[name] for name in _PULL_REQUESTS if env.get(name, "false") not in ("", "false")]
-    ref = env.get("GITHUB_REF", "")
-    if env.get("GITHUB_EVENT_NAME", "").startswith("pull_request") or ref.startswith("refs/pull/"):
-        named.append(ref)
-    return "-".join(["pr", *re.findall(r"\d{1,12}", named[0])[-1:]]) if named else _MAIN
 
 
 def _limit_mb(text: str) -> float:

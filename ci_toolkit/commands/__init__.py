@@ -20,7 +20,8 @@ SUMMARIES = {
     "report": "Write a run's HTML report.",
     "update-est-times": "Rewrite est_time in the test files from measured times.",
     "parse": "Read test reports and logs.",
-    "history": "Show slow, flaky and slowing files, and each suite's cost.",
+    "history": "Show slow, flaky and failing tests, and each suite's cost.",
+    "triage": "Find the cause of each failure, by experiment.",
     "init": "Write the config, noxfile.py and tasks.py.",
     "check": "Lint the config, the registrations and the workflows.",
     "doctor": "Show what this host has and lacks, with the remedies.",
@@ -29,7 +30,7 @@ SUMMARIES = {
     "clean": "Remove the containers that a killed run left behind.",
 }
 #: In nox and invoke, these win over a suite or lane of the same name. A newer command does not.
-NAMES_TAKEN = tuple(name for name in SUMMARIES if name != "pytest")
+NAMES_TAKEN = tuple(name for name in SUMMARIES if name not in ("pytest", "triage"))
 
 _OVERVIEW = """\
 Usage: ci-toolkit COMMAND [ARGS]...

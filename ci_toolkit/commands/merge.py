@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from ci_toolkit.commands.wiring import options, out_folder
+from ci_toolkit.commands.wiring.known import with_what_is_known
 from ci_toolkit.commands.wiring.output import say, stdout_screen
 from ci_toolkit.commands.wiring.publishing import publish, results_folder
 from ci_toolkit.config import load_config
@@ -49,7 +50,7 @@ def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool
         raise ToolkitError(
             " ".join([f"every part is missing: no results.json was read in {where}.", *unreadable])
         )
-    merged = combine(runs, run_id, unreadable)
+    merged = with_what_is_known(combine(runs, run_id, unreadable), config)
     if dry_run:
         show_recap(merged, stdout_screen(), root, folder)
     else:

@@ -29,6 +29,7 @@ NVIDIA_SAMPLER = (
 AMD_SAMPLER = (sys.executable, "-P", "-m", "ci_toolkit.devices.amd_sampler")
 
 _NVIDIA_LINE = re.compile(r"^(?:GPU (\d+):|\s+MIG ).*\(UUID: (\S+)\)", re.M)
+_NVIDIA_MODEL = re.compile(r"(?m)^(?:GPU \d+: |\s+(?=MIG))(.*?)(?: +Device +\d+:)? \(UUID: (\S+)\)")
 _NVIDIA_ROW = re.compile(r"(?m)^(GPU-\S+), *(.*?)\s*$")
 _NVIDIA_LOST = re.compile(r"(?m)^Unable to determine the device handle.*")
 #: The GPUs of Grace systems, such as GH200 and GB200, are NUMA nodes of the host.
@@ -36,6 +37,8 @@ _COHERENT_MODELS = re.compile(r"\bG[HB]\d+")
 _GOOGLE, _TPU7X = "0x1ae0", "0x0076"
 _TRIES, _PAUSE = 3, 0.2
 _KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
+#: The models that the last listing named, by key. Asking the tool again would slow every run.
+listed_models: dict[str, str] = {}
 
 
 class ToolFailure(Exception):
@@ -73,6 +76,7 @@ def _nvidia_devices(listing: str) -> list[Device]:
         if not index and devices and devices[-1].id.isdigit():
             devices.pop()
         devices.append(Device(index or uuid, uuid))
+    listed_models.update((uuid, name) for name, uuid in _NVIDIA_MODEL.findall(listing))
     return devices
 
 

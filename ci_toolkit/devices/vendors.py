@@ -115,6 +115,8 @@ class Vendor(Struct, frozen=True):
     sampler: tuple[str, ...] = ()
     #: Each device's model and its driver's version, by lease key.
     versions: Callable[[], dict[str, str]] = dict
+    #: The model of each device that has been found, by key. It starts no program.
+    models: Callable[[], dict[str, str]] = dict
     #: Whether two processes can use each of these devices at once.
     can_share: Callable[[Sequence[Device]], bool] = lambda devices: True
 
@@ -154,6 +156,7 @@ _AMD = Vendor(
     sizes=discovery.amd_sizes,
     sampler=discovery.AMD_SAMPLER,
     versions=discovery.amd_versions,
+    models=lambda: {key: size.model for key, size in discovery.amd_sizes().items()},
 )
 VENDORS = {
     "cuda": Vendor(
@@ -168,6 +171,7 @@ VENDORS = {
         sizes=discovery.nvidia_sizes,
         sampler=discovery.NVIDIA_SAMPLER,
         versions=discovery.nvidia_versions,
+        models=lambda: discovery.listed_models,
         can_share=discovery.nvidia_can_share,
         by_tool=True,
     ),
@@ -281,3 +285,9 @@ def _ids(vendor: Vendor, listed: str) -> list[str]:
 def _lease_key(vendor: Vendor, id: str, found: list[Device]) -> str:
     keys = [d.key for d in found if d.id == id or (not id[0].isdigit() and d.key.startswith(id))]
     return keys[0] if len(keys) == 1 else f"{vendor.name}-{id}"
+
+
+def models_of(pool: Pool) -> dict[str, str]:
+    """By id. It is the empty string for a device whose model is not known."""
+    told = vendor_of(pool.backend).models() if pool.backend else {}
+    return {device.id: told.get(device.key, "") for device in pool.devices}

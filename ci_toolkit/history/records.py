@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ci_toolkit.history.outcomes import is_flaky
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Result, Run, Status
 
@@ -40,6 +41,8 @@ def record_of(run: Run, result: Result) -> Record:
     run_id = result.run_id or run.run_id
     # A reused job did not run, so its earlier records say all that is known.
     status = Status.SKIPPED if result.status is Status.REUSED else result.status
+    if status is Status.FLAKY and not is_flaky(run, result):
+        status = Status.PASSED
     return Record(run_id, run.started, status, result.duration_s, device_s, steps)
 
 

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ci_toolkit.history.memory import rows
+from ci_toolkit.history.outcomes import is_excused
 from ci_toolkit.model.result import Case, Result, Run
 
 KEPT_PER_TEST = 50
@@ -50,7 +51,8 @@ def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> N
             _note_peaks(database, result)
         for case in filter(_is_watched, result.cases):
             key = TestKey(result.suite, case.test)
-            row = (*key, result.run_id or run.run_id, "flaky" if case.flaky else case.status)
+            is_flaky = case.flaky and not is_excused(case.device, run, result)
+            row = (*key, result.run_id or run.run_id, "flaky" if is_flaky else case.status)
             database.execute("INSERT OR REPLACE INTO test_runs_1 VALUES (?,?,?,?)", row)
             database.execute(_TRIM, key._asdict())
 
@@ -62,11 +64,12 @@ def unsettled(database: sqlite3.Connection, suite: str) -> Unsettled:
     return {test: state for job, tests in rows for test, state in _decoded(job, tests).items()}
 
 
-def outcomes(database: sqlite3.Connection) -> dict[TestKey, list[str]]:
+def outcomes(database: sqlite3.Connection, since: str) -> dict[TestKey, list[str]]:
     """Each recorded test's outcomes, newest first."""
     found: dict[TestKey, list[str]] = {}
-    query = "SELECT suite, test, outcome FROM test_runs_1 ORDER BY run_id DESC"
-    for suite, test, outcome in database.execute(query) if _exists(database) else ():
+    query = "SELECT suite, test, outcome FROM test_runs_1 WHERE run_id >= ? ORDER BY run_id DESC"
+    first_id = since.replace("-", "").replace(":", "")  # A run's id begins with its time.
+    for suite, test, outcome in database.execute(query, [first_id]) if _exists(database) else ():
         found.setdefault(TestKey(str(suite), str(test)), []).append(str(outcome))
     return found
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from ci_toolkit.history import device_time, memory, single_tests
+from ci_toolkit.history import device_time, memory, outcomes, single_tests
 from ci_toolkit.history.records import Key, Record, key_of, record_of
 from ci_toolkit.model.result import Result, Run, Status
 
@@ -76,9 +76,14 @@ class History:
         """The tests of a spread lane that have failed or not run. None if that cannot be read."""
         return self._read(lambda database: single_tests.unsettled(database, suite))
 
-    def test_outcomes(self) -> dict[single_tests.TestKey, list[str]]:
+    def test_outcomes(self, since: str = "") -> dict[single_tests.TestKey, list[str]]:
         """Of the tests that were flaky or in quarantine, newest first."""
-        return self._read(single_tests.outcomes) or {}
+        return self._read(lambda database: single_tests.outcomes(database, since)) or {}
+
+    def runs_by_test(
+        self, suites: Iterable[str] | None = None, since: str = ""
+    ) -> list[outcomes.RunOfTests]:
+        return self._read(lambda database: outcomes.read(database, suites, since)) or []
 
     def test_peaks(self) -> dict[single_tests.TestKey, float]:
         return self._read(single_tests.peaks) or {}
@@ -106,6 +111,7 @@ class History:
                 )
                 database.executemany(_TRIM, alike)
                 device_time.note(database, run)
+                outcomes.note(database, run)
 
         with closing(self):
             self._use(write, again=True)
@@ -119,6 +125,19 @@ class History:
             return True
 
         return bool(self._use(write, again=True))
+
+    def sources(self) -> set[str]:
+        """The files or artifacts that have been read into it, where it is made from such."""
+        return {name for (name,) in self._read(lambda db: memory.rows(db, "sources_1")) or ()}
+
+    def note_source(self, name: str) -> None:
+        def write(database: sqlite3.Connection) -> None:
+            with database:
+                database.execute("CREATE TABLE IF NOT EXISTS sources_1 (name TEXT PRIMARY KEY)")
+                database.execute("INSERT OR IGNORE INTO sources_1 VALUES (?)", [name])
+
+        with closing(self):
+            self._use(write)
 
     def close(self) -> None:
         if self._database:

@@ -1,5 +1,6 @@
 """What the history says over time. Pure."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from statistics import median
@@ -22,7 +23,7 @@ class Trend(NamedTuple):
     #: Medians of its newest passes, and of those before them.
     recent_s: float | None
     earlier_s: float | None
-    #: Passes on a retry, and failures between two passes.
+    #: Passes on a retry, and failures at a clean commit at which it also passed.
     flakes: int
 
     @property
@@ -42,15 +43,14 @@ class Cost(NamedTuple):
     since: str
 
 
-def trends(records: Mapping[Key, list[Record]]) -> list[Trend]:
+def trends(
+    records: Mapping[Key, list[Record]], contradicted: Mapping[TestKey, int] | None = None
+) -> list[Trend]:
     found = []
     for key, newest_first in records.items():
         ran = [r.status for r in newest_first if r.status.succeeded or r.status.at_fault]
         times = [record.duration_s for record in newest_first if record.status.succeeded]
-        lapses = sum(
-            a.succeeded and b.at_fault and c.succeeded
-            for a, b, c in zip(ran, ran[1:], ran[2:], strict=False)
-        )
+        lapses = min((contradicted or {}).get(TestKey(key.suite, key.job), 0), len(ran))
         recent, earlier = (
             median(part) if part else None for part in (times[:_RECENT], times[_RECENT:])
         )
@@ -82,12 +82,16 @@ def costs(records: Mapping[Key, list[Record]], held: Sequence[Held]) -> list[Cos
 class TestTrend(NamedTuple):
     test: str
     suite: str
-    #: Its passes on a retry, or its newest passes in a row.
+    #: How often it was flaky, or its newest passes in a row.
     times: int
 
 
-def flaky_tests(outcomes: Mapping[TestKey, list[str]]) -> list[TestTrend]:
-    found = (TestTrend(key.test, key.suite, own.count("flaky")) for key, own in outcomes.items())
+def flaky_tests(
+    outcomes: Mapping[TestKey, list[str]], contradicted: Mapping[TestKey, int] | None = None
+) -> list[TestTrend]:
+    counts = Counter(contradicted or {})
+    counts.update({key: own.count("flaky") for key, own in outcomes.items()})
+    found = (TestTrend(key.test, key.suite, times) for key, times in counts.items())
     return sorted((trend for trend in found if trend.times), key=lambda t: (-t.times, t.test))
 
 

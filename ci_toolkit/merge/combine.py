@@ -60,6 +60,10 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
         results=results,
         pytest=session,
         compile_cache=_largest_cache(parts),
+        clean=all(run.clean for run in parts.values()),
+        pull_request=any(run.pull_request for run in parts.values()),
+        models={f"{n} {k}": v for n, run in parts.items() for k, v in run.models.items()},
+        set_aside=tuple(f"{n} {device}" for n, run in parts.items() for device in run.set_aside),
     )
 
 

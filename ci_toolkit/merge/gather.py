@@ -23,7 +23,7 @@ def gather(
     """Each part under `folders`, with its logs named from `out`; and what could not be read."""
     runs, problems = [], []
     plans: dict[str, tuple[bytes, Planned]] = {}
-    for path in dict.fromkeys(path.resolve() for folder in folders for path in _results_in(folder)):
+    for path in dict.fromkeys(path.resolve() for folder in folders for path in results_in(folder)):
         try:
             raw = load_run(path, RunOfPart)
             known = plans.get(raw.plan)
@@ -63,7 +63,7 @@ def with_data_in(run: Run, folder: str) -> Run:
     return replace(run, pytest=replace(run.pytest, coverage=coverage))
 
 
-def _results_in(top: Path) -> Iterator[Path]:
+def results_in(top: Path) -> Iterator[Path]:
     if top.is_file():
         yield top
     for folder, subfolders, files in os.walk(top):

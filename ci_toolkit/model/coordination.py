@@ -1,6 +1,6 @@
 """How a kind of work makes its jobs while the run goes on, when it cannot know them before."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -18,7 +18,8 @@ class JobControl(Protocol):
 
     def now(self) -> float: ...
 
-    def add(self, job: Job) -> None: ...
+    def add(self, job: Job, first: bool = False) -> None:
+        """With `first`, it goes ahead of all that wait."""
 
     def withdraw(self, id: str) -> None:
         """Drop a job that has not started. It gets no result."""
@@ -31,6 +32,12 @@ class JobControl(Protocol):
 
     def usable(self, pool: str) -> int:
         """How many of a pool's devices have not been set aside."""
+
+    def reserve(self, pool: str, ids: Collection[str]) -> None:
+        """From now on, only a step that names them gets these devices. It undoes earlier calls."""
+
+    def set_aside(self, pool: str, ids: Sequence[str]) -> None:
+        """No step gets these devices any more."""
 
     def watch_memory(self, on_reading: Callable[[str, float], None]) -> None:
         """Gives each reading of a shared device from now on: its key, and the megabytes in use."""

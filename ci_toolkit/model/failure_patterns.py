@@ -26,6 +26,14 @@ DEVICE_FAULTS = (
     r"(?i)memory access fault|HSA_STATUS_ERROR_(EXCEPTION|MEMORY_(FAULT|APERTURE))",
 )
 
+#: These point to the card itself. An illegal access or an assert is the code's doing, and so are
+#: Xid 13, 31, 43 and 45, by which the driver reports those.
+HARDWARE_FAULTS = (
+    r"(?i)uncorrectable (?:ECC|NVLink)|ECC[ _]?(?:uncorrectable|error)|double.bit ECC",
+    r"\bXid\b(?![^\n]{0,40}?\b(?:13|31|43|45)\b(?![:.]))",
+    r"(?i)fallen off the bus|GPU[ _]is[ _]lost|Unable to determine the device handle",
+)
+
 #: How pytest-timeout reports its limit, by a signal and by a thread.
 PLUGIN_TIMEOUTS = (r"^Failed: Timeout", r"^\++ Timeout \++$")
 #: Numba refuses a test more threads than its worker was given.

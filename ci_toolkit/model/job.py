@@ -135,6 +135,9 @@ class Step(Struct, frozen=True, kw_only=True):
     worker: bool = False
     #: It reports for the workers. It takes no worker's place, and shares any device that it has.
     controller: bool = False
+    #: The ids of the only devices that it may have, and of those that it should do without.
+    only: tuple[str, ...] = ()
+    avoids: tuple[str, ...] = ()
 
 
 def exporting(commands: Sequence[Step]) -> list[Step]:
@@ -300,6 +303,8 @@ class Work(Struct, frozen=True, kw_only=True):
     #: Checks all the results together, given their folder and a way to print a line.
     conclude: Callable[[Run, Path, Callable[[str], None]], Run] | None = None
     caches: Caches | None = None
+    #: Failures that gather on a device are tried there and on another, to see if it is bad.
+    tries_devices: bool = False
 
 
 def __getattr__(name: str) -> Any:

@@ -21,11 +21,17 @@ LONGEST_MESSAGE = 2000
 COVERAGE_FILE = "coverage.sqlite"
 
 Outcome = Literal["passed", "failed", "error", "skipped"]
+#: What earlier runs say about a failure.
+Known = Literal["new", "base", "flaky", "unknown"]
 
 
 def timestamp(moment: datetime) -> str:
     """A time in UTC, as the results give it."""
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def device_label(pool: str, ids: Iterable[str]) -> str:
+    return f"{pool} {','.join(ids)}"
 
 
 class Status(StrEnum):
@@ -135,6 +141,11 @@ class Case(Struct, frozen=True, omit_defaults=True):
     flaky: bool = False
     #: A quarantine entry names it, so its failure is not red.
     quarantined: bool = False
+    #: The devices on which it failed, such as `cuda 1`. A flaky test has those of its failure.
+    device: str = ""
+    #: Failures that differ only in numbers, addresses and paths have the same signature.
+    signature: str = ""
+    known: Known | None = None
 
     @property
     def failing(self) -> bool:
@@ -266,6 +277,8 @@ class Result(Struct, frozen=True, kw_only=True):
     coverage: PartCoverage | None = None
     #: The megabytes of device memory of its large tests. None for one that is no longer large.
     peaks: dict[str, float | None] = {}
+    #: For a failure. If its tests differ, it has the most pressing of their values.
+    known: Known | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -279,6 +292,12 @@ class Result(Struct, frozen=True, kw_only=True):
     def shared(self) -> bool:
         """Its last attempt was packed beside others, which may have slowed it."""
         return any(step.shared for step in (self.steps if self.by_test else self.steps[-1:]))
+
+    @property
+    def failed_on(self) -> str:
+        """The devices of its last step that went wrong."""
+        step = next((step for step in reversed(self.steps) if step.status.at_fault), None)
+        return device_label(step.pool, step.slots) if step and self.devices else ""
 
     @property
     def lacked_devices(self) -> bool:
@@ -370,3 +389,11 @@ class Run(Struct, frozen=True, kw_only=True):
     results: tuple[Result, ...] = ()
     pytest: PytestSession | None = None
     compile_cache: CacheUse | None = None
+    branch: str = ""
+    #: The checkout had no change from `commit` when the run began.
+    clean: bool = False
+    pull_request: bool = False
+    #: The model of each device that tells it, and the devices that were found to be bad. They are
+    #: named as in `cuda 1`, and in a merged run each name begins with that of its part.
+    models: dict[str, str] = {}
+    set_aside: tuple[str, ...] = ()

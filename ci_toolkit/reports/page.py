@@ -9,7 +9,7 @@ import jinja2
 from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports import charts
-from ci_toolkit.reports.text import duration, printable, tally, tally_of_tests, title
+from ci_toolkit.reports.text import duration, printable, tally, tally_of_tests, title, what_is_known
 
 _ASSETS = Path(__file__).with_name("assets")
 _MOST_TAILS = 200
@@ -48,6 +48,7 @@ def render_page(run: Run, out: Path) -> str:
         with_artifacts=[r for r in run.results if r.artifacts][:_MOST_TAILS],
         most_tails=_MOST_TAILS,
         log_tail=log_tail,
+        what_is_known=what_is_known,
         timeline=charts.timeline(run),
         points=points,
         axis=axis,

@@ -19,7 +19,9 @@ from ci_toolkit.reports.text import (
     tally,
     tally_of_tests,
     title,
+    what_is_known,
 )
+from ci_toolkit.rules.verdict import some_of
 
 _TAIL_LINES = 30
 _MOST_LISTED = 20
@@ -36,7 +38,7 @@ def style_of(status: Status) -> str:
 def show_recap(run: Run, screen: Screen, root: Path, out: Path, old_block: bool = False) -> None:
     failures = [result for result in run.results if result.status.at_fault]
     for result in failures:
-        show_failure(result, screen, root, out)
+        show_failure(run, result, screen, root, out)
     annotate(failures, screen)
     for line in summary_block(run, root) if old_block else ():
         screen.line(line)
@@ -111,7 +113,7 @@ def use_lines(run: Run) -> list[str]:
     return [*lines, f"{wall} ({ratio:.2f}x)"]
 
 
-def show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
+def show_failure(run: Run, result: Result, screen: Screen, root: Path, out: Path) -> None:
     screen.line()
     with screen.block(f"{result.status} {result.id}: {result.reason}", fold=False):
         # These come first, since the end of a log is often only a server shutting down.
@@ -129,7 +131,17 @@ def show_failure(result: Result, screen: Screen, root: Path, out: Path) -> None:
             if red:
                 screen.line("the end of its log:")
             screen.raw(end.encode())
+    show_known(run, result, screen)
     show_next_steps(result, screen, root, out)
+
+
+def show_known(run: Run, result: Result, screen: Screen) -> None:
+    """One line for the tests of which the same is known."""
+    tests: dict[str, dict[str, None]] = {}
+    for case in (case for case in result.cases if case.red):
+        tests.setdefault(what_is_known(run, result, case), {})[case.test or case.id] = None
+    for text, own in (tests or {what_is_known(run, result): {result.id: None}}).items():
+        screen.line(f"{text}: {some_of(own)}")
 
 
 def show_next_steps(

@@ -11,7 +11,7 @@ from ci_toolkit.reports.console import Console
 from ci_toolkit.reports.screen import Screen
 
 #: The files beyond these have their commands in results.json.
-_MOST_EXPLAINED = 5
+_MOST_EXPLAINED, _MOST_KNOWN = 5, 50
 
 
 class SessionConsole(Console):
@@ -66,24 +66,27 @@ class SessionConsole(Console):
         of_files = [result for result in failures if result.by_test]
         most = 1 if self._is_quiet else _MOST_EXPLAINED
         for result in of_files[:most]:
-            self._explain(result)
+            self._explain(run, result)
+        for result in of_files[most:_MOST_KNOWN]:
+            recap.show_known(run, result, screen)
         if more := len(of_files[most:]):
             screen.line(f"results.json has the rerun and replay lines of {more} more file(s)")
         for result in (result for result in failures if not result.by_test):
-            self._explain(result)
+            self._explain(run, result)
         recap.annotate(failures, screen)
         recap.show_ending(run, screen, self._root, self._out, is_brief=self._is_quiet)
 
-    def _explain(self, result: Result) -> None:
+    def _explain(self, run: Run, result: Result) -> None:
         """pytest has shown the failures. Only a process that it never heard from needs its log."""
         is_ours = result.cause is not Cause.TESTS_FAILED
         if not result.by_test and result.log and not self._has_shown(result.log):
-            recap.show_failure(result, self._screen, self._root, self._out)
+            recap.show_failure(run, result, self._screen, self._root, self._out)
             return
         if not self._is_quiet:
             self._screen.line()
         if is_ours or not self._is_quiet:
             self._screen.line(f"{result.status} {result.id}: {result.reason}", "red")
+        recap.show_known(run, result, self._screen)
         recap.show_next_steps(result, self._screen, self._root, self._out, log=not self._is_quiet)
 
     @staticmethod

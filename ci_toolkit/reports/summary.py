@@ -22,6 +22,7 @@ from ci_toolkit.reports.text import (
     tally,
     tally_of_tests,
     title,
+    what_is_known,
 )
 
 LIMIT = 2**20
@@ -91,8 +92,11 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     def having(*statuses: Status) -> list[Result]:
         return [result for result in run.results if result.status in statuses]
 
+    def known(result: Result) -> list[str]:
+        return [what_is_known(run, result)] if result.status.at_fault else []
+
     def reasons(name: str, rank: int, results: list[Result]) -> _Section:
-        rows = (_row(r.id, r.status, "; ".join([r.reason, *r.notes])) for r in results)
+        rows = (_row(r.id, r.status, "; ".join([*known(r), r.reason, *r.notes])) for r in results)
         return _Section(name, rank, len(results), rows, ("Job", "Status", "Reason"), 0.4)
 
     remarks = [remark for remark in (run.reason, *run.problems, *run.warnings) if remark]
@@ -102,7 +106,10 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     failed = [result for result in run.results if result.status.at_fault]
     yield reasons("Failures", 1, failed)
     red = [(result, case) for result in run.results for case in result.cases if case.red]
-    details = (_folded(f"{case.id} ({result.id})", case.message) for result, case in red)
+    details = (
+        _folded(f"{case.id} ({result.id})", case.message, f"; {what_is_known(run, result, case)}")
+        for result, case in red
+    )
     yield _Section("Failing tests", 2, len(red), details, share=0.7)
     yield reasons("Flaky", 3, having(Status.FLAKY))
     yield reasons("Quarantined", 3, having(Status.QUARANTINED))
@@ -148,8 +155,8 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join(map(_cell, cells))} |\n"
 
 
-def _folded(name: str, text: str) -> str:
+def _folded(name: str, text: str, remark: str = "") -> str:
     # No line break, as a blank line would end the HTML block and let Markdown in.
     body = html.escape(printable(text)).replace("\n", "&#10;")
-    label = html.escape(one_line(name[:_LONGEST_NAME]))
+    label = html.escape(one_line(name[:_LONGEST_NAME] + remark[:_LONGEST_NAME]))
     return f"<details><summary>{label}</summary><pre>{body}</pre></details>\n"

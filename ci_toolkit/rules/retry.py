@@ -75,7 +75,7 @@ def after_retry(earlier: Iterable[Case], cases: Sequence[Case]) -> list[Case]:
         if not (failure := failed.get(case.test)):
             return case
         if case.status == "passed":
-            return replace(case, flaky=True)
+            return replace(case, flaky=True, device=failure.device)
         return failure if failure.red and case.test not in ran else case
 
     return list(map(combined, cases))

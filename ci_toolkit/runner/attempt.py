@@ -75,7 +75,8 @@ class RunContext(Struct, dict=True):
     def tracing(self, trace: str, own: Mapping[str, str]) -> dict[str, str]:
         """The variables for a step's `trace`, on top of its own."""
         python_path = own.get("PYTHONPATH", self.env.get("PYTHONPATH", ""))
-        return tracing.variables(trace, python_path) if trace else {}
+        is_watched = trace or tracing.ORIGINS_VARIABLE in self.env
+        return tracing.variables(trace, python_path) if is_watched else {}
 
     @cached_property
     def scratch_parent(self) -> str:
@@ -144,7 +145,7 @@ class Attempt:
             self._run.temp_caches.link_from(scratch)
             env |= self._run.temp_caches.variables
         own = step.env | self._run.exported_to(step) | self._device_environment()
-        own |= self._run.tracing(step.trace, own)
+        own |= {} if step.helper else self._run.tracing(step.trace, own)
         env |= self._run.caching(self.job, step, own) | self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file

@@ -6,7 +6,7 @@ It never prints and never starts a process itself.
 import heapq
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ from ci_toolkit.model.result import (
     Status,
     StepResult,
     Verdict,
+    device_label,
     verdict_of_skip,
 )
 from ci_toolkit.rules.retry import no_retry_note, why_not_retried
@@ -36,6 +37,7 @@ from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.packing.packer import Packer, alone
 from ci_toolkit.runner.progress import JobProgress
 from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
+from ci_toolkit.runner.trials import Trials
 from ci_toolkit.stop import signal_name
 
 _TICK = 0.2
@@ -89,7 +91,13 @@ class Engine:
         self._ranks = itertools.count()
         #: Attempts that must wait: when each is due, its job's rank and id, and its number.
         self._delayed: list[tuple[float, int, str, int]] = []
-        self._results: list[Result] = []
+        self._results: dict[str, Result] = {}
+        self._trials = Trials(self._pools if work.tries_devices else {}, self, emit)
+        #: The jobs that have failed, which run again if their device is found to be bad.
+        self._failed: dict[str, JobProgress] = {}
+        #: Those of them whose failure stops the others, unless the trial under way clears it.
+        self._awaiting_trial: list[JobProgress] = []
+        self.bad_devices: list[str] = []
         self._dispatch_at = 0.0
         self._stopped_at: float | None = None
         self._failures_left = work.max_fail
@@ -120,7 +128,7 @@ class Engine:
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         """Run jobs, given in rank order. Each gets exactly one result."""
-        self._results = []
+        self._results = {}
         self._warm_up(jobs)
         self.packer.begin(jobs, self._pools)
         self._open = {
@@ -135,7 +143,7 @@ class Engine:
                 self._end(self._open[job.id], verdict_of_skip(Reason(job.skip_cause, job.skip)))
         self._end_what_cannot_fit()
         self._loop()
-        return self._results
+        return list(self._results.values())
 
     def coordinate(self, coordinator: Coordinator, planned: Sequence[Job]) -> list[Result]:
         """Run the workers that `coordinator` adds. The methods of `JobControl` are for it.
@@ -149,8 +157,9 @@ class Engine:
         self._loop()
         return coordinator.finish()
 
-    def add(self, job: Job) -> None:
-        progress = self._open[job.id] = JobProgress(job, next(self._ranks))
+    def add(self, job: Job, first: bool = False) -> None:
+        rank = next(self._ranks) - 2 * _TO_THE_FRONT * first
+        progress = self._open[job.id] = JobProgress(job, rank)
         heapq.heappush(self._delayed, (self.now(), progress.rank, job.id, 1))
         self._dispatch_at = 0.0
 
@@ -169,6 +178,15 @@ class Engine:
 
     def usable(self, pool: str) -> int:
         return self._scheduler.usable(pool)
+
+    def reserve(self, pool: str, ids: Collection[str]) -> None:
+        self._scheduler.reserved[pool] = ids
+        self._dispatch_soon()
+
+    def set_aside(self, pool: str, ids: Sequence[str]) -> None:
+        self.bad_devices.append(device_label(pool, ids))
+        self._memory.set_aside.extend(d.key for d in self._pools[pool].devices if d.id in ids)
+        self._retire_devices()
 
     def watch_memory(self, on_reading: Callable[[str, float], None]) -> None:
         self.packer.tell(on_reading)
@@ -349,11 +367,19 @@ class Engine:
         progress.artifacts += attempt.artifacts
         if attempt.step.evidence is not Evidence.NONE:
             progress.report = attempt.report
+            if result.pool in self._device_pools and not result.status.succeeded:
+                label, cases = device_label(result.pool, result.slots), attempt.report.cases
+                cases[:] = [replace(one, device=label) if one.failing else one for one in cases]
         self._announce_stop()
         self._emit(StepEnded(job, result))
         following = attempt.start.ready.position + 1
+        if not rerun_reason:
+            self._trials.note_step(job, result, lambda: attempt.end(result))
         if rerun_reason:
             self._run_again_alone(progress, rerun_reason)
+        elif result.status.at_fault and self._trials.was_bad(result) and not self.halted:
+            self._release(job, passed=False)
+            self._run_again_elsewhere(progress)
         elif result.status is Status.PASSED and following < len(job.steps):
             self._submit(progress, following)
         elif not self._retry_later(progress, attempt, result):
@@ -369,16 +395,37 @@ class Engine:
         progress.rank -= _TO_THE_FRONT
         self._submit(progress, 0)
 
+    def _run_again_elsewhere(self, progress: JobProgress) -> None:
+        last = progress.steps[-1]
+        progress.notes = [f"it ran again, since {device_label(last.pool, last.slots)} is bad"]
+        progress.excused += 1
+        self._open[progress.job.id] = progress
+        heapq.heappush(self._delayed, (0, progress.rank, progress.job.id, last.attempt + 1))
+        self._dispatch_soon()
+
+    def _trial_ended(self, result: Result) -> None:
+        self._trials.run_ended(result)
+        for id, progress in list(self._failed.items()):
+            if self._trials.was_bad(progress.steps[-1]) and not self.halted:
+                del self._failed[id], self._results[id]
+                self._run_again_elsewhere(progress)
+        waiting, self._awaiting_trial = self._awaiting_trial, []
+        for progress in (progress for progress in waiting if progress.job.id in self._failed):
+            self._count_failure(progress)
+
     def _retry_later(self, progress: JobProgress, attempt: Attempt, result: StepResult) -> bool:
         job = progress.job
         if not job.retry or not result.status.at_fault:
             return False
-        retry = replace(job.retry, max_attempts=job.retry.max_attempts + len(progress.discounted))
+        uncounted = len(progress.discounted) + progress.excused
+        retry = replace(job.retry, max_attempts=job.retry.max_attempts + uncounted)
         why_not = why_not_retried(retry, result.attempt, attempt.end(result))
         if why_not := self.halted.text if self.halted else why_not:
             progress.notes.append(no_retry_note(why_not, result.attempt))
             return False
         self._release(job, passed=False)
+        if result.pool in self._device_pools and len(job.steps) == 1:
+            progress.job = replace(job, steps=(replace(job.steps[0], avoids=result.slots),))
         number = result.attempt + 1
         heapq.heappush(self._delayed, (self.now() + retry.wait, progress.rank, job.id, number))
         when = f"attempt {number} of {retry.max_attempts} in {retry.wait:g} s"
@@ -395,8 +442,12 @@ class Engine:
         status = result.status
         del self._open[job.id]
         self._release(job, passed=status.succeeded)
-        self._results.append(result)
-        self._emit(JobEnded(result, is_setup=job.id in self._setup_ids))
+        self._emit(JobEnded(result, is_setup=job.id in self._setup_ids or job.id in self._trials))
+        if job.id in self._trials:
+            return self._trial_ended(result)
+        self._results[job.id] = result
+        if status.at_fault and progress.steps and progress.steps[-1].status.at_fault:
+            self._failed[job.id] = progress
         if result.unrun and status.green:
             self._emit(Notice(f"{job.id}: {unrun_text(result.unrun)}", warning=True))
         for warning in progress.report.warnings:
@@ -405,15 +456,23 @@ class Engine:
             self._emit(Notice(f"{job.id}: {_WITHOUT_PROBE}", warning=True))
         # Narrower jobs may still fit a pool that has lost a device, so that stops no other job.
         stops_others = status.at_fault and verdict.cause is not Cause.NO_DEVICE
-        stops_others &= job.on_failure is not OnFailure.CONTINUE
-        self._failures_left -= stops_others
-        if stops_others and self._failures_left <= 0:
-            why = Reason(Cause.OTHER_JOB_FAILED, f"stopped after {job.id} ended as {status}")
-            self.halted = self.halted or why
-            if job.on_failure is OnFailure.KILL:
-                self._supervisor.stop_steps()
+        if stops_others and job.on_failure is not OnFailure.CONTINUE:
+            self._count_failure(progress)
         if job.id in self._awaited and not (self.halted or self._scheduler.has_delivered(job)):
             self._cancel_dependents(job)
+        return None
+
+    def _count_failure(self, progress: JobProgress) -> None:
+        job = progress.job
+        if job.id in self._failed and self._trials.is_on_trial(progress.steps[-1]):
+            self._awaiting_trial.append(progress)
+            return
+        self._failures_left -= 1
+        if self._failures_left <= 0:
+            text = f"stopped after {job.id} ended as {self._results[job.id].status}"
+            self.halted = self.halted or Reason(Cause.OTHER_JOB_FAILED, text)
+            if job.on_failure is OnFailure.KILL:
+                self._supervisor.stop_steps()
 
     def _cancel_dependents(self, job: Job) -> None:
         reason = f"not run: {job.id}, which it needs, was not built"

@@ -11,10 +11,11 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.devices.vendors import models_of
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
 from ci_toolkit.model.job import IfAllSkipped, Job, Work
-from ci_toolkit.model.result import Cause, Reason, Run, Status, timestamp
+from ci_toolkit.model.result import Cause, Reason, Run, Status, device_label, timestamp
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.rules.verdict import PENDING
 from ci_toolkit.runner.device_use import device_use, lower_bound
@@ -114,6 +115,13 @@ def execute(
             results=results,
             pytest=work.coordinator.session if work.coordinator else None,
             compile_cache=cached,
+            models={
+                device_label(pool.name, [id]): model
+                for pool in work.pools
+                for id, model in models_of(pool).items()
+                if model
+            },
+            set_aside=tuple(engine.bad_devices),
         )
         run = flag_if_all_skipped(run, work.if_all_skipped)
         if work.conclude:

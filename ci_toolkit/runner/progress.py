@@ -28,6 +28,8 @@ class JobProgress(Struct):
     memory: MemoryProfile | None = None
     #: The attempts that went wrong while they shared a device, and so say nothing.
     discounted: list[int] = []
+    #: The attempts that failed on a bad device, and so use up no retry.
+    excused: int = 0
 
     def discount_attempt(self) -> None:
         self.discounted.append(self.attempt)

@@ -86,6 +86,8 @@ class Scheduler:
         #: For packed steps: what is known of each device's memory, and the host's room for them.
         self.levels: dict[str, MemoryUse] = {}
         self.host_mb = math.inf
+        #: By pool, the ids of the devices that only a step that names them gets.
+        self.reserved: dict[str, Collection[str]] = {}
 
     def submit(self, ready: Ready) -> None:
         if ready.job.awaited_steps is not None and ready.position >= ready.job.awaited_steps:
@@ -114,7 +116,9 @@ class Scheduler:
 
     def fits(self, step: Step) -> bool:
         """Whether the step could start on an idle host."""
-        return _pick(self._pools[step.pool], self._usable[step.pool], step.width) is not None
+        usable = self._usable[step.pool]
+        devices = self._open_to(step, usable, ()) if step.only else usable
+        return _pick(self._pools[step.pool], devices, step.width) is not None
 
     def next(self, now: float, refused: Collection[LeaseRequest] = ()) -> Start | None:
         """What should start now. `refused` are the requests that the host has turned down."""
@@ -185,12 +189,31 @@ class Scheduler:
                 if step.packing
                 else free_for[step.seats]
             )
+            free = self._open_to(step, free, refused)
             if reservation and end > reservation.at:
                 free = [device for device in free if self._leaves_room(step, device, reservation)]
             if (devices := _pick(pool, free, step.width)) is not None:
                 return Start(ready, devices)
             reservation = reservation or self._reserve(pool, step, now, refused)
         return None
+
+    def _open_to(
+        self, step: Step, devices: list[Device], refused: Collection[LeaseRequest]
+    ) -> list[Device]:
+        if step.only:
+            return [device for device in devices if device.id in step.only]
+        barred = self.reserved.get(step.pool, ())
+        if step.avoids:
+            # It waits for another device of ours, but not for one that another run holds.
+            others = [
+                device
+                for device in self._usable[step.pool]
+                if device.id not in step.avoids
+                and LeaseRequest(device.key, step.seats) not in refused
+            ]
+            if _pick(self._pools[step.pool], others, step.width) is not None:
+                barred = (*barred, *step.avoids)
+        return [device for device in devices if device.id not in barred] if barred else devices
 
     def _may_start(self, ready: Ready, refused: Collection[LeaseRequest]) -> bool:
         job = ready.job
@@ -292,7 +315,7 @@ class Scheduler:
         Devices that another run holds are left out, since it is not known when that run ends.
         """
         free_at = {}
-        for device in self._usable[pool.name]:
+        for device in self._open_to(step, self._usable[pool.name], refused):
             request = LeaseRequest(device.key, step.seats)
             if step.packing and request not in refused:
                 free_at[device] = self._room_at(step.packing, device, now)

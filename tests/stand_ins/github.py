@@ -31,7 +31,7 @@ class GitHub:
                 "state": "active",
             }
         )
-        self.runs, self.jobs, self.logs = [], {}, {}
+        self.runs, self.jobs, self.artifacts, self.logs = [], {}, {}, {}
         #: For a job's log, what happens to the next requests: a status, (status, headers), or "drop".
         self.faults = {}
         #: (time, path, Authorization header) for the API and for the log host.
@@ -44,12 +44,15 @@ class GitHub:
             server.shutdown()
             server.server_close()
 
-    def add_run(self, *jobs, branch="main", event="schedule"):
+    def add_run(self, *jobs, branch="main", event="schedule", artifacts=None):
         """Each job is (name, conclusion, log). A later run is newer. Returns the jobs' ids."""
         id = len(self.runs) + 1
         when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(1_700_000_000 + id * 3600))
         self.runs.insert(0, {"id": id, "created_at": when, "branch": branch, "event": event})
-        self.jobs[id] = []
+        self.jobs[id], self.artifacts[id] = [], []
+        for n, (name, content) in enumerate((artifacts or {}).items(), id * 1000 + 900):
+            self.artifacts[id].append({"id": n, "name": name, "size_in_bytes": len(content)})
+            self.logs[n] = content
         for n, (name, conclusion, log) in enumerate(jobs):
             self.jobs[id].append(
                 {"id": id * 1000 + n, "name": name, "conclusion": conclusion, "completed_at": when}
@@ -108,7 +111,9 @@ class GitHub:
             return self._page("workflow_runs", runs, url, query)
         if found := re.fullmatch(r"runs/(\d+)/jobs", path):
             return self._page("jobs", self.jobs[int(found[1])], url, query)
-        if found := re.fullmatch(r"jobs/(\d+)/logs", path):
+        if found := re.fullmatch(r"runs/(\d+)/artifacts", path):
+            return self._page("artifacts", self.artifacts[int(found[1])], url, query)
+        if found := re.fullmatch(r"(?:jobs|artifacts)/(\d+)/(?:logs|zip)", path):
             faults = self.faults.get(int(found[1]))
             fault = faults.pop(0) if faults else None
             if fault in (None, "drop"):

@@ -12,7 +12,7 @@ from typing import BinaryIO, cast
 
 import click
 
-from ci_toolkit.commands.wiring.history import history_listener
+from ci_toolkit.commands.wiring.history import history_listener, note_last_results
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.commands.wiring.publishing import results_folder, summarise, write_page
 from ci_toolkit.model.errors import HostError, InputError, Interrupted
@@ -71,6 +71,7 @@ def run_work(
             if isinstance(event, RunEnded):
                 summarise(event.run, folder, output.warn)
 
+        note_last_results(root, folder)
         show_plan(work, output.screen, False, hide)
         execution = run_here(work, root, folder, run_id, output, record)
         if out and execution.exit_status < 128:

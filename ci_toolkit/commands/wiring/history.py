@@ -15,14 +15,30 @@ from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Run
 from ci_toolkit.repo.paths import STATE_FOLDER, state_folder
+from ci_toolkit.repo.writing import write_whole
 
 RECENT_RUNS = 10
 
 
 def history_of(root: Path, warn: Callable[[str], None] = warn) -> History:
-    return History(
-        Path(os.environ.get("CI_TOOLKIT_HISTORY") or root / STATE_FOLDER / "history.sqlite"), warn
-    )
+    return History(_path(root), warn)
+
+
+def note_last_results(root: Path, folder: Path) -> None:
+    """For `triage`, which starts from the last run."""
+    with suppress(HostError):
+        write_whole(_path(root).with_suffix(".last"), os.fsencode(folder))
+
+
+def last_results(root: Path) -> Path:
+    try:
+        return Path(os.fsdecode(_path(root).with_suffix(".last").read_bytes()))
+    except OSError as error:
+        raise InputError("no run is recorded here. Name a folder of results.") from error
+
+
+def _path(root: Path) -> Path:
+    return Path(os.environ.get("CI_TOOLKIT_HISTORY") or root / STATE_FOLDER / "history.sqlite")
 
 
 def recent_records(root: Path, items: Iterable[Item]) -> Records:

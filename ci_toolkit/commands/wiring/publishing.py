@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from ci_toolkit.commands.wiring.history import note_last_results
 from ci_toolkit.commands.wiring.output import stdout_screen, warn
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.result import Run
@@ -20,6 +22,9 @@ def results_folder(root: Path, out: Path | None, run_id: str) -> Path:
 def publish(run: Run, root: Path, folder: Path, page: bool, old_block: bool = False) -> None:
     """Every report of a run that was put together from others."""
     write_results(run, folder)
+    with suppress(HostError):
+        state_folder(root)
+        note_last_results(root, folder)
     show_recap(run, stdout_screen(), root, folder, old_block)
     summarise(run, folder)
     if page:

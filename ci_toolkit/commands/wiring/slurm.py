@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring import execution
 from ci_toolkit.commands.wiring.history import remember
+from ci_toolkit.commands.wiring.known import explaining, with_what_is_known
 from ci_toolkit.commands.wiring.output import stdout_screen
 from ci_toolkit.commands.wiring.publishing import publish, results_folder
 from ci_toolkit.config import load_config
@@ -61,11 +62,12 @@ class SlurmOptions(NamedTuple):
         then = then or (lambda run, folder: None)
         if self.task:
             # One chunk may well skip all of its files. The driver looks at the whole run.
-            own = replace(work, if_all_skipped="pass")
+            own = replace(explaining(work, config, self.task, False), if_all_skipped="pass")
             with execution.RunOutput() as output:
                 ended = execution.run_here(own, config.root, self.task, new_run_id(), output)
             return ended.exit_status
         if not self.submitting or all(job.skip is not None for job in work.jobs):
+            work = work if dry_run else explaining(work, config, out)
             return execution.run_work(work, config.root, out, dry_run, then)
 
         from ci_toolkit.services.slurm import client
@@ -153,6 +155,7 @@ def _drive(
         run = replace(run, passed=False, reason=text, cause=cause, problems=())
     else:
         run = with_coverage(run, parts, root, folder, screen.line)
+    run = with_what_is_known(run, load_config())
     _write_junit(run, state, folder, root)
     publish(run, root, folder, page and not driver.signal, state.summary_block)
     remember(run, root)

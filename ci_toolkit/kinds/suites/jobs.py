@@ -99,6 +99,7 @@ class SuiteJobs:
             summary_block=any(suite.summary_block for suite in self._suites.values()),
             max_fail=max((suite.max_fail or 1 for suite in self._suites.values()), default=1),
             why_empty=self._files.why_none,
+            tries_devices=self._files.times == 1 and not self._host.interactive,
             notes=(*self._files.notes, *notes),
             warnings=(*self._files.warnings, *self._host.pools.warnings, *_tight_limits(jobs)),
         )

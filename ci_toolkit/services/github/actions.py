@@ -1,6 +1,7 @@
-"""Workflow runs, their jobs and the timing lines in their logs."""
+"""Workflow runs, their jobs and artifacts, and the timing lines in their logs."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, urlencode
 
@@ -26,6 +27,13 @@ class KnownWorkflow(_Item, frozen=True):
 
 class WorkflowRun(_Item, frozen=True):
     created_at: str = ""
+    event: str = ""
+
+
+class Artifact(_Item, frozen=True):
+    name: str
+    size_in_bytes: int = 0
+    expired: bool = False
 
 
 class RunJob(_Item, frozen=True):
@@ -69,6 +77,18 @@ class Actions:
             return list(read_timings(as_utf8(self._client.blocks(reply))))
 
         return self._client.get(self._url(f"jobs/{job.id}/logs"), read)
+
+    def artifacts(self, run: WorkflowRun) -> list[Artifact]:
+        return list(self._listed(f"runs/{run.id}/artifacts", "artifacts", Artifact))
+
+    def download(self, artifact: Artifact, path: Path) -> None:
+        """It is a zip."""
+
+        def read(reply: requests.Response) -> None:
+            with path.open("wb") as file:
+                file.writelines(self._client.blocks(reply))
+
+        self._client.get(self._url(f"artifacts/{artifact.id}/zip"), read)
 
     def _url(self, path: str) -> str:
         return f"{self._client.api}/repos/{quote(self._repo)}/actions/{path}"

@@ -1,4 +1,4 @@
-"""Carries stored passes and compile caches between a workflow's jobs, through GitHub's cache.
+"""Carries passes, compile caches and main's results between jobs, through GitHub's cache.
 
 Outside a pull request, a job reads only the passes that an earlier attempt of its own run has
 stored, and reuses only exact ones. So `main`, the merge queue and the schedule run everything once.
@@ -19,7 +19,7 @@ from ci_toolkit.services.workflows.render import (
 
 #: GitHub finds a cache only by the same `path`, and a relative one is the same on every runner.
 _FOLDER = ".ci-toolkit/carried"
-_PASSES, _COMPILED = f"{_FOLDER}/passes", f"{_FOLDER}/compiled"
+_PASSES, _COMPILED, _BASE = f"{_FOLDER}/passes", f"{_FOLDER}/compiled", f"{_FOLDER}/base"
 #: Each part's passes on their way to the merge job. The archive keeps the files' times.
 _PACKED = f"{_FOLDER}/packed"
 _WHOSE = expression(IS_A_PULL_REQUEST, "github.event.pull_request.number || 'trusted'")
@@ -36,16 +36,40 @@ class Carried(NamedTuple):
     after: list[Table]
 
 
-def carried_by(entry: Entry, number: str | None) -> Carried:
-    """`number` is the expression for the job's part, if it is one."""
-    both = (_passes(entry, number), _compile_cache(entry, number))
-    before = [step for one in both for step in one.before]
-    after = [{"if": "always()", **step} for one in both for step in one.after]
-    return Carried([_CLEAR, *before] if before else [], both[0].env | both[1].env, after)
+def carried_by(entry: Entry, number: str | None, out: str) -> Carried:
+    """`number` is the expression for the job's part, if it is one. `out` has its results."""
+    kinds = (_passes(entry, number), _compile_cache(entry, number), _results(entry, number, out))
+    before = [step for one in kinds for step in one.before]
+    after = [{"if": "always()", **step} for one in kinds for step in one.after]
+    env = {name: value for one in kinds for name, value in one.env.items()}
+    return Carried([_CLEAR, *before] if before else [], env, after)
 
 
-def joining_passes(entry: Entry) -> list[Table]:
-    """For the merge job. A file may be in another part next time, so all parts get all passes."""
+def after_merging(entry: Entry, out: str) -> list[Table]:
+    return [*_joining_passes(entry), *_results(entry, None, out).after]
+
+
+def _results(entry: Entry, number: str | None, out: str) -> Carried:
+    """A push saves its results, and every job reads those of its base, or else the newest."""
+    if entry.command == "cloud":
+        return Carried([], {}, [])
+    stem = f"ci-results/{entry.id}/"
+    key = {"path": _BASE, "key": f"{stem}{expression('github.sha')}/{_RUN}/{_ATTEMPT}"}
+    bases = ("pull_request.base.sha", "merge_group.base_sha", "before")
+    base = expression(" || ".join(f"github.event.{name}" for name in bases))
+    prefixes = {"restore-keys": f"{stem}{base}/\n{stem}"}
+    restore = {**RESTORE_CACHE, "with": key | prefixes}
+    keep = {"name": "Keep the results", "run": f"mkdir -p {_BASE} && cp {out}/results.json {_BASE}"}
+    is_due = expression(
+        "always()", "github.event_name == 'push'", f"hashFiles('{out}/results.json')"
+    )
+    steps: list[Table] = [keep, {**SAVE_CACHE, "with": key}]
+    after = [] if number else [{"if": is_due, **step} for step in steps]
+    return Carried([restore], {"CI_TOOLKIT_BASE_RESULTS": _in_workspace(_BASE)}, after)
+
+
+def _joining_passes(entry: Entry) -> list[Table]:
+    """A file may be in another part next time, so all parts get all passes."""
     if getattr(entry.settings, "reuse", "off") == "off":
         return []
     unpack = f"mkdir -p {_PASSES} {_PACKED}\n"

@@ -12,7 +12,7 @@ from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
 from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
-from ci_toolkit.services.workflows.carried import carried_by, joining_passes
+from ci_toolkit.services.workflows.carried import after_merging, carried_by
 from ci_toolkit.services.workflows.entries import Entry, earlier_stages
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
@@ -159,7 +159,7 @@ def _jobs(
     start: Table = {"needs": needs} if needs else {}
     start |= {"if": expression("!cancelled()", *conditions)} if conditions else {}
     part = expression("matrix.part")
-    carried = carried_by(entry, _PART_NUMBER if split else None)
+    carried = carried_by(entry, _PART_NUMBER if split else None, OUT)
     # Without it, a flag of ours that the user's pytest has too would stop the run.
     end = " --" if _is_spread(entry) else ""
     run = {
@@ -249,7 +249,7 @@ def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[
             *([_INSTALL_COVERAGE] if _is_spread(entry) else []),
             {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}"},
             _upload(f"merged.{entry.id}"),
-            *joining_passes(entry),
+            *after_merging(entry, OUT),
         ),
     }
 

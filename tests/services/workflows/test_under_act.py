@@ -293,3 +293,25 @@ def test_another_runner_gets_jaxs_entries_and_each_files_pass_wherever_it_lands(
     assert list(second) == ["added"] and plan["1/2"] == ["added.py"]
     assert second["added"].startswith("[True") and second["added"][6:] != first["gpu_1"][7:]
     assert ran("schedule", 3)[0]["added"].startswith("[False")
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_pull_request_on_a_red_main_is_told_which_failure_is_its_own(repo, act, parts):
+    repo.write(
+        "ci.toml",
+        f"[workflow]\nsuites = []\n[lanes.l]\nspread = true\ntests = ['t']\nparts = {parts}",
+    )
+    repo.write("t/test_a.py", "def test_theirs(): assert 0")
+    repo.write("t/test_b.py", "def test_ours(): assert 1")
+    act("push", GITHUB_RUN_ID=1)
+    payload = pull_request()
+    payload["pull_request"]["base"] = {"ref": "main", "sha": repo.git("rev-parse", "HEAD")}
+    repo.git("checkout", "-qb", "topic")
+    repo.write("t/test_b.py", "def test_ours(): assert 0")
+    for attempt in (2, 3):  # The first run of the pull request is not taken for main's.
+        act("pull_request", payload, GITHUB_RUN_ID=2, GITHUB_RUN_ATTEMPT=attempt)
+        results = act.store / f"{'merged.' * (parts > 1)}lane-l.{attempt}/results.json"
+        known = {
+            result["id"]: result["known"] for result in json.loads(results.read_text())["results"]
+        }
+        assert known == {"t/test_a.py": "base", "t/test_b.py": "new"}, repo.output

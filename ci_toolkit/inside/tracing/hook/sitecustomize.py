@@ -13,7 +13,8 @@ def _start():  # type: ignore[no-untyped-def]
         from importlib.machinery import SourceFileLoader
 
         # It is kept out of sys.modules, where pyfakefs and its like would patch it.
-        loader = SourceFileLoader("ci_toolkit_tracer", os.path.join(here, "..", "tracer.py"))
+        name = "origins.py" if "CI_TOOLKIT_ORIGINS" in os.environ else "tracer.py"
+        loader = SourceFileLoader("ci_toolkit_tracer", os.path.join(here, "..", name))
         code = loader.get_code(loader.name)
         exec(code, {"__name__": loader.name, "HOOK_FOLDER": here})  # type: ignore[arg-type]
     except Exception:

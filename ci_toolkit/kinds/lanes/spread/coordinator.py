@@ -31,11 +31,20 @@ from ci_toolkit.kinds.lanes.spread.room import Answer, Room
 from ci_toolkit.kinds.lanes.spread.settings import Spread, Start
 from ci_toolkit.kinds.lanes.spread.sharing import Sharing
 from ci_toolkit.kinds.lanes.spread.tracker import Report, TestRun, TestTracker
+from ci_toolkit.kinds.lanes.spread.trials import Trials
 from ci_toolkit.kinds.lanes.spread.worker import Phase, Undecided, Worker, WorkerRequirements
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
 from ci_toolkit.model.errors import HostError, InputError
-from ci_toolkit.model.result import Cause, PytestSession, Reason, Result, Status, Verdict
+from ci_toolkit.model.result import (
+    Cause,
+    PytestSession,
+    Reason,
+    Result,
+    Status,
+    Verdict,
+    device_label,
+)
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules import quarantine
 from ci_toolkit.rules.retry import AttemptEnd, Shortage, first_match
@@ -94,6 +103,7 @@ class SpreadCoordinator:
         self._sharing = Sharing(placement, self._room)
         #: Where workers of several widths compete, how many of each kind the devices allow.
         self._allotted: dict[WorkerRequirements, int] = {}
+        self._trials: Trials | None = None
         self.wrong_usage: InputError | None = None
 
     # The engine calls these.
@@ -115,6 +125,9 @@ class SpreadCoordinator:
         spread, self._control, self._out, self._emit = self._spread, control, out, emit
         self._files = FileResults(spread, control, out, emit)
         self._tests = TestTracker(spread, self._collection, self._files, self._report, self._room)
+        pool = self._placement.pool
+        if pool and len(pool.devices) >= 2 * self._placement.width and not spread.is_replay:
+            self._trials = Trials(pool, self._tests, control, emit)
         if self._placement.shares:
             control.watch_memory(self._room.on_reading)
         self._start_controller(Start.USUAL)
@@ -237,6 +250,8 @@ class SpreadCoordinator:
                 )
             case messages.Ready():
                 self._options = message
+                if self._trials:
+                    self._trials.only_for_hardware = message.maxfail > 0
                 self._spread.rerun.learn(message.paths, message.seeds)
                 if message.quiet:
                     self._emit(events.Quiet())
@@ -539,15 +554,16 @@ class SpreadCoordinator:
 
     def _must_make_way(self, worker: Worker) -> bool:
         """Whether others need its devices or its memory. A group of tests is finished first."""
-        if not (self._placement.shares or self._allotted):
-            return False
         kind, groups = worker.requirements, self._collection.groups
+        is_wanted = bool(self._trials and not kind.only and self._trials.wants(worker.devices))
+        if not (self._placement.shares or self._allotted or is_wanted):
+            return False
         following = self._tests.queue(kind).likely_next(worker.id) or ""
         if worker.test in groups and groups[worker.test] == groups.get(following):
             return False
         present = len(self._having(Phase.TESTING, Phase.IDLE, kind=kind))
         allowed = max(self._capacity(kind), 0 if kind in self._allotted else 1)
-        return present > allowed or self._room.is_in_the_way(worker)
+        return is_wanted or present > allowed or self._room.is_in_the_way(worker)
 
     def _end_test(self, worker: Worker, report: Report, crash: AttemptEnd | None = None) -> TestRun:
         cases, end, run = worker.cases, crash, self._runs[worker]
@@ -558,6 +574,9 @@ class SpreadCoordinator:
                 )
             ]
             report = messages.Failure(worker.pipes.name, worker.test, cases[0].message)
+        if worker.devices and any(case.failing for case in cases):
+            label = device_label(run.started.step.pool, worker.devices)
+            cases = [replace(case, device=label) if case.failing else case for case in cases]
         log, shortage = "", None
         if worker.failure_text:
             self._control.flush(worker.id)
@@ -577,10 +596,15 @@ class SpreadCoordinator:
         )
         worker.cases, worker.failures = [], []
         worker.failure_text, worker.session_failed = "", False
-        return ended
+        return ended._replace(devices=worker.devices)
 
     def _settle_attempt(self, run: TestRun) -> None:
+        if self._trials and not self._stopped:
+            self._trials.note(run)
         self._tests.test_ended(run, self._control.now())
+        self._check_maxfail()
+
+    def _check_maxfail(self) -> None:
         if 0 < (maxfail := self._options.maxfail) <= len(self._tests.red):
             self._stop(Cause.OTHER_JOB_FAILED, f"stopping after {maxfail} failures")
 
@@ -623,6 +647,7 @@ class SpreadCoordinator:
         if self._control.halted or not controller.ready or controller.is_finishing:
             return
         self._tests.queue_due_retries(self._control.now())
+        self._check_trial()
         self._allot_devices()
         present = (worker.requirements for worker in self._workers.values())
         for kind in dict.fromkeys([*present, *self._tests.queues]):
@@ -632,10 +657,20 @@ class SpreadCoordinator:
             self._answer(worker)
         if self._workers or self._undecided:
             return
+        if self._trials and (self._stopped or not self._tests.pending_retries):
+            self._trials.release()
         if self._needs_whole_pool and not self._stopped:
             self._start_worker(_WHOLE_POOL)
         elif self._stopped or not self._tests.pending_retries:
             self._finish_session()
+
+    def _check_trial(self) -> None:
+        """A trial whose worker is gone, and has left no outcome, shows nothing."""
+        if self._trials and (kind := self._trials.kind) and not self._stopped:
+            has_worker = any(worker.requirements == kind for worker in self._workers.values())
+            if not (has_worker or self._tests.queue(kind).has_tests()):
+                self._trials.end_run(None)
+                self._check_maxfail()
 
     def _allot_devices(self) -> None:
         """Workers that share give no device up, so wider ones then wait in the engine's queue."""
@@ -645,7 +680,7 @@ class SpreadCoordinator:
         wanted = {
             kind: min(queue.use_for(self._control.now()), queue.workers - self._failed_starts[kind])
             for kind, queue in queues.items()
-            if not (kind.alone or (placement.shares and kind.is_usual))
+            if not (kind.alone or kind.only or (placement.shares and kind.is_usual))
         }
         self._allotted = allot(wanted, placement.width, self._usable())
 
@@ -662,7 +697,8 @@ class SpreadCoordinator:
         capacity = self._capacity(kind)
         is_hopeless = queue.workers <= self._failed_starts[kind] or kind.width > self._usable()
         if is_hopeless and not free + busy and not self._stopped:
-            self._tests.give_up(queue.remove_free(), "no worker could be started for it")
+            left = queue.remove_free()
+            self._tests.give_up([] if kind.only else left, "no worker could be started for it")
         wanted = min(queue.demand(self._control.now()), capacity - busy) - free
         if kind == _WHOLE_POOL:  # Even with no test to run, this worker may collect new ones.
             wanted = max(wanted, len(queued))
@@ -689,7 +725,8 @@ class SpreadCoordinator:
         width = min(self._usable(), self._placement.widths[-1]) if kind.whole_pool else kind.width
         worker = self._workers[id] = Worker(id, kind, Pipes(prefix))
         self._control.watch(worker.pipes.up, lambda: self._read_messages(worker))
-        self._control.add(spread.processes.worker(id, kind, width, prefix, self._crashing_imports))
+        job = spread.processes.worker(id, kind, width, prefix, self._crashing_imports)
+        self._control.add(job, first=bool(kind.only))
 
     def _stop_worker(self, worker: Worker) -> None:
         """The rest of its file goes to another worker only once its processes are gone."""
@@ -804,7 +841,8 @@ class SpreadCoordinator:
             worker, report, AttemptEnd(ending, (), worker.printed, result.exit_code)
         )
         self._crash_counts[run.test] += 1
-        may_run_again = verdict.status is not Status.TIMEOUT and not (self._stopped or run.shortage)
+        is_decided = self._stopped or run.shortage or run.kind.only
+        may_run_again = verdict.status is not Status.TIMEOUT and not is_decided
         if (
             self._options.handles_crashes
             and may_run_again

@@ -84,7 +84,8 @@ class ProcessJobs:
             **self._settings,
         )
         step = self._placed(self._steps, replace(step, worker=True), pipes)
-        step = replace(step, packing=self.packing if shares else None)
+        packing = self.packing if shares else None
+        step = replace(step, packing=packing, only=kind.only, avoids=kind.avoids)
         return Job(id=id, est_time=0, steps=(step,), locks=kind.locks, exclusive=kind.exclusive)
 
     @property

@@ -144,6 +144,9 @@ class TestQueue:
         busy = {*self._running, *(worker for worker, piece in self._held.items() if piece.tests)}
         return len(busy) + self.demand(now)
 
+    def has(self, test: str) -> bool:
+        return any(test in piece.tests for piece in (*self._free, *self._held.values()))
+
     def has_tests(self) -> bool:
         return bool(self._free) or any(piece.tests for piece in self._held.values())
 

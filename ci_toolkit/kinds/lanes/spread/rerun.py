@@ -46,14 +46,17 @@ class RerunLines:
         if self._listed > _MOST_LISTED:
             return ""
         path = out / "replay" / f"{slug(file)}{REPLAY_SUFFIX}"
-        content = msgspec.json.encode(_Replay(_FORMAT, tests))
-        write_whole(path, msgspec.json.format(content, indent=1))
+        write_replay(path, tests)
         return self._line(self._command((), None), "--failed-from", shown(path, Path(os.getcwd())))
 
     def _line(self, words: list[str], *flags: str) -> str:
         end = words.index("--") if "--" in words else len(words)
         theirs = [word for word in words[end + 1 :] if word not in self._seeds]
         return shlex.join([*self._start, *words[:end], *flags, "--", *theirs, *self._seeds])
+
+
+def write_replay(path: Path, tests: list[str]) -> None:
+    write_whole(path, msgspec.json.format(msgspec.json.encode(_Replay(_FORMAT, tests)), indent=1))
 
 
 def read_replay(path: Path) -> list[str]:

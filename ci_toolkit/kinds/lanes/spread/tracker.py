@@ -46,6 +46,7 @@ class TestRun(NamedTuple):
     shortage: Shortage | None = None
     #: A subtest skipped itself, or an expected failure may have come from a lack of memory.
     is_incomplete: bool = False
+    devices: tuple[str, ...] = ()
 
     @property
     def may_hide_something(self) -> bool:
@@ -61,12 +62,8 @@ class TestTracker:
         report: Callable[[Report], None],
         room: Room,
     ) -> None:
-        self._spread, self._collection, self._files, self._report = (
-            spread,
-            collection,
-            files,
-            report,
-        )
+        self._spread, self._collection = spread, collection
+        self._files, self._report = files, report
         self._retry = Retry.of(spread.lane)
         self._locks = {lock: file_matcher(globs) for lock, globs in spread.lane.locks.items()}
         self._exclusive = file_matcher(spread.lane.exclusive)
@@ -83,8 +80,10 @@ class TestTracker:
         self.shortages: dict[str, Shortage] = {}
         #: Those of them that must be the first test of their process.
         self.need_fresh_process: set[str] = set()
-        #: Tests that are settled, and run again only because a later one of their group needs them.
+        #: Runs whose outcome does not count: for a later test of their group, or for a trial.
         self._preludes: set[tuple[str, WorkerRequirements]] = set()
+        #: Gets a red test's last attempt and its notes, and says whether it takes the test over.
+        self.holds: Callable[[TestRun, tuple[str, ...]], bool] = lambda run, notes: False
 
     @property
     def moves_tests(self) -> bool:
@@ -103,7 +102,7 @@ class TestTracker:
     def queue(self, kind: WorkerRequirements) -> TestQueue:
         if kind not in self.queues:
             most = self._placement.workers_of(kind.width) if kind.width else self.workers
-            most = 1 if kind.locks or kind.alone else min(most, self.workers)
+            most = 1 if kind.locks or kind.alone or kind.only else min(most, self.workers)
             self.queues[kind] = TestQueue(most, evens_out=self.moves_tests)
         return self.queues[kind]
 
@@ -186,17 +185,36 @@ class TestTracker:
         elif self._retry and run.end and any(case.red for case in run.cases):
             why = "the session failed" if run.is_final else None
             if not (why := why or why_not_retried(self._retry, kind.attempt, run.end)):
-                next_kind = kind._replace(attempt=kind.attempt + 1)
+                avoids = () if kind.alone else run.devices
+                next_kind = kind._replace(attempt=kind.attempt + 1, avoids=avoids)
                 self.pending_retries.append((now + self._retry.wait, next_kind, test))
                 return self.hold(run)
             notes.append(f"{without_copy(test)} was {no_retry_note(why, kind.attempt)}")
         elif self._spread.widens and not kind.whole_pool and run.may_hide_something:
-            self.run_again(test, kind._replace(whole_pool=True, width=0))
+            self.run_again(test, kind._replace(whole_pool=True, width=0, avoids=()))
             return self.hold(run)
+        is_red = run.end and run.devices and any(case.red for case in run.cases)
+        if is_red and not run.is_final and self.holds(run, tuple(notes)):
+            return None
         return self.settle(run, *notes)
 
+    def run_aside(self, test: str, kind: WorkerRequirements) -> None:
+        self._preludes.add((test, kind))
+        self.run_again(test, kind)
+
+    def run_elsewhere(self, run: TestRun, device: str) -> None:
+        note = f"{without_copy(run.test)} ran again, since {device} is bad"
+        self._files.record(run.test, run.cases, False, note)
+        if not self.queue(run.kind).has(run.test):  # An earlier test of its group has queued it.
+            self._run_with_its_group(run, run.kind)
+        self._preludes.discard((run.test, run.kind))
+
+    def settle_late(self, run: TestRun, *notes: str) -> None:
+        self.settle(run, *notes)
+        self._files.report([file_of(run.test)])
+
     def _run_alone(self, run: TestRun, shortage: Shortage) -> None:
-        test, kind, groups = run.test, self.alone(run.kind), self._collection.groups
+        test, kind = run.test, self.alone(run.kind)
         if kind == run.kind:
             self.need_fresh_process.add(test)
         self.shortages.setdefault(test, shortage)
@@ -206,6 +224,10 @@ class TestTracker:
             self._files.record(test, earlier.cases if earlier else [], False, note)
         else:
             self.hold(run)
+        self._run_with_its_group(run, kind)
+
+    def _run_with_its_group(self, run: TestRun, kind: WorkerRequirements) -> None:
+        test, groups = run.test, self._collection.groups
         members = [test]
         if group := groups.get(test):  # A new process must run the tests that this one builds on.
             members = [

@@ -23,11 +23,14 @@ class WorkerRequirements(NamedTuple):
     attempt: int = 1
     #: If it is not 0, the worker has this many devices, and has them to itself.
     width: int = 0
+    #: The devices of a trial, which it has to itself, and the devices that a retry should avoid.
+    only: tuple[str, ...] = ()
+    avoids: tuple[str, ...] = ()
 
     @property
     def is_usual(self) -> bool:
         """Whether it has the usual devices, which it shares if the lane's workers do."""
-        return not (self.alone or self.width)
+        return not (self.alone or self.width or self.only)
 
     @property
     def alone(self) -> bool:
@@ -103,6 +106,11 @@ class Worker(Struct, eq=False):
     #: It ran short of something, which may have left it in any state, so it gets no other test.
     ran_short: bool = False
     undecided: Undecided | None = None
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        started = self.started
+        return started.slots if started and started.step.pool != "cpu" else ()
 
     @property
     def printed(self) -> str:

@@ -1,0 +1,135 @@
+"""What many runs say about single tests and devices. Pure. Runs are given newest first."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from statistics import median
+from typing import NamedTuple
+
+from ci_toolkit.history.outcomes import FAILED, FLAKY, PASSED, SKIPPED, RunOfTests
+from ci_toolkit.history.single_tests import TestKey
+
+#: A test's time is the median of this many of its newest passes.
+_RECENT = 3
+
+
+class Flakes(NamedTuple):
+    #: How often each test, and each whole job, failed at a clean commit at which it also passed.
+    tests: Counter[TestKey]
+    jobs: Counter[TestKey]
+
+
+class SlowTest(NamedTuple):
+    test: str
+    suite: str
+    recent_s: float
+
+
+class CountedTest(NamedTuple):
+    test: str
+    suite: str
+    times: int
+
+
+class DeviceRecord(NamedTuple):
+    host: str
+    device: str
+    runs: int
+    device_hours: float
+    failures: int
+    #: The runs in which it was set aside as bad.
+    set_aside: int
+
+
+def contradictions(runs: Sequence[RunOfTests]) -> Flakes:
+    alike: dict[tuple[str, ...], list[RunOfTests]] = {}
+    for run in (run for run in runs if run.clean and run.commit):
+        alike.setdefault((run.suite, run.commit, run.backend, run.model), []).append(run)
+    found = Flakes(Counter(), Counter())
+    for (suite, *_), group in alike.items():
+        if len(group) > 1 and any(FAILED in run.letters.lower() for run in group):
+            for counts, case in zip(found, (str.lower, str.upper), strict=True):
+                failed = Counter(name for run in group for name in having(run, case(FAILED)))
+                passed = {name for run in group for name in having(run, case(PASSED + FLAKY))}
+                counts.update({TestKey(suite, n): failed[n] for n in passed.intersection(failed)})
+    return found
+
+
+def flaky(runs: Sequence[RunOfTests]) -> set[TestKey]:
+    """The tests and the jobs that are flaky in either way."""
+    tests, jobs = contradictions(runs)
+    retried = (TestKey(r.suite, name) for r in runs for name in having(r, FLAKY + FLAKY.upper()))
+    return {*tests, *jobs, *retried}
+
+
+def slowest(runs: Sequence[RunOfTests]) -> list[SlowTest]:
+    times: dict[str, dict[str, list[float]]] = {}
+    complete: dict[str, set[str]] = {}
+    for run in runs:
+        own, done = times.setdefault(run.suite, {}), complete.setdefault(run.suite, set())
+        names, is_pass = run.names(), _mask(run, PASSED + FLAKY)
+        if done.issuperset(compress(names, is_pass)):
+            continue
+        for name, seconds in compress(zip(names, run.seconds, strict=True), is_pass):
+            if name not in done:
+                own.setdefault(name, []).append(seconds)
+                done.update([name] if len(own[name]) == _RECENT else ())
+    found = (
+        SlowTest(test, suite, round(median(seconds), 4))
+        for suite, own in times.items()
+        for test, seconds in own.items()
+    )
+    return sorted(found, key=lambda one: (-one.recent_s, one.test))
+
+
+def most_failing(runs: Sequence[RunOfTests]) -> list[CountedTest]:
+    failures = ((f.test, run.suite) for run in runs for f in run.failures if not f.is_excused)
+    return _most_first(Counter(failures))
+
+
+def always_skipped(runs: Sequence[RunOfTests]) -> list[CountedTest]:
+    """The tests that have run nowhere, in any suite, on any host and backend."""
+    skips = Counter((name, r.suite) for r in runs for name in having(r, SKIPPED + SKIPPED.upper()))
+    left = {name for name, _ in skips}
+    for run in runs:
+        if left:
+            ran = PASSED + FAILED + FLAKY
+            left.difference_update(having(run, ran + ran.upper()))
+    return _most_first(Counter({key: count for key, count in skips.items() if key[0] in left}))
+
+
+def by_device(runs: Sequence[RunOfTests]) -> list[DeviceRecord]:
+    ids: dict[tuple[str, str], set[str]] = {}
+    seconds: dict[tuple[str, str], float] = {}
+    failures: Counter[tuple[str, str]] = Counter()
+    bad = {(run.host, one, run.run_id) for run in runs for a in run.set_aside for one in _each(a)}
+    for run in runs:
+        for device, busy in run.busy.items():
+            ids.setdefault((run.host, device), set()).add(run.run_id)
+            seconds[run.host, device] = seconds.get((run.host, device), 0) + busy
+        failures.update((run.host, one) for f in run.failures for one in _each(f.device))
+    set_aside = Counter(key[:2] for key in bad)
+    found = (
+        DeviceRecord(*key, len(own), seconds[key] / 3600, failures[key], set_aside[key])
+        for key, own in ids.items()
+    )
+    return sorted(found, key=lambda one: (-one.failures, one.host, one.device))
+
+
+def having(run: RunOfTests, letters: str) -> Iterator[str]:
+    is_needed = any(letter in run.letters for letter in letters)
+    return compress(run.names() if is_needed else (), _mask(run, letters))
+
+
+def _mask(run: RunOfTests, letters: str) -> bytes:
+    return run.letters.encode().translate(bytes(chr(code) in letters for code in range(256)))
+
+
+def _each(label: str) -> list[str]:
+    pool, _, ids = label.rpartition(" ")
+    return [f"{pool} {id}" for id in ids.split(",") if id]
+
+
+def _most_first(counts: Counter[tuple[str, str]]) -> list[CountedTest]:
+    found = (CountedTest(*key, times) for key, times in counts.items())
+    return sorted(found, key=lambda one: (-one.times, one.test))

@@ -1,0 +1,67 @@
+"""The choice of experiments, with no process: a test that fails at random gets no other cause."""
+
+import random
+from collections import Counter
+from itertools import count
+
+import pytest
+
+from ci_toolkit.triage.findings import Seen, Setting
+from ci_toolkit.triage.inquiry import Failure, Inquiry
+
+
+class Line:
+    """64 commits in a row, after the base 0."""
+
+    head, is_dirty = "64", False
+
+    def bases(self):
+        return ["0"]
+
+    def between(self, bad, good):
+        low = max(map(int, good))
+        return sorted(
+            map(str, range(low + 1, int(bad) + 1)), key=lambda n: abs(2 * int(n) - low - int(bad))
+        )
+
+    def parents(self, commit):
+        return [str(int(commit) - 1)]
+
+
+def inquire(fails, suspects=()):
+    runs = count()
+    failure = Failure("t", Setting(None, ("0",)), tuple(map(str, range(200))), ("1",), str)
+
+    def run(setting):
+        return Seen.FAILURE if fails(setting, next(runs)) else Seen.PASS
+
+    return Inquiry(failure, run, Line(), suspects=suspects).conclude(), next(runs)
+
+
+@pytest.mark.parametrize("rate", [0.2, 0.35, 0.5])
+def test_a_random_failure_is_hardly_ever_given_another_cause(rate):
+    chance = random.Random(1)
+    causes = Counter(inquire(lambda *_: chance.random() < rate)[0].cause for _ in range(4000))
+    assert causes["flaky"] > 3900 and causes.total() - causes["flaky"] - causes["unknown"] <= 2
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5])
+def test_nor_is_one_that_comes_in_turns(period):
+    for phase in range(period):
+        assert inquire(lambda _, number, p=phase: number % period == p)[0].cause == "flaky"
+
+
+def test_every_culprit_and_every_spoiler_is_found_within_25_runs():
+    for n in range(1, 65):
+        finding, runs = inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n)
+        assert finding.commit == str(n) and runs <= 25
+        assert inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n, [str(n)])[1] <= 15
+    for n in map(str, range(200)):
+        finding, runs = inquire(lambda setting, _, n=n: n in (setting.after or ()))
+        assert finding.after == n and runs <= 25
+
+
+def test_two_spoilers_that_are_both_needed_are_not_blamed_on_one():
+    assert (
+        inquire(lambda setting, _: {"3", "150"} <= {*(setting.after or ())})[0].cause == "unknown"
+    )

@@ -1,0 +1,195 @@
+"""`ci-toolkit triage`, on real repositories with real commits."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.environments import BUILDERS, packages_of
+from tests.harness import BIN, CUES, TASKS, alive
+from tests.triage.planted import plant
+
+
+def fail(repo, *command):
+    """Runs it until it is red, which a flaky test may take a while to be."""
+    runs = (repo.start(*command) for _ in range(60))
+    assert any(run.communicate() and run.returncode == 1 for run in runs)
+
+
+def findings(repo, *arguments, **options):
+    found = repo.json("triage", *arguments, **options)["failures"]
+    repo.evidence = "\n".join(line for finding in found for line in finding.pop("evidence"))
+    return found
+
+
+def state_of(repo):
+    files = (path for path in repo.root.rglob("*") if path.is_file())
+    return {path: path.stat().st_mtime_ns for path in files if ".ci-toolkit" not in path.parts}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "5"))))
+def test_it_names_the_planted_cause_and_touches_nothing(repo, seed):
+    planted = plant(repo, seed)
+    fail(repo, *planted.command)
+    before = state_of(repo)
+    assert findings(repo) == [planted.finding], repo.evidence
+    assert state_of(repo) == before
+
+
+@pytest.mark.parametrize(
+    ("cause", "size"), [("commit", {"commits": 64}), ("order", {"tests": 200})]
+)
+def test_one_among_many_takes_at_most_25_runs(repo, cause, size):
+    planted = plant(repo, 7, cause, **size)
+    fail(repo, *planted.command)
+    assert findings(repo, "--out", "../experiments") == [planted.finding], repo.evidence
+    assert 12 <= len(list((repo / "../experiments").glob("*/console.log"))) <= 25
+
+
+@pytest.fixture
+def project(repo):
+    repo.write(".gitignore", "__pycache__\n*.egg-info\n.venv\n")
+    repo.write("src/lib/__init__.py", "VALUE = 1")
+    repo.write("pytest.ini", "[pytest]\npythonpath = src")
+    repo.write("tests/test_a.py", "import lib\ndef test_it(): assert lib.VALUE == 1")
+    repo.commit()
+    return repo
+
+
+def broken(repo):
+    repo.write("src/lib/__init__.py", "VALUE = 22")
+    return repo.commit()
+
+
+def causes(repo, *arguments, **options):
+    return [(one["cause"], one.get("commit")) for one in findings(repo, *arguments, **options)]
+
+
+def test_on_main_it_looks_back_for_a_pass_and_a_later_edit_does_not_mislead_it(project):
+    culprit = [project.commit(), broken(project), *(project.commit() for _ in range(5))][1]
+    project.cli("pytest", "--out", "../red", status=1, cwd="tests")
+    project.write("src/lib/__init__.py", "VALUE = 1")
+    project.write("tasks.py", TASKS)
+    output = project.cli("triage", "../red", program="invoke")
+    assert f"commit  tests/test_a.py::test_it first fails at {culprit[:12]} (change)" in output
+
+
+def test_a_change_that_is_not_committed_a_new_test_and_a_file_that_cannot_be_imported(project):
+    project.git("checkout", "-qb", "topic")
+    project.write("tests/test_b.py", "def test_old(): pass")
+    project.commit()
+    project.write("tests/test_b.py", "def test_old(): pass\ndef test_new(): assert 0")
+    added = project.commit()
+    project.write("tests/test_c.py", "import missing")
+    unimportable = project.commit()
+    project.write("src/lib/__init__.py", "VALUE = 22")
+    project.cli("pytest", "--continue-on-collection-errors", status=1)
+    assert causes(project) == [("commit", ""), ("commit", added), ("commit", unimportable)], (
+        project.evidence
+    )
+
+
+@pytest.mark.parametrize("kind", ["lane", "script", "pipeline"])
+def test_the_other_kinds_of_work(project, kind):
+    project.write(
+        "check.py", "import sys; sys.path.append('src'); import lib; assert lib.VALUE == 1"
+    )
+    project.write("example/run.sh", "grep -q 'VALUE = 1' ../src/lib/__init__.py")
+    project.write(
+        "ci.toml",
+        "[lanes.l]\nmarkers = 'not slow'\n[suites.s]\nfiles = ['check.py']\nbackend = 'cpu'\n[pipelines.p]\n"
+        "examples = ['example']\nmodes = ['cpu']\nsteps = [{kind = 'run', command = 'cd {source} && sh run.sh'}]",
+    )
+    project.commit()
+    culprit = broken(project)
+    commands = {
+        "lane": ["lane", "l"],
+        "script": ["run", "check.py", "--suite", "s"],
+        "pipeline": ["pipeline", "p"],
+    }
+    project.cli(*commands[kind], status=1)
+    assert causes(project) == [("commit", culprit)], project.evidence
+
+
+@pytest.mark.parametrize("install", ["path", "finder", "copy", "data"])
+def test_a_run_at_another_commit_counts_only_with_that_commits_code(project, install):
+    project.write("pytest.ini", "[pytest]")
+    layout = "packages = ['lib']\npackage-dir.lib = 'src/lib'" if install == "finder" else ""
+    project.write(
+        "pyproject.toml",
+        f"[project]\nname = 'lib'\nversion = '1'\n[tool.setuptools]\n{layout}".removesuffix(
+            "[tool.setuptools]\n"
+        ),
+    )
+    if install == "data":
+        source = str(project / "src/lib/__init__.py")
+        project.write(
+            "tests/test_a.py", f"def test_it(): assert open({source!r}).read()[-1] == '1'"
+        )
+    project.commit()
+    culprit = broken(project)
+    own = project / ".venv"
+    subprocess.run([BIN / "uv", "venv", "-q", "-p", sys.executable, own], check=True)
+    (next(own.glob("lib/*/site-packages")) / "pytest.pth").write_text(str(packages_of("pytest9")))
+    words = [
+        "pip",
+        "install",
+        "-q",
+        "-p",
+        own,
+        "--no-build-isolation",
+        *["-e"] * (install != "copy"),
+        ".",
+    ]
+    project.cli(*words, program=BIN / "uv", env={"PYTHONPATH": str(packages_of(BUILDERS))})
+    project.git("clean", "-fdq")
+    project.cli("pytest", "--python", ".venv/bin/python", status=1)
+    found = causes(project)
+    if install in ("path", "finder"):
+        assert found == [("commit", culprit)], project.evidence
+    else:
+        why = "an installed copy of lib" if install == "copy" else "belongs to your checkout"
+        assert found == [("unknown", None)] and why in project.evidence
+
+
+def test_it_installs_nothing_and_says_when_it_has_no_answer(project):
+    project.write("ci.toml", "[lanes.l]\nsetup = ['pwd >>$HOME/installed']")
+    project.env["HOME"] = str(project.root.parent)
+    project.commit()
+    project.write("src/lib/__init__.py", "VALUE = )")
+    project.commit()
+    broken(project)
+    project.cli("lane", "l", status=1)
+    assert causes(project) == [("unknown", None)] and "may install something" in project.evidence
+    assert set((project / "../installed").read_text().splitlines()) == {str(project.root)}
+    project.cli("pytest", status=1)
+    assert causes(project) == [("unknown", None)] and "no answer just before" in project.evidence
+    assert (
+        causes(project, "--timeout", "0.01") == [("unknown", None)]
+        and "used up" in project.evidence
+    )
+    assert "--base nothing" in project.dispatch("triage", "--base", "nothing", status=2)
+    project.write("src/lib/__init__.py", "VALUE = 1")
+    project.cli("pytest")
+    assert "has no failure" in project.dispatch("triage")
+
+
+def test_ctrl_c_leaves_no_process_and_no_checkout(project, tmp_path):
+    hangs = "    if 'ci-triage' in __file__: mark(os.environ['CUE'], json.dumps([os.getpid(), __file__])); time.sleep(300)"
+    project.write(
+        "tests/test_a.py",
+        f"import json, lib\n{CUES}\ndef test_it():\n{hangs}\n    assert lib.VALUE == 1",
+    )
+    project.commit()
+    broken(project)
+    project.cli("pytest", status=1)
+    process = project.start("triage", env={"CUE": str(tmp_path / "cue")})
+    pid, file = json.loads(project.wait_for("../cue"))
+    process.send_signal(signal.SIGINT)
+    process.communicate()
+    assert process.returncode == 130 and not alive(pid) and not Path(file).parents[3].exists()
+    assert len(project.git("worktree", "list").splitlines()) == 1
