@@ -17,6 +17,7 @@ NAMES = [
     "scanning",
     "partitioning",
     "scaling",
+    "history",
     "fetching",
     "parsing",
     "pipelining",

@@ -1,14 +1,12 @@
 """The history's table of the time for which each run held devices, warm-up and all."""
 
 import sqlite3
-from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from ci_toolkit.history.memory import rows
 from ci_toolkit.history.records import record_of
-from ci_toolkit.model.result import Run, timestamp
+from ci_toolkit.model.result import Run
 
-_KEPT = timedelta(days=365)
 _TABLE = """CREATE TABLE IF NOT EXISTS device_time_1 (
     suite TEXT NOT NULL, run_id TEXT NOT NULL, started TEXT NOT NULL, device_s REAL NOT NULL,
     PRIMARY KEY (suite, run_id)) WITHOUT ROWID"""
@@ -40,8 +38,7 @@ def note(database: sqlite3.Connection, run: Run) -> None:
         "INSERT OR REPLACE INTO device_time_1 VALUES (?,?,?,?)",
         (Held(suite, run.run_id, run.started, time) for suite, time in seconds.items()),
     )
-    oldest = timestamp(datetime.fromisoformat(run.started) - _KEPT)
-    database.execute("DELETE FROM device_time_1 WHERE started < ?", [oldest])
+    database.execute("DELETE FROM device_time_1 WHERE started < date(?, '-1 year')", [run.started])
 
 
 def held(database: sqlite3.Connection) -> list[Held]:

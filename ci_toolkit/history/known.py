@@ -23,6 +23,7 @@ from ci_toolkit.rules.signature import signature_of
 _MOST_PRESSING_FIRST: tuple[Known, ...] = ("new", "unknown", "base", "flaky")
 #: So many runs before the merge base are looked at.
 _MOST_RUNS = 50
+_RAN = (PASSED, FAILED, FLAKY, REUSED)
 
 
 class Base(NamedTuple):
@@ -47,12 +48,15 @@ def explained(run: Run, earlier: Sequence[RunOfTests], base: Base) -> Run:
         key = (result.suite, result.measured_on)
         numbers = [n for n, one in enumerate(nearest) if (one.suite, one.backend) == key]
         for number in numbers[:_MOST_RUNS]:
-            failures = (f for f in nearest[number].failures if not f.is_excused)
-            if any((f.test, f.signature) == (name, signature) for f in failures):
+            failures = [f for f in nearest[number].failures if f.test in (name, result.id)]
+            if any(
+                (f.test, f.signature, f.is_excused) == (name, signature, False) for f in failures
+            ):
                 return "base"
-            # It did not fail in this way, or its whole file ran without it.
             letter, of_job = (outcomes(number).get(one, "").lower() for one in (name, result.id))
-            if (letter or of_job) in (PASSED, FLAKY, REUSED) or letter == FAILED:
+            # Its whole file ran without it, unless that failed outside its tests.
+            is_absent = not (letter or failures) and of_job in _RAN
+            if letter in _RAN or is_absent:
                 return "new"
         file = name.partition("::")[0]
         return "new" if numbers and file.endswith(".py") and base.lacks(file) else "unknown"

@@ -16,7 +16,7 @@ from ci_toolkit.rules.signature import signature_of
 
 KEPT_PER_SUITE = 400
 #: One letter for each outcome. A whole job is entered like a test, with a capital letter.
-PASSED, FAILED, SKIPPED, FLAKY, REUSED = "pfskr"
+PASSED, FAILED, SKIPPED, FLAKY, REUSED, NOT_RUN = "pfskrn"
 _LETTERS = {"passed": PASSED, "failed": FAILED, "error": FAILED, "skipped": SKIPPED}
 _TABLE = """CREATE TABLE IF NOT EXISTS runs_by_test_1 (
     suite TEXT NOT NULL, run_id TEXT NOT NULL, backend TEXT NOT NULL, started TEXT NOT NULL,
@@ -147,6 +147,7 @@ def _summary(run: Run, suite: str, backend: str, results: Sequence[Result]) -> R
     for result in results:
         own = list(_failures(run, result))
         failures += own
+        entries |= dict.fromkeys(result.unrun, (NOT_RUN, 0))
         for case in result.cases:
             letter, name = _LETTERS[case.status], name_of(case, result)
             if case.flaky and not is_excused(case.device, run, result):

@@ -22,6 +22,7 @@ from ci_toolkit.reuse.versions import VERSION_FILE
 from ci_toolkit.triage.findings import Untrusted
 from ci_toolkit.triage.subjects import Subject
 
+_TOOLKIT = Path(ci_toolkit.__file__).resolve().parent
 #: Set-up of this kind installs nothing.
 _ONLY_EXPORTS = re.compile(r"\s*export [^;&|`(\n]*")
 #: A package below one of these is no part of the project itself.
@@ -62,13 +63,13 @@ class Copy:
             raise Untrusted("where its imports came from could not be seen")
         names = set(self._importable())
         for kind, _, path in (line.partition(" ") for line in dict.fromkeys(lines)):
-            if Path(path).is_relative_to(self._top) or self._is_tooling(path):
+            if not path or Path(path).is_relative_to(_TOOLKIT):
                 continue
-            inside = re.search(r"-packages/([^/.]+)", path)
-            if Path(path).is_relative_to(self._checkout) and not inside:
+            if inside := re.search(r"-packages/([^/.]+)", path):
+                if kind == "code" and inside[1] in names:
+                    raise Untrusted(f"it imported an installed copy of {inside[1]}: {path}")
+            elif self._is_the_checkouts(Path(path)):
                 raise Untrusted(f"it used {path}, which belongs to your checkout")
-            if kind == "code" and inside and inside[1] in names:
-                raise Untrusted(f"it imported an installed copy of {inside[1]}: {path}")
 
     def _make(self) -> None:
         self._top.mkdir(parents=True)
@@ -94,23 +95,21 @@ class Copy:
                 (self.root / folder.name).symlink_to(folder)
 
     def _moved(self, entry: str) -> str:
-        if not Path(entry).is_relative_to(self._checkout) or self._is_tooling(entry):
+        if not self._is_the_checkouts(Path(entry)):
             return entry
         return str(self._top / Path(entry).relative_to(self._checkout))
 
-    def _is_tooling(self, path: str) -> bool:
-        own = (Path(ci_toolkit.__file__).resolve().parent, self._scratch)
-        if not path or any(map(Path(path).is_relative_to, own)):
-            return True
-        if "-packages/" in path or not Path(path).is_relative_to(self._checkout):
+    def _is_the_checkouts(self, path: Path) -> bool:
+        """Environments, caches and an install's metadata lie there too, but are not its code."""
+        if not path.is_relative_to(self._checkout) or path.is_relative_to(self._scratch):
             return False
-        steps = Path(path).relative_to(self._checkout)
+        steps = path.relative_to(self._checkout)
         is_metadata = any(step.endswith(".egg-info") for step in steps.parts)
         in_environment = any(
             is_environment(f"{self._checkout}/{p}") for p in (steps, *steps.parents)
         )
         is_state = not {".git", STATE_FOLDER, *CACHES - {"__pycache__"}}.isdisjoint(steps.parts)
-        return is_metadata or in_environment or is_state
+        return not (is_metadata or in_environment or is_state)
 
     def _importable(self) -> Iterator[str]:
         """The top-level names that the project's own code has."""

@@ -1,6 +1,6 @@
 """Chooses the experiments for one failure, and concludes from them. It starts nothing itself.
 
-Every cause but `flaky` rests on at least twelve outcomes that agree with it, so a test that fails
+Every cause but `flaky` rests on at least thirteen outcomes that agree with it, so a test that fails
 at random gets another cause less than once in 2,000 times. Once a test has both passed and failed
 in one setting, it is flaky.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from ci_toolkit.triage.findings import Cause, Finding, Seen, Setting, Untrusted
 
 #: Failures in a row before other causes are sought, and outcomes for each side of a cause.
-_TO_GO_ON, _EACH_SIDE, _EACH_COMMIT = 5, 6, 3
+_TO_GO_ON, _EACH_SIDE, _EACH_COMMIT = 6, 7, 4
 #: A test that fails once in five runs shows that in this many, 99 times in 100.
 _TO_SEE_A_FLAKE = 22
 

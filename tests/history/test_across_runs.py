@@ -36,6 +36,7 @@ def run(repo, *flags, out="../out", **env):
 
 
 def change(repo, broken, more=""):
+    repo.write(".gitignore", "__pycache__")
     repo.write("test_a.py", TESTS.format(broken=broken) + more)
     return repo.commit()
 

@@ -55,7 +55,7 @@ def test_every_culprit_and_every_spoiler_is_found_within_25_runs():
     for n in range(1, 65):
         finding, runs = inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n)
         assert finding.commit == str(n) and runs <= 25
-        assert inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n, [str(n)])[1] <= 15
+        assert inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n, [str(n)])[1] <= 17
     for n in map(str, range(200)):
         finding, runs = inquire(lambda setting, _, n=n: n in (setting.after or ()))
         assert finding.after == n and runs <= 25

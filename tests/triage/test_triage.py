@@ -71,7 +71,7 @@ def causes(repo, *arguments, **options):
 
 def test_on_main_it_looks_back_for_a_pass_and_a_later_edit_does_not_mislead_it(project):
     culprit = [project.commit(), broken(project), *(project.commit() for _ in range(5))][1]
-    project.cli("pytest", "--out", "../red", status=1, cwd="tests")
+    project.cli("pytest", "--out", "../../red", status=1, cwd="tests")
     project.write("src/lib/__init__.py", "VALUE = 1")
     project.write("tasks.py", TASKS)
     output = project.cli("triage", "../red", program="invoke")

@@ -81,7 +81,7 @@ class Room:
         self.is_measurable = any(device.measurable for device in devices)
         self._large = max(self._total * _LARGE_PART if self.is_measurable else 0, _LARGE_MB)
         self._peaks = dict(peaks)
-        self._recent: deque[float] = deque(maxlen=15)
+        self._recent: deque[float] = deque(maxlen=31)
         self.tenants: dict[Hashable, Tenant] = {}
         #: What this run has learnt, by test. None means that a test is no longer large.
         self.learnt: dict[str, float | None] = {}
@@ -196,11 +196,15 @@ class Room:
             self.learnt[test] = None
 
     def _need(self, test: str) -> float:
-        """A test that is not known is expected to be like the latest ones."""
+        """A test that is not known is expected to be like the latest ones.
+
+        Small ones count by their mean, since the reserve covers what several differ by together.
+        """
         if test in self._peaks or not self._recent:
             return self._peaks.get(test, 0) * _MARGIN
-        small = (peak for peak in self._recent if peak < self._large)
-        return max([statistics.median_low(self._recent) * _MARGIN, *small])
+        if (usual := statistics.median_low(self._recent)) >= self._large:
+            return usual * _MARGIN
+        return statistics.fmean(peak for peak in self._recent if peak < self._large)
 
     def _beside(self, tenant: Tenant) -> list[Tenant]:
         others = (other for other in self.tenants.values() if other is not tenant)
