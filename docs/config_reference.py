@@ -52,12 +52,27 @@ def page() -> str:
 
 
 def _section(heading: str, table: type, listed: type | None) -> str:
-    shared = listed.__struct_fields__ if listed else ()
-    fields = [field for field in inspect.type_info(table).fields if field.name not in shared]
-    rows = (_row(table, field) for field in sorted(fields, key=lambda field: field.encode_name))
-    note = "It also has the [shared keys](#keys-that-suites-lanes-and-pipelines-share).\n\n"
+    """A key that an earlier section has with the same words is only named."""
+    shared = _rows(config.Staged) if listed or table is config.Cloud else {}
+    own = {key: row for key, row in _rows(table).items() if shared.get(key) != row}
+    of_suites = _rows(config.Suite) if table in (config.Lane, config.Pipeline, config.Cloud) else {}
+    named = [key for key in _rows(table) if key not in own and not listed]
+    named += [key for key, row in own.items() if of_suites.get(key) == row]
+    notes = (
+        ["It has the [shared keys](#keys-that-suites-lanes-and-pipelines-share)."] if listed else []
+    )
+    if named:
+        notes.append(
+            f"These mean the same as in a suite: {', '.join(f'`{k}`' for k in sorted(named))}."
+        )
     head = "| Key | Type | Default | Meaning |\n|---|---|---|---|\n"
-    return f"\n## {heading}\n\n{note if listed else ''}{head}{''.join(rows)}"
+    rows = "".join(row for key, row in own.items() if key not in named)
+    return "\n\n".join([f"\n## {heading}", *([" ".join(notes)] if notes else []), head + rows])
+
+
+def _rows(table: type) -> dict[str, str]:
+    fields = sorted(inspect.type_info(table).fields, key=lambda field: field.encode_name)
+    return {field.encode_name: _row(table, field) for field in fields}
 
 
 def _row(table: type, field: inspect.Field) -> str:

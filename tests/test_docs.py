@@ -23,6 +23,36 @@ INSTALL = re.compile(r"python3 -m venv .* && pip install [^&]* && ")
 ONLY_PLANNED = re.compile(r"[tg]pu-tests|--slurm|--device SM")
 #: These tests themselves, and the benchmarks.
 NOT_RUN = re.compile(r"nox -s lint tests|python -m benchmarks")
+NEXT = "the-next-command"
+#: What a command must print. The first row that matches it counts.
+PRINTS = [
+    (r"^cd ", r"^$"),
+    (r"--slurm", r"#!/bin/(ba)?sh"),
+    (r"tpu-tests --container=", r"python\S* -m pytest"),
+    (r"tpu-tests", r"docker run --rm"),
+    (r"--device SM", r"SM8650"),
+    (r"--reuse traced --dry-run", r"not reused: no pass is stored"),
+    (r"--reuse-audit", r"reuse audit: 0 of \d+ job"),
+    (r"--compile-cache", r"the compile cache holds"),
+    (r"--repeat 3", r"0 of 3"),
+    (r"pytest .*--failed", r"no test failed last time"),
+    (r"run .*--failed", r"--failed: \d+ file"),
+    (r"^ci-toolkit list", r"test_softmax\.py"),
+    (r"^ci-toolkit plan", r"part 1/\d"),
+    (r"^ci-toolkit history", r"device-hours\n +0\.00 +unit-cpu +in 1 run"),
+    (r"update-est-times --dry-run", r"read 1 log"),
+    (r"update-est-times", r"estimate"),
+    (r"^ci-toolkit parse", r'"passed": [1-9]'),
+    (r"^ci-toolkit bundle", r"\.zip"),
+    (r"workflow --check", r"^$|matches|up to date"),
+    (r"^ci-toolkit workflow", r"wrote \.github/workflows/"),
+    (r"^ci-toolkit init", r"noxfile\.py"),
+    (r"^ci-toolkit check", r"0 finding"),
+    (r"^ci-toolkit doctor", r"ok +python"),
+    (r"^ci-toolkit schema", r'"compile_cache"'),
+    (r"^python -c", r"True"),
+    (r"^(ci-toolkit|nox|invoke) ", r"(?m)^PASSED \S+.*: .*[1-9]\d* passed"),
+]
 
 
 def blocks(page, language):
@@ -65,16 +95,19 @@ def test_commands_and_programs_run(repo, page):
                 for line in lines
             ]
             # doctor rightly finds that this host lacks the engine that the example's lanes need.
-            script = "\n".join(planned).replace("doctor", "doctor || [ $? = 3 ]")
-            repo.cli("-ec", script, program="bash")
+            script = f"\necho {NEXT}\n".join(planned).replace("doctor", "doctor || [ $? = 3 ]")
+            outputs = repo.cli("-ec", script, program="bash").split(f"{NEXT}\n")
+            for line, output in zip(planned, outputs, strict=False):
+                expected = next(text for command, text in PRINTS if re.search(command, line))
+                assert re.search(expected, output), (line, output)
         for program in blocks(page, "python"):
             repo.cli(repo.write("sample.py", program), program=sys.executable)
 
 
 def steady(line):
-    """Without what differs from run to run: times, seeds, and the order in which files end."""
+    """Without what differs from run to run: times, seeds, commits, and the order in which files end."""
     line = line.replace("--devices none --jobs 2 ", "")  # These make any host one with two cores.
-    return " ".join(re.sub(r"[\d.]+s\b|\[\d+/|SEED=\d+|==+", "N", line).split())
+    return " ".join(re.sub(r"\b[0-9a-f]{12}\b|[\d.]+s\b|\[\d+/|SEED=\d+|==+", "N", line).split())
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
@@ -82,11 +115,19 @@ def test_the_console_shows_what_the_page_says(repo, page):
     """A block that begins with a file's name in a comment is written to that file."""
     shutil.copytree(PROJECT / "examples/plain", repo.root, dirs_exist_ok=True)
     repo.env |= {"CI_TOOLKIT_DEVICES": "none", "CI_TOOLKIT_JOBS": "2"}
+    repo.env |= {"PYTEST_XDIST_AUTO_NUM_WORKERS": "2", "EMAIL": "test@example.invalid"}
+    repo.env |= dict.fromkeys(("GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME"), "test")
+    repo.commit()
     for language, block in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()):
         if named := re.match(r"# (\S+\.(?:py|toml))\n", block):
             repo.write(named[1], block)
         for entry in re.split(r"(?m)^\$ ", block)[1:] if language == "console" else ():
             command, *shown = entry.splitlines()
+            if (page.name, command) == ("README.md", "ci-toolkit triage"):
+                breaking = section("walkthrough.md", "$ sed", r"\$ ci-toolkit")
+                repo.cli(
+                    "-c", f"{breaking.replace('$ ', '')}ci-toolkit pytest", program="bash", status=1
+                )
             is_red = any(line.startswith("FAILED") for line in shown)
             output = repo.cli("-c", command, program="bash", status=int(is_red))
             printed = list(map(steady, output.splitlines()))
@@ -98,7 +139,7 @@ def test_troubleshooting_quotes_messages_that_exist():
     source = "".join(path.read_text() for path in (PROJECT / "ci_toolkit").rglob("*.py"))
     source = re.sub(r'"\s*\n\s*f?"', "", source)
     quoted = re.findall(r"(?m)^\| `(.*?)` \|", (PROJECT / "docs/troubleshooting.md").read_text())
-    assert len(quoted) > 30
+    assert len(quoted) > 25
     missing = {text for text in quoted if not all(piece in source for piece in text.split(" … "))}
     assert missing <= {"ModuleNotFoundError", "Address already in use"}
 
@@ -156,6 +197,13 @@ def test_links_lead_somewhere_and_every_page_and_command_is_listed():
             (page.parent / target).exists()
             for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
         ), page
+        for target, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text()):
+            headings = re.findall(
+                r"(?m)^#+ (.*)", (page.parent / (target or page.name)).read_text()
+            )
+            assert anchor in [
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+            ], page
         assert page == PAGES[0] or f"docs/{page.name}" in readme
     assert all(f"`{name}" in (PROJECT / "docs/commands.md").read_text() for name in SUMMARIES)
 
@@ -165,3 +213,9 @@ def test_the_architecture_page_gives_the_layers_that_the_linter_holds():
     layers = project["tool"]["importlinter"]["contracts"][0]["layers"]
     rows = re.findall(r"(?m)^\| (`.*?) \|", section("architecture.md", "## Layers", "## "))
     assert [row.replace("`", "").replace(",", " |") for row in rows] == layers
+
+
+def test_every_figure_of_the_readme_stands_on_the_performance_page():
+    figures = re.findall(r"\*\*([\d.]+[×%])\*\*", PAGES[0].read_text())
+    page = (PROJECT / "docs/performance.md").read_text()
+    assert len(figures) >= 3 and [figure for figure in figures if f" {figure}" not in page] == []

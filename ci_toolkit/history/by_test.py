@@ -50,8 +50,10 @@ def contradictions(runs: Sequence[RunOfTests]) -> Flakes:
         if len(group) > 1 and any(FAILED in run.letters.lower() for run in group):
             for counts, case in zip(found, (str.lower, str.upper), strict=True):
                 failed = Counter(name for run in group for name in having(run, case(FAILED)))
-                passed = {name for run in group for name in having(run, case(PASSED + FLAKY))}
-                counts.update({TestKey(suite, n): failed[n] for n in passed.intersection(failed)})
+                left = set(failed)
+                for run in group:
+                    left.difference_update(having(run, case(PASSED + FLAKY)) if left else ())
+                counts.update({TestKey(suite, name): failed[name] for name in failed.keys() - left})
     return found
 
 
@@ -67,7 +69,7 @@ def slowest(runs: Sequence[RunOfTests]) -> list[SlowTest]:
     complete: dict[str, set[str]] = {}
     for run in runs:
         own, done = times.setdefault(run.suite, {}), complete.setdefault(run.suite, set())
-        names, is_pass = run.names(), _mask(run, PASSED + FLAKY)
+        names, is_pass = run.names, _mask(run, PASSED + FLAKY)
         if done.issuperset(compress(names, is_pass)):
             continue
         for name, seconds in compress(zip(names, run.seconds, strict=True), is_pass):
@@ -118,7 +120,7 @@ def by_device(runs: Sequence[RunOfTests]) -> list[DeviceRecord]:
 
 def having(run: RunOfTests, letters: str) -> Iterator[str]:
     is_needed = any(letter in run.letters for letter in letters)
-    return compress(run.names() if is_needed else (), _mask(run, letters))
+    return compress(run.names if is_needed else (), _mask(run, letters))
 
 
 def _mask(run: RunOfTests, letters: str) -> bytes:

@@ -1,11 +1,12 @@
 """The outcome of every test in each run. A run is one row, since it may have 50,000 tests."""
 
 import sqlite3
+import sys
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import msgspec
 from msgspec import Struct
@@ -57,16 +58,27 @@ class RunOfTests(Struct, dict=True, kw_only=True):
     letters: str = ""
     packed_seconds: bytes = b""
 
-    def names(self) -> list[str]:
-        """They are not kept, since those of all runs together would fill the memory."""
-        return msgspec.msgpack.decode(zlib.decompress(self.packed_names), type=list[str])
+    @cached_property
+    def names(self) -> Sequence[str]:
+        """A damaged row has none, and so says nothing."""
+        names = _unpacked(self.packed_names)
+        return names if 4 * len(names) == 4 * len(self.letters) == len(self.packed_seconds) else ()
 
     def outcomes(self) -> dict[str, str]:
-        return dict(zip(self.names(), self.letters, strict=True))
+        return dict(zip(self.names, self.letters, strict=False))
 
     @cached_property
     def seconds(self) -> Sequence[float]:
-        return array("f", self.packed_seconds)
+        return array("f", self.packed_seconds if self.names else b"")
+
+
+@lru_cache(maxsize=16)
+def _unpacked(names: bytes) -> Sequence[str]:
+    """Runs share their names, or those of all runs together would fill the memory."""
+    try:
+        return list(map(sys.intern, msgspec.msgpack.decode(zlib.decompress(names), type=list[str])))
+    except (msgspec.DecodeError, UnicodeError, zlib.error):
+        return ()
 
 
 def parts_of(run: Run) -> list[Run]:
@@ -133,11 +145,9 @@ def read(
     found, wanted = [], None if suites is None else set(suites)
     query = "SELECT suite, facts FROM runs_by_test_1 WHERE started >= ?"
     for suite, facts in database.execute(query, [since]):
-        with suppress(msgspec.DecodeError, TypeError, UnicodeError, zlib.error):
+        with suppress(msgspec.DecodeError, TypeError, UnicodeError):
             if wanted is None or suite in wanted:
-                one = msgspec.msgpack.decode(facts, type=RunOfTests)
-                zlib.decompress(one.packed_names)  # A damaged row says nothing.
-                found.append(one)
+                found.append(msgspec.msgpack.decode(facts, type=RunOfTests))
     return sorted(found, key=lambda one: (one.started, one.run_id), reverse=True)
 
 
