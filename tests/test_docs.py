@@ -42,11 +42,11 @@ PRINTS = [
     (r"^ci-toolkit history", r"device-hours\n +0\.00 +unit-cpu +in 1 run"),
     (r"update-est-times --dry-run", r"read 1 log"),
     (r"update-est-times", r"estimate"),
-    (r"^ci-toolkit parse", r'"passed": [1-9]'),
+    (r"^ci-toolkit parse", r'"passed":[1-9]'),
     (r"^ci-toolkit bundle", r"\.zip"),
     (r"workflow --check", r"^$|matches|up to date"),
     (r"^ci-toolkit workflow", r"wrote \.github/workflows/"),
-    (r"^ci-toolkit init", r"noxfile\.py"),
+    (r"^ci-toolkit init", r"try: nox -s runtime_1gpu"),
     (r"^ci-toolkit check", r"0 finding"),
     (r"^ci-toolkit doctor", r"ok +python"),
     (r"^ci-toolkit schema", r'"compile_cache"'),
@@ -216,6 +216,6 @@ def test_the_architecture_page_gives_the_layers_that_the_linter_holds():
 
 
 def test_every_figure_of_the_readme_stands_on_the_performance_page():
-    figures = re.findall(r"\*\*([\d.]+[×%])\*\*", PAGES[0].read_text())
+    figures = re.findall(r"\*\*([\d.]+[\N{MULTIPLICATION SIGN}%])\*\*", PAGES[0].read_text())
     page = (PROJECT / "docs/performance.md").read_text()
     assert len(figures) >= 3 and [figure for figure in figures if f" {figure}" not in page] == []

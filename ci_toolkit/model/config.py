@@ -83,7 +83,7 @@ class Runnable(HostRules, frozen=True):
 
 
 class Staged(Runnable, frozen=True, kw_only=True):
-    """With the keys that say when the workflow runs it. As keywords, they move no public field."""
+    """With the workflow's keys and the newer ones. As keywords, they move no public field."""
 
     needs: keys.Needs = default(keys.Needs)
     events: keys.Events = default(keys.Events)
@@ -91,6 +91,7 @@ class Staged(Runnable, frozen=True, kw_only=True):
     max_parallel: keys.MaxParallel = default(keys.MaxParallel)
     before: keys.Before = default(keys.Before)
     after: keys.After = default(keys.After)
+    compile_cache: keys.CompileCache = default(keys.CompileCache)
 
 
 # The order of these fields is public, so a new one goes to the end.
@@ -173,7 +174,6 @@ class Suite(Staged, frozen=True):
     reuse: keys.ReusePasses = default(keys.ReusePasses)
     max_fail: Count | None = None
     """Start no more files after this many failures, whatever `continue_on_error` says."""
-    compile_cache: keys.CompileCache = default(keys.CompileCache)
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never))
@@ -310,7 +310,6 @@ class Lane(Staged, frozen=True):
     """With `spread`, the most workers that share a device."""
     device_marks: dict[Annotated[str, Meta(pattern=r"^\w+$")], Count] = {}
     """With `spread`, the project's own pytest marks, each with the devices that its tests need."""
-    compile_cache: keys.CompileCache = default(keys.CompileCache)
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))
@@ -482,7 +481,6 @@ class Pipeline(Staged, frozen=True):
     """Start no more steps after this many cells have failed."""
     durations: Text | None = None
     """A committed file of measured step times, which orders the cells and balances the parts."""
-    compile_cache: keys.CompileCache = default(keys.CompileCache)
 
     def __post_init__(self) -> None:
         _check_patterns(self.device_commands)

@@ -18,8 +18,7 @@ class JobControl(Protocol):
 
     def now(self) -> float: ...
 
-    def add(self, job: Job, first: bool = False) -> None:
-        """With `first`, it goes ahead of all that wait."""
+    def add(self, job: Job) -> None: ...
 
     def withdraw(self, id: str) -> None:
         """Drop a job that has not started. It gets no result."""

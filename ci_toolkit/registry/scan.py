@@ -29,7 +29,9 @@ class Scan(Struct):
         return self.registrations
 
     def unregistered_findings(self) -> list[Finding]:
-        fix = 'Add register_cuda_ci(est_time=60, suite="…"), or list it in [registry] exclude.'
+        backends = [r.backend for r in self.registrations] or ["cuda"]
+        usual = max(sorted(set(backends)), key=backends.count)
+        fix = f'Add register_{usual}_ci(est_time=60, suite="…"), or list it in [registry] exclude.'
         problem = "this test file is not registered, so CI never runs it."
         return [Finding(file, 1, problem, fix) for file in self.unregistered]
 

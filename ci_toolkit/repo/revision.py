@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ci_toolkit.repo.generated import is_generated
 from ci_toolkit.repo.git import git
+from ci_toolkit.repo.paths import STATE_FOLDER
 
 #: The variables in which CI services other than GitHub name a pull request.
 _PULL_REQUESTS = (
@@ -76,6 +77,7 @@ def _is_output(line: str, root: Path, out: Path | None) -> bool:
     if not line.startswith("? "):
         return False
     path = Path(os.path.normpath(root / line[2:]))
-    if _REPORTS.search(line[2:]) or (out and out.is_relative_to(path)) or is_generated(str(path)):
+    is_ours = path.name == STATE_FOLDER or (out and out.is_relative_to(path))
+    if is_ours or _REPORTS.search(line[2:]) or is_generated(str(path)):
         return True
     return any(chain(path.glob("results.json"), path.glob("*/results.json")))

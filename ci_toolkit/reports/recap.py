@@ -73,6 +73,12 @@ def show_ending(run: Run, screen: Screen, root: Path, out: Path, is_brief: bool 
         screen.line(f"warning: {warning}", "yellow")
     for problem in filter(None, (run.reason, *run.problems)):
         screen.line(problem, "yellow" if run.passed else "red")
+    if (
+        not is_brief
+        and run.kind != "cloud"
+        and any(r.known for r in run.results if not r.status.green)
+    ):
+        screen.line("`ci-toolkit triage` finds the cause of each failure in these results")
     screen.line(f"results: {shown(out, root)}")
     verdict, style = ("PASSED", "green") if run.passed else ("FAILED", "red")
     screen.line(f"{verdict} {title(run)}: {_count(run)} in {duration(run.duration_s)}", style)
@@ -131,8 +137,8 @@ def show_failure(run: Run, result: Result, screen: Screen, root: Path, out: Path
             if red:
                 screen.line("the end of its log:")
             screen.raw(end.encode())
-    show_known(run, result, screen)
     show_next_steps(result, screen, root, out)
+    show_known(run, result, screen)
 
 
 def show_known(run: Run, result: Result, screen: Screen) -> None:

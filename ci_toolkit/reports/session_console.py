@@ -68,7 +68,7 @@ class SessionConsole(Console):
         for result in of_files[:most]:
             self._explain(run, result)
         for result in of_files[most:_MOST_KNOWN]:
-            recap.show_known(run, result, screen)
+            self._show_known(run, result)
         if more := len(of_files[most:]):
             screen.line(f"results.json has the rerun and replay lines of {more} more file(s)")
         for result in (result for result in failures if not result.by_test):
@@ -86,8 +86,12 @@ class SessionConsole(Console):
             self._screen.line()
         if is_ours or not self._is_quiet:
             self._screen.line(f"{result.status} {result.id}: {result.reason}", "red")
-        recap.show_known(run, result, self._screen)
+        self._show_known(run, result)
         recap.show_next_steps(result, self._screen, self._root, self._out, log=not self._is_quiet)
+
+    def _show_known(self, run: Run, result: Result) -> None:
+        if not self._is_quiet or result.known != "unknown":
+            recap.show_known(run, result, self._screen)
 
     @staticmethod
     def _has_shown(log: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.model.result import Case, Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import (
@@ -92,8 +92,8 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     def having(*statuses: Status) -> list[Result]:
         return [result for result in run.results if result.status in statuses]
 
-    def known(result: Result) -> list[str]:
-        return [what_is_known(run, result)] if result.status.at_fault else []
+    def known(result: Result, case: Case | None = None) -> list[str]:
+        return [what_is_known(run, result, case)] if (case or result).known else []
 
     def reasons(name: str, rank: int, results: list[Result]) -> _Section:
         rows = (_row(r.id, r.status, "; ".join([*known(r), r.reason, *r.notes])) for r in results)
@@ -107,7 +107,7 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     yield reasons("Failures", 1, failed)
     red = [(result, case) for result in run.results for case in result.cases if case.red]
     details = (
-        _folded(f"{case.id} ({result.id})", case.message, f"; {what_is_known(run, result, case)}")
+        _folded(f"{case.id} ({result.id})", case.message, *known(result, case))
         for result, case in red
     )
     yield _Section("Failing tests", 2, len(red), details, share=0.7)
@@ -155,8 +155,8 @@ def _row(*cells: str) -> str:
     return f"| {' | '.join(map(_cell, cells))} |\n"
 
 
-def _folded(name: str, text: str, remark: str = "") -> str:
+def _folded(name: str, text: str, *remarks: str) -> str:
     # No line break, as a blank line would end the HTML block and let Markdown in.
     body = html.escape(printable(text)).replace("\n", "&#10;")
-    label = html.escape(one_line(name[:_LONGEST_NAME] + remark[:_LONGEST_NAME]))
+    label = html.escape(one_line("; ".join(piece[:_LONGEST_NAME] for piece in (name, *remarks))))
     return f"<details><summary>{label}</summary><pre>{body}</pre></details>\n"

@@ -157,8 +157,9 @@ class Engine:
         self._loop()
         return coordinator.finish()
 
-    def add(self, job: Job, first: bool = False) -> None:
-        rank = next(self._ranks) - 2 * _TO_THE_FRONT * first
+    def add(self, job: Job) -> None:
+        # The devices that a step names are kept idle for it, so it goes first.
+        rank = next(self._ranks) - 2 * _TO_THE_FRONT * bool(job.steps[0].only)
         progress = self._open[job.id] = JobProgress(job, rank)
         heapq.heappush(self._delayed, (self.now(), progress.rank, job.id, 1))
         self._dispatch_at = 0.0

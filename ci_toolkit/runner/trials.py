@@ -70,4 +70,4 @@ class Trials:
         self._runs[id] = pool
         self._control.reserve(pool, {*trial.suspect, *trial.place})
         own = {"retry": None, "on_failure": OnFailure.CONTINUE, "narrowed": True, "group": None}
-        self._control.add(replace(job, id=id, steps=(step,), **own), first=True)
+        self._control.add(replace(job, id=id, steps=(step,), **own))

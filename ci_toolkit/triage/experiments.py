@@ -67,6 +67,7 @@ class Experiments:
             "CI_TOOLKIT_HISTORY": str(self._scratch / "history.sqlite"),
             "CI_TOOLKIT_PASSES": str(self._scratch / "passes"),
             "PYTHONDONTWRITEBYTECODE": "1",
+            "COVERAGE_FILE": str(self._scratch / "coverage"),
             "PYTEST_ADDOPTS": f"{os.environ.get('PYTEST_ADDOPTS', '')} {self._elsewhere(folder)}",
         }
         folder.mkdir(parents=True, exist_ok=True)

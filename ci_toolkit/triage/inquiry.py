@@ -185,7 +185,10 @@ class Inquiry:
     def _finding(self, cause: Cause, *why: str, **fields: str) -> Finding:
         evidence = [
             f"{self._described(setting)}: "
-            + ", ".join(f"{seen.value} {count} time(s)" for seen, count in counts.items())
+            + ", ".join(
+                seen.value if seen is Seen.ABSENT else f"{seen.value} {count} time(s)"
+                for seen, count in counts.items()
+            )
             for setting, counts in self._seen.items()
         ]
         return Finding(test=self._failure.test, cause=cause, evidence=[*evidence, *why], **fields)

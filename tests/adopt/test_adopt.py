@@ -179,6 +179,8 @@ def test_history_shows_slow_flaky_and_slowing_files_and_device_hours(repo):
             msgspec.structs.replace(
                 run_of(*(msgspec.structs.replace(job, suite="s", backend="cuda") for job in jobs)),
                 run_id=f"r{n}",
+                commit="a",
+                clean=True,
             )
         )
     shown = repo.json("history")

@@ -8,19 +8,23 @@ from functools import cache
 from pathlib import Path
 from threading import Thread
 
+import msgspec
 from msgspec.structs import replace
 
 from ci_toolkit.commands.wiring.history import history_of
 from ci_toolkit.history.outcomes import RunOfTests, summaries
 from ci_toolkit.model.config import Config
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Run, timestamp
 from ci_toolkit.repo.git import git
+from ci_toolkit.repo.paths import slug
 from ci_toolkit.repo.revision import Revision, ancestors, is_commit, merge_base, revision_of
+from ci_toolkit.repo.writing import write_whole
 
-#: A folder with results of the main branch, for a runner that has no history of its own.
+#: A folder with the main branch's newest results, for a runner that has no history of its own.
 BASE_VARIABLE = "CI_TOOLKIT_BASE_RESULTS"
+_MOST_CARRIED = 10
 
 
 def explaining(work: Work, config: Config, out: Path | None, asks_history: bool = True) -> Work:
@@ -40,14 +44,28 @@ def explaining(work: Work, config: Config, out: Path | None, asks_history: bool 
 
 
 def with_what_is_known(run: Run, config: Config) -> Run:
+    run = _explained(run, config)
+    if (folder := os.environ.get(BASE_VARIABLE)) and not run.pull_request:
+        with suppress(HostError):
+            path = Path(folder, f"kept-{slug(run.run_id)}", "results.json")
+            write_whole(path, msgspec.json.encode(run))
+        for old in sorted(Path(folder).glob("kept-*/results.json"))[:-_MOST_CARRIED]:
+            with suppress(OSError):
+                old.unlink()
+                old.parent.rmdir()
+    return run
+
+
+def _explained(run: Run, config: Config) -> Run:
     failed = [result for result in run.results if result.status.at_fault or result.counts.failed]
     if not failed:
         return run
     from ci_toolkit.history.known import Base, explained
 
     root, history = config.root, history_of(config.root, lambda text: None)
-    earlier = [*history.runs_by_test({result.suite for result in failed}), *_carried()]
-    earlier.sort(key=lambda one: one.started, reverse=True)
+    found = (*_carried(), *history.runs_by_test({result.suite for result in failed}))
+    once = {(one.run_id, one.suite, one.backend): one for one in found}
+    earlier = sorted(once.values(), key=lambda one: one.started, reverse=True)
     commits: list[str] = []
     if earlier and is_commit(run.commit):
         base = merge_base(root, run.commit, os.environ, config.settings.workflow.branches)

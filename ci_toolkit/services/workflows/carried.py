@@ -36,36 +36,32 @@ class Carried(NamedTuple):
     after: list[Table]
 
 
-def carried_by(entry: Entry, number: str | None, out: str) -> Carried:
-    """`number` is the expression for the job's part, if it is one. `out` has its results."""
-    kinds = (_passes(entry, number), _compile_cache(entry, number), _results(entry, number, out))
-    before = [step for one in kinds for step in one.before]
+def carried_by(entry: Entry, number: str | None) -> Carried:
+    """`number` is the expression for the job's part, if it is one."""
+    kinds = [_passes(entry, number), _compile_cache(entry, number)]
+    before = [_CLEAR] if any(one.before for one in kinds) else []
+    kinds.append(_results(entry, number))
+    before += (step for one in kinds for step in one.before)
     after = [{"if": "always()", **step} for one in kinds for step in one.after]
-    env = {name: value for one in kinds for name, value in one.env.items()}
-    return Carried([_CLEAR, *before] if before else [], env, after)
+    return Carried(before, {name: value for one in kinds for name, value in one.env.items()}, after)
 
 
-def after_merging(entry: Entry, out: str) -> list[Table]:
-    return [*_joining_passes(entry), *_results(entry, None, out).after]
+def carried_by_merge(entry: Entry) -> Carried:
+    before, env, after = _results(entry, None)
+    return Carried(before, env, [*after, *_joining_passes(entry)])
 
 
-def _results(entry: Entry, number: str | None, out: str) -> Carried:
-    """A push saves its results, and every job reads those of its base, or else the newest."""
+def _results(entry: Entry, number: str | None) -> Carried:
+    """A run adds its results to the folder, and only a push saves that."""
     if entry.command == "cloud":
         return Carried([], {}, [])
     stem = f"ci-results/{entry.id}/"
     key = {"path": _BASE, "key": f"{stem}{expression('github.sha')}/{_RUN}/{_ATTEMPT}"}
-    bases = ("pull_request.base.sha", "merge_group.base_sha", "before")
-    base = expression(" || ".join(f"github.event.{name}" for name in bases))
-    prefixes = {"restore-keys": f"{stem}{base}/\n{stem}"}
-    restore = {**RESTORE_CACHE, "with": key | prefixes}
-    keep = {"name": "Keep the results", "run": f"mkdir -p {_BASE} && cp {out}/results.json {_BASE}"}
-    is_due = expression(
-        "always()", "github.event_name == 'push'", f"hashFiles('{out}/results.json')"
-    )
-    steps: list[Table] = [keep, {**SAVE_CACHE, "with": key}]
-    after = [] if number else [{"if": is_due, **step} for step in steps]
-    return Carried([restore], {"CI_TOOLKIT_BASE_RESULTS": _in_workspace(_BASE)}, after)
+    base = expression("github.event.pull_request.base.sha || github.event.merge_group.base_sha")
+    restore = {**RESTORE_CACHE, "with": key | {"restore-keys": f"{stem}{base}/\n{stem}"}}
+    save = {"if": expression("always()", "github.event_name == 'push'"), **SAVE_CACHE, "with": key}
+    env = {"CI_TOOLKIT_BASE_RESULTS": _in_workspace(_BASE)}
+    return Carried([restore], env, [] if number else [save])
 
 
 def _joining_passes(entry: Entry) -> list[Table]:

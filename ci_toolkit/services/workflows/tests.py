@@ -12,7 +12,7 @@ from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
 from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
-from ci_toolkit.services.workflows.carried import after_merging, carried_by
+from ci_toolkit.services.workflows.carried import carried_by, carried_by_merge
 from ci_toolkit.services.workflows.entries import Entry, earlier_stages
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
@@ -159,7 +159,7 @@ def _jobs(
     start: Table = {"needs": needs} if needs else {}
     start |= {"if": expression("!cancelled()", *conditions)} if conditions else {}
     part = expression("matrix.part")
-    carried = carried_by(entry, _PART_NUMBER if split else None, OUT)
+    carried = carried_by(entry, _PART_NUMBER if split else None)
     # Without it, a flag of ours that the user's pytest has too would stop the run.
     end = " --" if _is_spread(entry) else ""
     run = {
@@ -236,6 +236,7 @@ def _plan(entry: Entry, target: str, workflow: Workflow, start: Table) -> Table:
 def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[str]) -> Table:
     # This takes the parts of every attempt, of which `merge` keeps the latest.
     download = {"pattern": f"{entry.id}.*", "path": "ci-parts"}
+    carried = carried_by_merge(entry)
     return {
         "name": f"merge {_title(entry)}",
         "needs": [*needs, entry.id],
@@ -247,9 +248,10 @@ def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[
             workflow,
             {**DOWNLOAD, "with": download},
             *([_INSTALL_COVERAGE] if _is_spread(entry) else []),
-            {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}"},
+            *carried.before,
+            {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}", "env": carried.env},
             _upload(f"merged.{entry.id}"),
-            *after_merging(entry, OUT),
+            *carried.after,
         ),
     }
 

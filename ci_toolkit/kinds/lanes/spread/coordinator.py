@@ -726,7 +726,7 @@ class SpreadCoordinator:
         worker = self._workers[id] = Worker(id, kind, Pipes(prefix))
         self._control.watch(worker.pipes.up, lambda: self._read_messages(worker))
         job = spread.processes.worker(id, kind, width, prefix, self._crashing_imports)
-        self._control.add(job, first=bool(kind.only))
+        self._control.add(job)
 
     def _stop_worker(self, worker: Worker) -> None:
         """The rest of its file goes to another worker only once its processes are gone."""

@@ -14,7 +14,7 @@ from tests.stand_ins import gpus
 GB = 1024
 HEAD = f"import gpus, jax, pytest, torch\n{CUES}\nGB = 1024\nALONE = 'XLA_PYTHON_CLIENT_PREALLOCATE' not in os.environ\n"
 #: It holds its memory until the test that it waits for has had its try.
-HOG = "def test_hog():\n    held = {}\n    mark('full')\n    ALONE or until('tried')\n"
+HOG = "def test_hog():\n    ALONE or until('begun')\n    held = {}\n    mark('full')\n    ALONE or until('tried')\n"
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def write(repo, **files):
 
 
 def beside_a_hog(repo, body, hog="torch.empty(70 * GB)", before=""):
-    test = f"{before}def test_it(request):\n    until('full')\n    request.addfinalizer(lambda: (time.sleep(1.5), mark('tried')))\n    {body}"
+    test = f"{before}def test_it(request):\n    mark('begun')\n    until('full')\n    request.addfinalizer(lambda: (time.sleep(1.5), mark('tried')))\n    {body}"
     write(repo, hog=HOG.format(hog), victim=test)
 
 
