@@ -20,7 +20,7 @@ from ci_toolkit.model.memory import RESERVE_MB
 CONTEXT_MB = 850
 #: A test is large if it needs this part of its device, and at least this much.
 _LARGE_PART, _LARGE_MB = 1 / 40, 512
-_MARGIN = 1.02
+_MARGIN = 1.01
 #: Memory that was given back shows in the readings within this time.
 _SETTLING = 1.0
 
