@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 NAMES = [
+    "headline",
     "scheduling",
     "overhead",
     "warm",

@@ -6,11 +6,10 @@ BENCHMARK_PYTHON is an interpreter that can run them.
 
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from xml.etree import ElementTree
 
-from benchmarks.harness import Rows, medians, ratios, repository, run
+from benchmarks.harness import Rows, medians, ratios, repository
+from benchmarks.pytest_runs import Runs
 
 TORCH = """import torch
 
@@ -32,9 +31,11 @@ def _real(scratch: Path) -> Rows:
         yield "a real project", "not measured: set BENCHMARK_PROJECT"
         return
     python, tests = os.environ.get("BENCHMARK_PYTHON"), os.environ.get("BENCHMARK_ARGUMENTS", "")
-    runs = _Runs(Path(project), python or sys.executable, tests.split(), scratch / "junit.xml")
-    cold = runs.ours("--compile-cache")()
-    times = medians({"pytest": runs.plain(), "second run": runs.ours("--compile-cache")})
+    runs = Runs(Path(project), python or sys.executable, tests.split(), scratch / "junit.xml")
+    cold = runs.ours("--jobs", "1", "--compile-cache")()
+    times = medians(
+        {"pytest": runs.plain(), "second run": runs.ours("--jobs", "1", "--compile-cache")}
+    )
     base = times.pop("pytest")
     title = f"{Path(project).name}, {runs.count()} tests, over pytest's {base:.0f} s"
     yield title, ratios({"first run": cold} | times, base, 2)
@@ -49,14 +50,14 @@ def _torch(scratch: Path) -> Rows:
     (folder / "test_compile.py").write_text(TORCH)
     (folder / "test_nothing.py").write_text("def test_it(): pass")
     compiling, idle = (
-        _Runs(folder, python, [f"test_{n}.py"], report) for n in ("compile", "nothing")
+        Runs(folder, python, [f"test_{n}.py"], report) for n in ("compile", "nothing")
     )
     contenders = {
         "pytest": compiling.plain(),
-        "ours": compiling.ours(),
-        "ours with the flag": compiling.ours("--compile-cache"),
+        "ours": compiling.ours("--jobs", "1"),
+        "ours with the flag": compiling.ours("--jobs", "1", "--compile-cache"),
         "idle pytest": idle.plain(),
-        "idle ours": idle.ours(),
+        "idle ours": idle.ours("--jobs", "1"),
     }
     medians(contenders, rounds=1)  # This fills the caches.
     times = medians(contenders, rounds=5)
@@ -64,33 +65,3 @@ def _torch(scratch: Path) -> Rows:
     yield f"a cached torch.compile, over pytest's {base:.1f} s", ratios(times, base, 2)
     less = {name: seconds - start for name, seconds in times.items()}
     yield f"the same, less our fixed start of {start:.2f} s", ratios(less, base, 2)
-
-
-class _Runs:
-    """Every run must give the outcomes of the first."""
-
-    def __init__(self, folder: Path, python: str, tests: list[str], report: Path) -> None:
-        self._folder, self._python, self._report = folder, python, report
-        self._arguments = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}", *tests]
-        self._outcomes: dict[str, list[str]] = {}
-
-    def plain(self) -> Callable[[], float]:
-        return lambda: self._timed(self._python, "-m", "pytest")
-
-    def ours(self, *flags: str) -> Callable[[], float]:
-        own = ["--python", self._python, "--jobs", "1", *flags, "--"]
-        return lambda: self._timed("ci-toolkit", "pytest", *own)
-
-    def count(self) -> int:
-        return len(self._outcomes)
-
-    def _timed(self, *command: str) -> float:
-        seconds = run(self._folder, *command, *self._arguments).seconds
-        outcomes = {
-            f"{case.get('classname')} {case.get('name')}": [part.tag for part in case]
-            for case in ElementTree.parse(self._report).iter("testcase")
-        }
-        self._outcomes = self._outcomes or outcomes
-        if outcomes != self._outcomes:
-            raise SystemExit(f"{command} gave other outcomes in {self._folder}")
-        return seconds

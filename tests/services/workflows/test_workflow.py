@@ -72,7 +72,7 @@ def test_marins_workflow(repo):
         15,
     )
     assert "head.repo.full_name == github.repository" in tpu["if"]
-    run, upload = tpu["steps"][-2:]
+    run, upload = tpu["steps"][-3:-1]
     assert (
         run["run"] == "exec invoke tpu-tests --out ci-results"
         and run["env"]["HF_TOKEN"] == "${{ secrets.HF_TOKEN }}"

@@ -1,0 +1,44 @@
+"""Times one set of tests under pytest and under the toolkit, and compares their outcomes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from xml.etree import ElementTree
+
+from benchmarks.harness import run
+
+_OUTCOMES = ("failure", "error", "skipped")
+
+
+class Runs:
+    """Every run must give the outcomes of the first."""
+
+    def __init__(self, folder: Path, python: str, tests: list[str], report: Path) -> None:
+        self._folder, self._python, self._report = folder, python, report
+        self._arguments = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}", *tests]
+        self._outcomes: dict[str, list[str]] = {}
+
+    def plain(self, *flags: str) -> Callable[[], float]:
+        return lambda: self._timed(self._python, "-m", "pytest", *flags)
+
+    def ours(self, *flags: str) -> Callable[[], float]:
+        own = ["--python", self._python, *flags, "--"]
+        return lambda: self._timed("ci-toolkit", "pytest", *own)
+
+    def compile_bytecode(self) -> None:
+        run(self._folder, self._python, "-m", "pytest", "--collect-only", *self._arguments)
+
+    def count(self) -> int:
+        return len(self._outcomes)
+
+    def _timed(self, *command: str) -> float:
+        seconds = run(self._folder, *command, *self._arguments).seconds
+        outcomes = {
+            f"{case.get('classname')} {case.get('name')}": [
+                part.tag for part in case if part.tag in _OUTCOMES
+            ]
+            for case in ElementTree.parse(self._report).iter("testcase")
+        }
+        self._outcomes = self._outcomes or outcomes
+        if outcomes != self._outcomes:
+            raise SystemExit(f"{command} gave other outcomes in {self._folder}")
+        return seconds
