@@ -34,11 +34,12 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
     """
     config = load_config()
     settings = config.settings
+    bare = None
     if weekly:
         file, content = est_times.FILE, est_times.est_times_workflow(settings.workflow)
     else:
         entries = find_entries(settings, scan_configured(config).checked())
-        file = settings.workflow.file
+        file, bare = settings.workflow.file, next(_without_install(entries), None)
         content = tests_workflow(settings, entries, NAMES_TAKEN, _front_ends(config.root))
         for warning in () if check else _doubts(entries, settings.workflow):
             warn(warning)
@@ -58,6 +59,10 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
         say(f"wrote {file}")
     if not (settings.workflow.install or settings.workflow.before or check):
         warn("nothing installs ci-toolkit in the jobs. Set [workflow] install.")
+    elif bare and not (settings.workflow.before or check or dry_run):
+        say(
+            f"no step installs what the tests of {bare} need. If the runners lack it, set `before`."
+        )
     return 0
 
 
@@ -67,6 +72,15 @@ def _front_ends(root: Path) -> list[str]:
     return [
         name for name, path in files.items() if path.is_file() and b"ci_toolkit" in read_bytes(path)
     ]
+
+
+def _without_install(entries: Sequence[Entry]) -> Iterator[str]:
+    for entry in entries:
+        ways = (
+            getattr(entry.settings, key, None) for key in ("before", "setup", "uv", "container")
+        )
+        if entry.command in ("run", "lane") and not any(ways):
+            yield entry.name
 
 
 def _doubts(entries: Sequence[Entry], workflow: Workflow) -> Iterator[str]:

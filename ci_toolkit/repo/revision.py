@@ -55,6 +55,8 @@ def merge_base(root: Path, commit: str, env: Mapping[str, str], mains: Sequence[
         head = (git(root, "cat-file", "commit", commit) or "").partition("\n\n")[0]
         if len(parents := re.findall(r"(?m)^parent (\w+)", head)) == 2:
             return str(parents[0])
+    if env.get("GITHUB_EVENT_NAME") == "push" and env.get("GITHUB_REF_NAME") in mains:
+        return commit
     names = list(filter(None, [env.get("GITHUB_BASE_REF"), *mains, "HEAD", "main", "master"]))
     for ref in (ref for name in names for ref in (f"remotes/origin/{name}", f"heads/{name}")):
         if base := git(root, "merge-base", f"refs/{ref}", commit):

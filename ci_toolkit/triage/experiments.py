@@ -1,17 +1,18 @@
 """Runs one test in one setting, through the toolkit's own command, and says how that went."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from ci_toolkit.caches.table import CACHES
 from ci_toolkit.history.outcomes import name_of
+from ci_toolkit.inside import PYTEST_CACHE_VARIABLE
 from ci_toolkit.kinds.lanes.spread.rerun import REPLAY_SUFFIX, write_replay
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Cause, Result, Run, Status
@@ -27,6 +28,7 @@ from ci_toolkit.triage.subjects import Subject
 _NOT_PASSED_ON = ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT", "CI_TOOLKIT_BASE_RESULTS")
 #: A run at another commit has hung if it takes this many times as long as any before it, and more.
 _HUNG_TIMES, _HUNG_SECONDS = 10, 120
+_MOST_RIDERS = 50
 
 
 class Experiments:
@@ -36,11 +38,40 @@ class Experiments:
         """`copy` is None outside git. `seconds` is the time for all runs together."""
         self._root, self._copy, self._scratch, self._out = root, copy, scratch, out
         self._deadline, self._seconds = time.monotonic() + seconds, seconds
-        self._longest: dict[str, float] = {}
+        self._longest: dict[tuple[str, str], float] = {}
+        #: The failures that run after the present one in its runs, and the outcomes that each has
+        #: had in that way. One that has ever differed from the first has none.
+        self._riders: list[Subject] = []
+        self._shared: dict[tuple[str, str], dict[Setting, list[Seen]]] = {}
         self.count = 0
 
+    def begin(self, subject: Subject, later: Sequence[Subject]) -> None:
+        """Tests of one file that fail alike share their runs, to save starts of the process."""
+        alike = (
+            other
+            for other in later
+            if (other.signature, other.devices) == (subject.signature, subject.devices)
+            and other.result is subject.result
+            and "::" in other.test
+        )
+        is_first = subject.key not in self._shared and "::" in subject.test
+        self._riders = list(islice(alike, _MOST_RIDERS if is_first else 0))
+        self._shared |= {rider.key: {} for rider in self._riders}
+
     def run(self, subject: Subject, setting: Setting) -> Seen:
-        """It raises Untrusted when the time is up, or if the run did not use the commit's code."""
+        """It raises Untrusted when the time is up, or if the run did not use the commit's code.
+
+        A test's first run is always its own, since the others may be what makes it fail.
+        """
+        had = self._shared.get(subject.key, {}).get(setting)
+        if had and subject.key in self._longest:
+            return had.pop()
+        seen = self._run(subject, setting)
+        if had and seen is not had[0]:
+            del self._shared[subject.key]
+        return seen
+
+    def _run(self, subject: Subject, setting: Setting) -> Seen:
         root, env, copy = self._root, {}, self._copy
         if setting.commit:
             assert copy
@@ -56,7 +87,16 @@ class Experiments:
         seen = _seen_in(folder, subject) if self._ran(subject, setting, root, env, folder) else None
         if copy and setting.commit and seen not in (None, Seen.NO_OUTCOME):
             copy.check_origins(needs_python=not subject.result.example)
+        for rider in self._riding(setting) if seen else ():
+            if _seen_in(folder, rider) is seen:
+                self._shared[rider.key].setdefault(setting, []).append(seen or Seen.NO_OUTCOME)
+            else:
+                self._riders.remove(rider)
+                del self._shared[rider.key]
         return seen or Seen.NO_OUTCOME
+
+    def _riding(self, setting: Setting) -> list[Subject]:
+        return list(self._riders) if setting.after is None else []
 
     def _ran(
         self, subject: Subject, setting: Setting, root: Path, env: dict[str, str], folder: Path
@@ -68,12 +108,13 @@ class Experiments:
             "CI_TOOLKIT_PASSES": str(self._scratch / "passes"),
             "PYTHONDONTWRITEBYTECODE": "1",
             "COVERAGE_FILE": str(self._scratch / "coverage"),
-            "PYTEST_ADDOPTS": f"{os.environ.get('PYTEST_ADDOPTS', '')} {self._elsewhere(folder)}",
+            PYTEST_CACHE_VARIABLE: str(self._scratch / "pytest" / folder.name),
         }
         folder.mkdir(parents=True, exist_ok=True)
-        words = [*_toolkit(), *_words(subject, setting, root, folder)]
+        riders = [rider.test for rider in self._riding(setting)]
+        words = [*_toolkit(), *_words(subject, setting, riders, root, folder)]
         cwd = root / subject.command.folder if subject.command.ours[0] == "pytest" else root
-        began, longest = time.monotonic(), self._longest.get(subject.test)
+        began, longest = time.monotonic(), self._longest.get(subject.key)
         limit = self._deadline - began
         if setting.commit and longest:
             limit = min(limit, _HUNG_TIMES * longest + _HUNG_SECONDS)
@@ -83,7 +124,7 @@ class Experiments:
                     words, cwd, inherited | subject.command.env | own | env, folder
                 ) as run:
                     run.wait(limit)
-                self._longest[subject.test] = max(longest or 0, time.monotonic() - began)
+                self._longest[subject.key] = max(longest or 0, time.monotonic() - began)
                 return True
         except subprocess.TimeoutExpired:
             pass
@@ -95,9 +136,6 @@ class Experiments:
         """A stale entry would put another commit's code into the run."""
         salted = (cache for cache in CACHES if cache.salted_by)
         return {c.salted_by: str(self._scratch / f"{c.name}-{commit}") for c in salted}
-
-    def _elsewhere(self, folder: Path) -> str:
-        return shlex.join(["-o", f"cache_dir={self._scratch / 'pytest' / folder.name}"])
 
 
 def _toolkit() -> list[str]:
@@ -120,7 +158,9 @@ def _started(
             process.wait()
 
 
-def _words(subject: Subject, setting: Setting, root: Path, folder: Path) -> list[str]:
+def _words(
+    subject: Subject, setting: Setting, riders: Sequence[str], root: Path, folder: Path
+) -> list[str]:
     assert subject.command
     _, (kind, *ours), theirs, cwd = subject.command
     flags = ["--reuse", "off", "--out", str(folder)]
@@ -128,7 +168,7 @@ def _words(subject: Subject, setting: Setting, root: Path, folder: Path) -> list
     flags += ["--no-compile-cache"] if setting.commit else []
     if kind == "pipeline":
         return [kind, *ours, *flags]
-    tests = [*(setting.after or ()), subject.test]
+    tests = [*(setting.after or ()), subject.test, *riders]
     if kind == "run":
         targets = [subject.result.file] if "::" not in subject.test else tests
         return [kind, *targets, *ours, *flags, "--no-enable-retry", "--", *theirs]
@@ -164,10 +204,15 @@ def _seen_in(folder: Path, subject: Subject) -> Seen:
     if "::" not in subject.test:  # It was the whole file or cell that failed.
         if any(result.status.succeeded for result in results):
             return Seen.PASS
-    elif not cases and results and all(map(_lacks_the_test, results)):
+    elif not cases and results and all(_lacks(result, subject.test) for result in results):
         return Seen.ABSENT
     return Seen.OTHER_FAILURE if signatures else Seen.NO_OUTCOME
 
 
-def _lacks_the_test(result: Result) -> bool:
-    return result.status is Status.EMPTY or result.cause is Cause.DESELECTED
+def _lacks(result: Result, test: str) -> bool:
+    """Other tests may have run, but neither its file nor its class may have failed or skipped."""
+    if result.status is Status.EMPTY or result.cause is Cause.DESELECTED:
+        return True
+    is_covered = any(test.startswith(f"{case.test}::") for case in result.cases)
+    has_ended = result.cause in (None, Cause.TESTS_FAILED) and test not in result.unrun
+    return has_ended and bool(result.cases) and not is_covered

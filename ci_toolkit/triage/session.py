@@ -56,6 +56,7 @@ def triage(
             if isinstance(failure, str):
                 yield Finding(test=subject.test, cause="unknown", evidence=[failure])
                 continue
+            experiments.begin(subject, subjects[number:])
             run = partial(experiments.run, subject)
             finding = Inquiry(failure, run, commits, show, culprits).conclude()
             culprits += filter(None, [finding.commit])

@@ -43,6 +43,10 @@ class Subject(NamedTuple):
     command: Command | None
 
     @property
+    def key(self) -> tuple[str, str]:
+        return self.result.id, self.test
+
+    @property
     def path(self) -> str:
         return self.result.example or (file_of(self.test) if "::" in self.test else self.test)
 

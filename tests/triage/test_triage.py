@@ -193,3 +193,33 @@ def test_ctrl_c_leaves_no_process_and_no_checkout(project, tmp_path):
     process.communicate()
     assert process.returncode == 130 and not alive(pid) and not Path(file).parents[3].exists()
     assert len(project.git("worktree", "list").splitlines()) == 1
+
+
+def test_failures_that_look_alike_share_runs_and_each_keeps_its_own_cause(project):
+    tests = """
+        import lib, os, pytest
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n):
+            os.spoilt = lib.VALUE
+            assert lib.VALUE == 1
+        def test_spoilt(): assert getattr(os, "spoilt", 1) == 1
+        def test_always(): assert 2 == 1
+    """
+    project.write("tests/test_a.py", tests)
+    project.commit()
+    project.git("checkout", "-qb", "topic")
+    culprit = broken(project)
+    project.cli(
+        "pytest", "--jobs", "1", "-p", "no:cacheprovider", "-W", "error", "--assert=plain", status=1
+    )
+    found = causes(project, "--out", "../experiments")
+    assert found == [("commit", culprit)] * 3 + [("order", None), ("base", None)], project.evidence
+    assert len(list((project / "../experiments").glob("*/console.log"))) <= 50
+
+
+def test_experiments_leave_pytests_cache_alone(project):
+    project.write("tests/test_a.py", "def test_it(): assert 0")
+    project.commit()
+    project.cli("pytest", status=1)
+    (failed := project / ".pytest_cache/v/cache/lastfailed").unlink()
+    assert causes(project) and not failed.exists()

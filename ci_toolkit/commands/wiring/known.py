@@ -102,5 +102,7 @@ def _beyond_a_shallow_clone(
     if not branch or git(root, "rev-parse", "--is-shallow-repository") != "true\n":
         return []
     seconds = int(git(root, "show", "-s", "--format=%ct", run.commit) or 0)
-    merged = timestamp(datetime.fromtimestamp(seconds, UTC))
-    return [one.commit for one in earlier if one.branch == branch and one.started < merged]
+    made = timestamp(datetime.fromtimestamp(seconds, UTC))
+    if not is_merge and os.environ.get("GITHUB_RUN_ATTEMPT") == "1":
+        made = run.started  # A commit may have been pushed long after it was made.
+    return [one.commit for one in earlier if one.branch == branch and one.started < made]

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest  # Already imported by the test file: that is what loads this module.
 
-from ci_toolkit.inside import START_SCRIPT
+from ci_toolkit.inside import PYTEST_CACHE_VARIABLE, START_SCRIPT
 from ci_toolkit.inside.probing import calls, exit_wait, failures, record, sessions
 from ci_toolkit.inside.probing.coverage_files import CoverageFiles
 from ci_toolkit.inside.probing.id_patterns import matcher
@@ -58,6 +58,9 @@ def watch(module: Any) -> None:
 
 def _plugins() -> Iterator[object]:
     settings = record.settings
+    task = settings.get("task", [""])[0]
+    if cache := (task and f"{task}/pytest-cache") or os.environ.get(PYTEST_CACHE_VARIABLE):
+        yield _CacheElsewhere(cache)
     if "controller" in settings:
         from ci_toolkit.inside.probing.spread.controller import Controller
 
@@ -92,6 +95,17 @@ def _with_own(given: Any) -> list[Any]:
     own = record.settings["arguments"]
     has_them = any(words[n : n + len(own)] == own for n in range(len(words)))
     return words if has_them else [*words, *own]
+
+
+class _CacheElsewhere:
+    """`-o cache_dir` would be an unknown option to a project that switches the cache off."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: Any) -> None:
+        config._inicache["cache_dir"] = self._folder
 
 
 class _Survey:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator
 from typing import Any
 
@@ -71,8 +70,6 @@ class SpreadSession:
     def before_session(self, config: Any) -> None:
         xdist_face.switch_off(config.option, self.dist)
         marks.register(config)
-        if folder := setting("task"):
-            config._inicache["cache_dir"] = os.path.join(folder, "pytest-cache")
 
     def after_session(self, config: Any, outcome: Any) -> None:
         self.report_wrong_usage(outcome)
