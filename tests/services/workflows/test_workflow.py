@@ -73,13 +73,14 @@ def test_marins_workflow(repo):
     )
     assert "head.repo.full_name == github.repository" in tpu["if"]
     run, upload = tpu["steps"][-3:-1]
+    (hosted_env,) = (step["env"] for step in hosted[3]["steps"] if step.get("name") == "Run")
     assert (
         run["run"] == "exec invoke tpu-tests --out ci-results"
         and run["env"]["HF_TOKEN"] == "${{ secrets.HF_TOKEN }}"
     )
     assert run["env"]["IMAGE_REGISTRY"] == "${{ secrets.IMAGE_REGISTRY || vars.IMAGE_REGISTRY }}"
-    assert {"TORCH_CPU_INDEX", "PUBLIC_INDEX"} <= set(hosted[3]["steps"][-2]["env"])
-    assert tpu["steps"][-3]["env"] == {"SOURCE": "${{ vars.CI_TOOLKIT_SOURCE }}"}
+    assert {"TORCH_CPU_INDEX", "PUBLIC_INDEX"} <= set(hosted_env)
+    assert tpu["steps"][-5]["env"] == {"SOURCE": "${{ vars.CI_TOOLKIT_SOURCE }}"}
     assert (upload["if"], upload["with"]["path"]) == ("always()", "ci-results")
 
 
@@ -201,3 +202,10 @@ def test_a_job_outlasts_our_limits_keeps_no_credentials_and_shares_one_install_s
     assert [own["persist-credentials"] for own in checkouts] == [False] * 4
     assert str(workflow).count("needs Python 3.11") == 1
     assert workflow["concurrency"]["group"].endswith("'go') && 'tests' || github.run_id }}")
+
+
+def test_it_says_when_no_step_installs_the_project(repo):
+    repo.write("ci.toml", config := "[workflow]\ninstall = 'ci-toolkit'\n[lanes.unit]\n")
+    assert "no step installs what the tests of unit need" in repo.cli("workflow")
+    repo.write("ci.toml", config + "before = [{ run = 'pip install .' }]")
+    assert "no step installs" not in repo.cli("workflow")
