@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import Rows, medians, ratios, repository
-from benchmarks.pytest_runs import Runs
+from benchmarks.pytest_runs import Runs, of_real_project
 
 TORCH = """import torch
 
@@ -27,17 +27,15 @@ def measure(scratch: Path) -> Rows:
 
 
 def _real(scratch: Path) -> Rows:
-    if not (project := os.environ.get("BENCHMARK_PROJECT")):
+    if not (runs := of_real_project(scratch)):
         yield "a real project", "not measured: set BENCHMARK_PROJECT"
         return
-    python, tests = os.environ.get("BENCHMARK_PYTHON"), os.environ.get("BENCHMARK_ARGUMENTS", "")
-    runs = Runs(Path(project), python or sys.executable, tests.split(), scratch / "junit.xml")
     cold = runs.ours("--jobs", "1", "--compile-cache")()
     times = medians(
         {"pytest": runs.plain(), "second run": runs.ours("--jobs", "1", "--compile-cache")}
     )
     base = times.pop("pytest")
-    title = f"{Path(project).name}, {runs.count()} tests, over pytest's {base:.0f} s"
+    title = f"{runs.title()}, over pytest's {base:.0f} s"
     yield title, ratios({"first run": cold} | times, base, 2)
 
 

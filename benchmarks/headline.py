@@ -5,20 +5,17 @@ interpreter that can run them and has pytest-xdist.
 """
 
 import os
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.harness import Rows, ratios
-from benchmarks.pytest_runs import Runs
+from benchmarks.pytest_runs import of_real_project
 
 
 def measure(scratch: Path) -> Rows:
-    if not (project := os.environ.get("BENCHMARK_PROJECT")):
+    if not (runs := of_real_project(scratch)):
         yield "a real project", "not measured: set BENCHMARK_PROJECT"
         return
-    python, tests = os.environ.get("BENCHMARK_PYTHON"), os.environ.get("BENCHMARK_ARGUMENTS", "")
-    runs = Runs(Path(project), python or sys.executable, tests.split(), scratch / "junit.xml")
     contenders = {
         "pytest": runs.plain(),
         "xdist": runs.plain("-n", "auto"),
@@ -36,5 +33,5 @@ def measure(scratch: Path) -> Rows:
             with patch.dict(os.environ, {k: str(v) for k, v in (places | {"TMPDIR": own}).items()}):
                 times[name] = contender()
         base = base or times["pytest"]
-        heading = f"{Path(project).name}, {runs.count()} tests, {title}, over pytest's {base:.0f} s"
+        heading = f"{runs.title()}, {title}, over pytest's {base:.0f} s"
         yield heading, ratios(times, base, 2)

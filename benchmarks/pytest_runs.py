@@ -1,5 +1,7 @@
 """Times one set of tests under pytest and under the toolkit, and compares their outcomes."""
 
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from xml.etree import ElementTree
@@ -27,8 +29,8 @@ class Runs:
     def compile_bytecode(self) -> None:
         run(self._folder, self._python, "-m", "pytest", "--collect-only", *self._arguments)
 
-    def count(self) -> int:
-        return len(self._outcomes)
+    def title(self) -> str:
+        return f"{self._folder.name}, {len(self._outcomes)} tests"
 
     def _timed(self, *command: str) -> float:
         seconds = run(self._folder, *command, *self._arguments).seconds
@@ -42,3 +44,10 @@ class Runs:
         if outcomes != self._outcomes:
             raise SystemExit(f"{command} gave other outcomes in {self._folder}")
         return seconds
+
+
+def of_real_project(scratch: Path) -> Runs | None:
+    if not (project := os.environ.get("BENCHMARK_PROJECT")):
+        return None
+    python, tests = os.environ.get("BENCHMARK_PYTHON"), os.environ.get("BENCHMARK_ARGUMENTS", "")
+    return Runs(Path(project), python or sys.executable, tests.split(), scratch / "junit.xml")

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -132,6 +133,7 @@ class Repo:
         output = process.communicate(timeout=180)[0]
         assert process.returncode == status, output
         assert "ci_toolkit/cli.py" not in output, output
+        assert not re.search(r"Exception in thread .*\n(?:.*\n){5}.*ci_toolkit/", output), output
         return output
 
     def dispatch(self, *arguments, status=0, env=None, cwd="."):

@@ -17,6 +17,7 @@ from ci_toolkit.reuse.programs import Program
 _TOOLS_OWN = CACHES - {".cache"}
 _SPELLINGS = (os.path.normpath, os.path.realpath)
 _COVERAGE_DATA = re.compile(r"\.coverage(\..*)?")
+_PLAIN_TEXTS = re.compile(r"\('[^'\\]*'(?:, '[^'\\]*')+\)")
 #: A pass lists each ignored file in a folder that a program was given, up to this many.
 _MOST_IGNORED = 2000
 
@@ -54,7 +55,7 @@ class Records:
         for line in dict.fromkeys(line for file in files for line in _lines(file)):
             try:
                 self.add(*_parsed(line))
-            except (SyntaxError, ValueError, TypeError):
+            except (SyntaxError, ValueError, TypeError, LookupError):
                 self.blind = "its trace is damaged"
 
     def add(self, kind: str, subject: str, *details: object) -> None:
@@ -154,6 +155,6 @@ def _lines(file: Path) -> Iterator[str]:
 
 def _parsed(line: str) -> list[str]:
     """Most lines hold only plain texts, and need no parser."""
-    if "\\" not in line and '"' not in line and line.endswith("')") and line.startswith("('"):
+    if _PLAIN_TEXTS.fullmatch(line):
         return line[2:-2].split("', '")
     return list(ast.literal_eval(line))

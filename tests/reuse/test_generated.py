@@ -8,12 +8,20 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.harness import need, need_python
+from tests.harness import Repo, need, need_python
 from tests.reuse.changes import Project
 
 PYTHON = "python3.12"
 EACH = 10
 SEEDS = range(int(os.environ.get("CHANGES", "40")) // EACH)
+
+
+@pytest.fixture
+def repo(tmp_path, seed):
+    """A trace is read in another way if its paths need no escapes."""
+    made = Repo(tmp_path / ("plain" if seed % 2 == 0 else "dépôt one"), tmp_path / "leases")
+    yield made
+    made.end_what_was_started()
 
 
 @contextmanager
