@@ -4,6 +4,7 @@ and a look at how full the GPU is.
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class Hazards(NamedTuple):
     ports: dict[int, list[str]]
     #: The files that ask how much of a GPU's memory others use, and so may refuse to share it.
     watchers: set[str]
+    #: For each port, the place that most of those files reach.
+    places: dict[int, str]
 
 
 def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
@@ -38,6 +41,7 @@ def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
     seen: dict[Code, tuple[list[str], list[str]]] = {}
     watching: set[Code] = set()
     watchers: set[str] = set()
+    places: dict[int, Counter[str]] = {}
     for file in files:
         own_kills: dict[tuple[str, str], None] = {}
         own_ports: set[int] = set()
@@ -57,7 +61,9 @@ def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
                     re.sub(r"""['", ]+""", " ", command), f"{code.file}:{code.node.lineno}"
                 ] = None
             watchers.update([file] if code in watching else ())
-            own_ports.update(map(int, seen[code][1]))
+            for port in set(map(int, seen[code][1])):
+                own_ports.add(port)
+                places.setdefault(port, Counter())[f"{code.file}:{code.node.lineno}"] += 1
         for key in own_kills:
             kills.setdefault(key, []).append(file)
         for port in own_ports:
@@ -65,7 +71,7 @@ def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
     shared = {
         port: users for port, users in sorted(ports.items()) if len(users) > 1 and port < 65536
     }
-    return Hazards(kills, shared, watchers)
+    return Hazards(kills, shared, watchers, {p: places[p].most_common(1)[0][0] for p in shared})
 
 
 def find_kills(repository: Repository, files: Iterable[str]) -> dict[tuple[str, str], list[str]]:

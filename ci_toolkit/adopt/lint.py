@@ -223,4 +223,5 @@ def _settings_for_nothing(
         if config.file and not any(fnmatchcase(suite, name) for suite in known):
             line = read_text(config.file).partition(name)[0].count("\n") + 1
             problem = f"no file is registered in the suite {name!r}, so its settings do nothing."
-            yield Finding(shown(config.file, config.root), line, problem, nearest(name, known))
+            fix = "Remove its table." if "*" in name else nearest(name, known)
+            yield Finding(shown(config.file, config.root), line, problem, fix)

@@ -88,7 +88,7 @@ def propose_lane(root: Path, test_files: Sequence[str], has_gpu: bool) -> Propos
     if usual == folders and not PytestConfigs(root).names_in("").testpaths:
         lane["tests"] = usual
     repository = Repository(root, python_files(root))
-    keys, reasons = _apart(Hazards(find_kills(repository, test_files), {}, set()), test_files)
+    keys, reasons = _apart(Hazards(find_kills(repository, test_files), {}, set(), {}), test_files)
     if has_gpu or any(repository.packages_loaded_by(file) & _USE_A_GPU for file in test_files):
         keys["pack_by_memory"] = True
         reasons["pack_by_memory"] = ["several workers share each GPU, as with -n auto"]
@@ -172,6 +172,8 @@ def _apart(
             f"{len(files)} files share {name} and never overlap; CI_PORT_BASE would free them"
             for name, files in locks.items()
         ]
+        places = list(hazards.places.items())[:_MOST_LOCKS]
+        reasons["locks"] += (f"port {port} stands at {place}" for port, place in places)
         locked = {file for files in locks.values() for file in files}
         paths = [path for listed in keys["locks"].values() for path in listed]
         reasons["locks"] += _with_neighbours(locked, paths, everything)

@@ -55,4 +55,6 @@ def _requirement(origin: _Origin, root: Path) -> Source:
         warning = f"the workflow would install from the local path {url.path}. {_FIX}"
     elif netloc != url.netloc or url.query:
         warning = f"[workflow] install has no credentials. The jobs must be able to read {plain}."
-    return Source(f"ci-toolkit @ {plain}" + (f"#{'&'.join(details)}" if details else ""), warning)
+    # The pip of Python 3.11 refuses a name before a git URL that has no host.
+    name = "" if url.scheme == "file" else "ci-toolkit @ "
+    return Source(name + plain + (f"#{'&'.join(details)}" if details else ""), warning)

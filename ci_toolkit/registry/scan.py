@@ -31,7 +31,8 @@ class Scan(Struct):
     def unregistered_findings(self) -> list[Finding]:
         backends = [r.backend for r in self.registrations] or ["cuda"]
         usual = max(sorted(set(backends)), key=backends.count)
-        fix = f'Add register_{usual}_ci(est_time=60, suite="…"), or list it in [registry] exclude.'
+        fix = f'Add register_{usual}_ci(est_time=60, suite="…"), '
+        fix += "or list it in a suite's `files` or in [registry] exclude."
         problem = "this test file is not registered, so CI never runs it."
         return [Finding(file, 1, problem, fix) for file in self.unregistered]
 

@@ -103,5 +103,6 @@ def what_is_known(run: Run, result: Result, case: Case | None = None) -> str:
     """Of a failing test, or else of the whole result."""
     known = (case or result).known or "unknown"
     device = case.device if case else result.failed_on
-    where = ", ".join(filter(None, (result.host or run.host, device)))
+    host = result.host or run.host
+    where = ", ".join(filter(None, (host and f"the host {host}", device)))
     return f"known: {known} ({_KNOWN[known]})" + (f", on {where}" if where else "")

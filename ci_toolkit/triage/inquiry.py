@@ -60,6 +60,8 @@ class Inquiry:
         self._failure, self._run, self._commits = failure, run, commits
         self._say, self._suspects = say, suspects
         self._seen: dict[Setting, Counter[Seen]] = {}
+        #: How far a bisection had come, for an inquiry that ends before it is confirmed.
+        self._progress: list[str] = []
 
     def conclude(self) -> Finding:
         try:
@@ -67,7 +69,7 @@ class Inquiry:
         except _Flaky:
             return self._finding("flaky")
         except Untrusted as why:
-            return self._finding("unknown", str(why))
+            return self._finding("unknown", str(why), *self._progress)
 
     def _inquire(self) -> Finding:
         alone = self._failure.alone
@@ -127,6 +129,7 @@ class Inquiry:
     def _bisect(self, bad: str, good: list[str]) -> Finding:
         passed_over: set[str] = set()
         while left := [c for c in self._commits.between(bad, good) if c not in {bad, *passed_over}]:
+            self._progress = [f"{len(left) + 1} commits were left, up to {bad[:12]}"]
             near = self._commits.parents(bad) if bad in self._suspects else self._suspects
             commit = next((one for one in near if one in left), left[0])
             if (seen := self._try(self._at(commit))) is Seen.FAILURE:
@@ -135,11 +138,13 @@ class Inquiry:
                 good.append(commit)
             else:
                 passed_over.add(commit)
+        self._progress = []
         if doubtful := passed_over.intersection(self._commits.between(bad, good)):
             listed = ", ".join(sorted(commit[:12] for commit in doubtful)[:10])
             raise Untrusted(f"it fails at {bad[:12]}, and gives no answer just before: {listed}")
         if self._try(self._at(bad)) is not Seen.FAILURE:
             raise Untrusted("it fails only in your checkout, perhaps by a file that git ignores")
+        self._progress = [f"the suspect is {bad[:12]}, but that is not confirmed"]
         self._confirm(self._at(bad), Seen.FAILURE, _EACH_COMMIT)
         for parent in self._commits.parents(bad):
             self._confirm_good(parent, _EACH_COMMIT + 1)

@@ -56,7 +56,7 @@ def test_init_proposes_a_config_and_shows_the_saving(tree):
         },
         "est_times": {"min_change_seconds": 10, "min_change": 15},
     }
-    assert "2 files share port-8000" in output
+    assert "2 files share port-8000" in output and "port 8000 stands at test/" in output
     assert re.search(r"runtime-1gpu +40m00s +to +20m00s +4 at a time +on this host", output)
     assert "runtime_1gpu" in tree.cli("-l", program="nox") and "runtime-1gpu" in tree.cli(
         "-l", program="invoke"

@@ -85,7 +85,7 @@ def test_many_suites_and_many_unsafe_files_take_few_lines(repo):
         ({"url": "ssh://git@git.example/o/r.git", "vcs_info": {"vcs": "git", "commit_id": "abc", "requested_revision": "main"}}, "ci-toolkit @ git+ssh://git@git.example/o/r.git@abc", None),
         ({"url": "https://files.example/c.whl?token=t0ken", "archive_info": {"hashes": {"sha256": "f0"}}}, "ci-toolkit @ https://files.example/c.whl#sha256=f0", "no credentials"),
         ({"url": "file:///repo/tools/ci%20kit", "dir_info": {}}, "./tools/ci kit", "local path"),
-        ({"url": "file:///elsewhere", "vcs_info": {"vcs": "git", "commit_id": "abc"}}, "ci-toolkit @ git+file:///elsewhere@abc", "local path"),
+        ({"url": "file:///elsewhere", "vcs_info": {"vcs": "git", "commit_id": "abc"}}, "git+file:///elsewhere@abc", "local path"),
         (None, None, "not known"),
     ],
 )  # fmt: skip

@@ -88,7 +88,8 @@ def test_every_failure_says_what_is_known_in_each_report(repo, tmp_path):
         (repo / "../out/report.html").read_text(),
     ):
         assert (
-            "known: base (the base fails in the same way), on " + repo.report("../out")["host"]
+            "known: base (the base fails in the same way), on the host "
+            + repo.report("../out")["host"]
             in text
         )
     assert repo.results("../out")["test_a.py"]["known"] == "new"

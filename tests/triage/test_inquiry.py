@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from ci_toolkit.triage.findings import Seen, Setting
+from ci_toolkit.triage.findings import Seen, Setting, Untrusted
 from ci_toolkit.triage.inquiry import Failure, Inquiry
 
 
@@ -65,3 +65,20 @@ def test_two_spoilers_that_are_both_needed_are_not_blamed_on_one():
     assert (
         inquire(lambda setting, _: {"3", "150"} <= {*(setting.after or ())})[0].cause == "unknown"
     )
+
+
+@pytest.mark.parametrize(
+    ("runs", "last"),
+    [
+        (10, "16 commits were left, up to 48"),
+        (16, "the suspect is 40, but that is not confirmed"),
+    ],
+)
+def test_when_the_time_is_up_it_says_how_far_it_has_come(runs, last):
+    def fails(setting, number):
+        if number == runs:
+            raise Untrusted("no time")
+        return int(setting.commit or 64) >= 40
+
+    finding, _ = inquire(fails)
+    assert (finding.cause, finding.commit, finding.evidence[-1]) == ("unknown", None, last)
