@@ -100,7 +100,9 @@ def test_tests_that_build_on_each_other_move_together(repo):
 
 @pytest.mark.parametrize("kind", ["suite", "pytest"])
 def test_a_retry_prefers_another_device(repo, kind):
-    project(repo, f"assert not {ON_1}", files=4, tests=1)
+    # Each device holds one file before any fails, or device 1 could take a slow worker's file too.
+    all_begin = "for device in '023': until('../on' + device)"
+    project(repo, f"{all_begin}\n    assert not {ON_1}", files=4, tests=1)
     run(repo, COMMANDS[kind], "--enable-retry", "--retry-wait-seconds", "0")
     (flaky,) = (result for result in repo.results().values() if result["status"] == "flaky")
     assert [step["slots"] == ["1"] for step in flaky["steps"]] == [True, False]
