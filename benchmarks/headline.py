@@ -5,10 +5,13 @@ interpreter that can run them and has pytest-xdist.
 """
 
 import os
+import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.harness import Rows, ratios
+from benchmarks.harness import Rows, medians, ratios
 from benchmarks.pytest_runs import of_real_project
 
 
@@ -23,15 +26,23 @@ def measure(scratch: Path) -> Rows:
         "ci-toolkit": runs.ours("-n", "auto", "--compile-cache"),
     }
     runs.compile_bytecode()
-    base = 0.0
+    turns = {
+        f"{name}, {title}": partial(_once, contender, scratch / "own", is_cold)
+        for name, contender in contenders.items()
+        for title, is_cold in (("cold", True), ("second run", False))
+    }
+    times = medians(turns)
+    base = times["pytest, cold"]
     for title in ("cold", "second run"):
-        times = {}
-        for number, (name, contender) in enumerate(contenders.items()):
-            # Each has caches of its own, so that none is warmed by another.
-            (own := scratch / str(number)).mkdir(exist_ok=True)
-            places = {"CI_TOOLKIT_CACHE": own / "cache", "CI_TOOLKIT_HISTORY": own / "history"}
-            with patch.dict(os.environ, {k: str(v) for k, v in (places | {"TMPDIR": own}).items()}):
-                times[name] = contender()
-        base = base or times["pytest"]
-        heading = f"{runs.title()}, {title}, over pytest's {base:.0f} s"
-        yield heading, ratios(times, base, 2)
+        row = {name: times[f"{name}, {title}"] for name in contenders}
+        yield f"{runs.title()}, {title}, over pytest's {base:.0f} s", ratios(row, base, 2)
+
+
+def _once(contender: Callable[[], float], folder: Path, is_cold: bool) -> float:
+    """`folder` has all that outlasts a run, so that no contender is warmed by another."""
+    if is_cold:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+    places = {"CI_TOOLKIT_CACHE": f"{folder}/cache", "CI_TOOLKIT_HISTORY": f"{folder}/history"}
+    with patch.dict(os.environ, places, TMPDIR=str(folder)):
+        return contender()
