@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_toolkit.kinds.lanes.spread.capacity import Throttle
 from ci_toolkit.kinds.lanes.spread.room import Room
 from ci_toolkit.kinds.lanes.spread.settings import Spread
+from ci_toolkit.kinds.lanes.spread.throttle import Throttle
 from ci_toolkit.kinds.lanes.spread.tracker import TestTracker
 from ci_toolkit.model.result import Result
 from ci_toolkit.model.test_ids import without_copy

@@ -21,18 +21,26 @@ from msgspec.structs import replace
 from ci_toolkit.inside.probing.spread import messages
 from ci_toolkit.kinds.lanes.commands import junit_id
 from ci_toolkit.kinds.lanes.spread import closing
-from ci_toolkit.kinds.lanes.spread.capacity import allot
 from ci_toolkit.kinds.lanes.spread.collection import Selected, TestCollection, items_of
 from ci_toolkit.kinds.lanes.spread.controller import Controller
 from ci_toolkit.kinds.lanes.spread.crashes import as_crash, before_stack, with_stack
 from ci_toolkit.kinds.lanes.spread.files import FileResults, FileRun
+from ci_toolkit.kinds.lanes.spread.headcount import Headcount
+from ci_toolkit.kinds.lanes.spread.outcome import LaneOutcome
 from ci_toolkit.kinds.lanes.spread.pipes import PipeFolder, Pipes
 from ci_toolkit.kinds.lanes.spread.room import Answer, Room
 from ci_toolkit.kinds.lanes.spread.settings import Spread, Start
 from ci_toolkit.kinds.lanes.spread.sharing import Sharing
 from ci_toolkit.kinds.lanes.spread.tracker import Report, TestRun, TestTracker
 from ci_toolkit.kinds.lanes.spread.trials import Trials
-from ci_toolkit.kinds.lanes.spread.worker import Phase, Undecided, Worker, WorkerRequirements
+from ci_toolkit.kinds.lanes.spread.worker import (
+    BEFORE_TESTS,
+    Phase,
+    Undecided,
+    Worker,
+    WorkerRequirements,
+    Workers,
+)
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
 from ci_toolkit.model.errors import HostError, InputError
@@ -48,14 +56,13 @@ from ci_toolkit.model.result import (
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules import quarantine
 from ci_toolkit.rules.retry import AttemptEnd, Shortage, first_match
-from ci_toolkit.rules.verdict import NO_TEST, result_of, some_of, verdict_of
+from ci_toolkit.rules.verdict import some_of, verdict_of
 from ci_toolkit.runner.packing.sampler import STALE
 from ci_toolkit.runner.probe_report import case_in, failure_texts
 
 _ORDINARY = WorkerRequirements()
 _WHOLE_POOL = WorkerRequirements(whole_pool=True)
-_BEFORE_TESTS = (Phase.STARTING, Phase.COLLECTING)
-_RUNNING = (*_BEFORE_TESTS, Phase.TESTING, Phase.EXITING)
+_RUNNING = (*BEFORE_TESTS, Phase.TESTING, Phase.EXITING)
 #: The first import of a large library can take far longer than any one test.
 _LEAST_IMPORT_LIMIT = 30
 #: A plugin may ask for a crashed test to run again. This keeps that from going on for ever.
@@ -68,7 +75,7 @@ class SpreadCoordinator:
         self._spread, self._lane = spread, spread.lane
         self._folder: PipeFolder | None = None
         self._numbers = itertools.count(1)
-        self._workers: dict[str, Worker] = {}
+        self._workers = Workers()
         self._collection = TestCollection(spread)
         #: What the controller has said about pytest's options.
         self._options = messages.Ready()
@@ -76,8 +83,6 @@ class SpreadCoordinator:
         self._runs: dict[Worker, FileRun] = {}
         #: A worker with the whole pool is still to start, even if no test waits for it.
         self._needs_whole_pool = False
-        #: These workers are not replaced, so that a crash at start-up cannot loop.
-        self._failed_starts: Counter[WorkerRequirements] = Counter()
         #: The files and folders that skipped themselves, with as many devices as any worker had.
         self._skipped: dict[str, TestRun] = {}
         #: The files that no new worker imports, as workers name them.
@@ -89,10 +94,7 @@ class SpreadCoordinator:
         self._deadline: float | None = None
         #: Why no further test starts.
         self._stopped: Reason | None = None
-        #: What went wrong outside any test, each with the log that shows it.
-        self._session_failures: list[tuple[Verdict, str | None]] = []
-        self._verdict_without_tests = NO_TEST
-        self._last_log: str | None = None
+        self._outcome = LaneOutcome(spread)
         #: Every worker has ended its session, and so has told the controller's plugins what it did.
         self._all_accounted_for = True
         self._notes: set[str] = set()
@@ -101,8 +103,6 @@ class SpreadCoordinator:
         self._placement = placement = spread.placement
         self._room = Room(placement.pool.devices if placement.pool else (), spread.peaks)
         self._sharing = Sharing(placement, self._room)
-        #: Where workers of several widths compete, how many of each kind the devices allow.
-        self._allotted: dict[WorkerRequirements, int] = {}
         self._trials: Trials | None = None
         self.wrong_usage: InputError | None = None
 
@@ -125,6 +125,9 @@ class SpreadCoordinator:
         spread, self._control, self._out, self._emit = self._spread, control, out, emit
         self._files = FileResults(spread, control, out, emit)
         self._tests = TestTracker(spread, self._collection, self._files, self._report, self._room)
+        self._headcount = Headcount(
+            self._placement, self._sharing.throttle, self._tests, self._workers
+        )
         pool = self._placement.pool
         if pool and len(pool.devices) >= 2 * self._placement.width and not spread.is_replay:
             self._trials = Trials(pool, self._tests, control, emit)
@@ -180,21 +183,13 @@ class SpreadCoordinator:
             self._spread, self._room, self._sharing.throttle, self._tests, results
         ):
             self._emit(events.Notice(line))
-        if not (verdict := self._lane_verdict(results, stopped)):
-            return results
-        job, failures = self._spread.planned, self._session_failures
-        log = failures[0][1] if failures else self._last_log
-        others = dict.fromkeys(other.reason for other, _ in failures if other != verdict)
-        lane_result = result_of(
-            job,
-            verdict,
-            attempts=int(bool(log or failures)),
-            log=log,
-            rerun=self._spread.rerun.rerun(),
-            notes=tuple(f"also: {reason}" for reason in others),
-            parent=job.id,
-            narrowed=False,
+        verdict = None if self.wrong_usage else self._outcome.failure
+        verdict = verdict or self._outcome.without_failure(
+            results, self._stopped, self._control.halted, self._why_empty()
         )
+        if not verdict:
+            return results
+        lane_result = self._outcome.result(verdict)
         self._emit(events.JobEnded(lane_result))
         return [*results, lane_result]
 
@@ -205,24 +200,12 @@ class SpreadCoordinator:
             self._controller.close(is_watched=False)
             self._folder.remove()
 
-    def _lane_verdict(self, results: list[Result], stopped: Reason) -> Verdict | None:
-        """The lane has a result of its own only where its files cannot tell what happened."""
-        if self._session_failures and not self.wrong_usage:
-            return self._session_failures[0][0]
-        if results:
-            # If the lane was stopped early, tests that need several devices have not run.
-            is_incomplete = self._stopped and all(result.status.green for result in results)
-            return Verdict(Status.FAILED, *stopped) if is_incomplete else None
-        if self._control.halted:
-            return Verdict(Status.CANCELLED, stopped.cause, f"not run: {stopped.text}")
-        why = self._controller.finished.why_empty if self._controller.finished else ""
+    def _why_empty(self) -> str:
         if self._collection.known and self._spread.request.failed_tests:
-            why = "none of the tests that failed is among those collected"
-        elif self._collection.known and self._spread.cuts:
-            why = "the selected tests are all in other parts"
-        return (
-            Verdict(Status.SKIPPED, Cause.DESELECTED, why) if why else self._verdict_without_tests
-        )
+            return "none of the tests that failed is among those collected"
+        if self._collection.known and self._spread.cuts:
+            return "the selected tests are all in other parts"
+        return self._controller.finished.why_empty if self._controller.finished else ""
 
     # The controller.
 
@@ -256,12 +239,14 @@ class SpreadCoordinator:
                 if message.quiet:
                     self._emit(events.Quiet())
                 self._tests.limit_workers(message.most_workers or self._placement.workers)
-                waiting = self._having(Phase.STARTING, Phase.QUEUED, kind=_ORDINARY)
+                waiting = self._workers.having(Phase.STARTING, Phase.QUEUED, kind=_ORDINARY)
                 self._dismiss(waiting[self._tests.workers :])
-                for worker in self._having(Phase.STARTING):
+                for worker in self._workers.having(Phase.STARTING):
                     self._introduce(worker)
             case messages.Configured(name):
-                for worker in (w for w in self._having(Phase.STARTING) if w.pipes.name == name):
+                for worker in (
+                    w for w in self._workers.having(Phase.STARTING) if w.pipes.name == name
+                ):
                     worker.phase = Phase.COLLECTING
                     worker.pipes.send(messages.Begin())
             case messages.CrashHandled(test, runs_again):
@@ -322,7 +307,7 @@ class SpreadCoordinator:
         if second and may_start_again:
             how = "with a worker's device" if second is Start.WITH_A_DEVICE else "without conftests"
             self._emit(events.Notice(f"pytest did not start with no device, so it starts {how}"))
-            self._dismiss(self._having(Phase.STARTING, Phase.QUEUED))
+            self._dismiss(self._workers.having(Phase.STARTING, Phase.QUEUED))
             return self._start_controller(second)
         controller.show_held_output()
         verdict, finished = result.verdict, controller.finished
@@ -334,14 +319,14 @@ class SpreadCoordinator:
             failure = Verdict(
                 status, verdict.cause or Cause.UNFINISHED, f"{what}: {verdict.reason}"
             )
-            self._session_failures.append((failure, result.log))
+            self._outcome.fail(failure, result.log)
             self._control.stop(Reason(Cause.OTHER_JOB_FAILED, what))
         elif verdict.status.at_fault:
-            is_red = self._tests.red or self._stopped or self._session_failures
+            is_red = self._tests.red or self._stopped or self._outcome.failure
             if not (finished and is_red and result.exit_code in (1, 2)):
                 why = finished and finished.why_red
                 why = why or f"no test explains how pytest ended ({verdict.reason})"
-                self._session_failures.append((verdict._replace(reason=why), result.log))
+                self._outcome.fail(verdict._replace(reason=why), result.log)
         return None
 
     # What a worker prints and sends.
@@ -351,7 +336,7 @@ class SpreadCoordinator:
         worker.add_output(data)
         if run := self._runs.get(worker):
             run.log.write(data)
-        is_news = worker.phase not in _BEFORE_TESTS and not worker.is_dying
+        is_news = worker.phase not in BEFORE_TESTS and not worker.is_dying
         if is_news or self._spread.planned.steps[0].interactive:
             self._emit(events.Output(self._spread.planned, data))
 
@@ -444,12 +429,12 @@ class SpreadCoordinator:
             self._emit(events.Notice(f"{worker.test}: {fault[0]!r}; going on in a fresh process"))
         worker.begin(Phase.IDLE, self._control.now())
         self._answer(worker)
-        others_may_fit = self._placement.shares and self._having(Phase.IDLE)
+        others_may_fit = self._placement.shares and self._workers.having(Phase.IDLE)
         if is_first or self._stopped or worker.phase is not Phase.TESTING or others_may_fit:
             self._balance()
 
     def _decide_failures(self) -> None:
-        for worker in self._having(Phase.TESTING):
+        for worker in self._workers.having(Phase.TESTING):
             if undecided := worker.undecided:
                 has_reading = self._room.tenants[worker].readings >= undecided.readings
                 if has_reading or self._control.now() >= undecided.at_the_latest:
@@ -466,7 +451,7 @@ class SpreadCoordinator:
     def _fail_session(self, worker: Worker, reason: str) -> None:
         if not worker.faulted:  # On a faulted device, any teardown may fail.
             worker.session_failed = True
-            self._session_failures.append((Verdict(Status.FAILED, Cause.EXCEPTION, reason), None))
+            self._outcome.fail(Verdict(Status.FAILED, Cause.EXCEPTION, reason))
             self._suspect_earlier_files(worker)
 
     # The plan.
@@ -539,10 +524,13 @@ class SpreadCoordinator:
             worker.pipes.send(messages.RunTest(collected[test], following))
             return None
         self._room.stop_waiting(worker)
-        if goes_on and not self._having(*_BEFORE_TESTS, kind=kind):
-            able = [w.collected or () for w in self._having(Phase.TESTING, Phase.IDLE, kind=kind)]
+        if goes_on and not self._workers.having(*BEFORE_TESTS, kind=kind):
+            able = [
+                w.collected or ()
+                for w in self._workers.having(Phase.TESTING, Phase.IDLE, kind=kind)
+            ]
             self._tests.not_collected(queue.remove_free(keep=able), kind)
-        devices_are_wanted = any(w.requirements != kind for w in self._having(Phase.QUEUED))
+        devices_are_wanted = any(w.requirements != kind for w in self._workers.having(Phase.QUEUED))
         if not goes_on or devices_are_wanted or not queue.has_tests():
             self._stop_worker(worker)
         return None
@@ -556,14 +544,12 @@ class SpreadCoordinator:
         """Whether others need its devices or its memory. A group of tests is finished first."""
         kind, groups = worker.requirements, self._collection.groups
         is_wanted = bool(self._trials and not kind.only and self._trials.wants(worker.devices))
-        if not (self._placement.shares or self._allotted or is_wanted):
+        if not (self._headcount.varies or is_wanted):
             return False
         following = self._tests.queue(kind).likely_next(worker.id) or ""
         if worker.test in groups and groups[worker.test] == groups.get(following):
             return False
-        present = len(self._having(Phase.TESTING, Phase.IDLE, kind=kind))
-        allowed = max(self._capacity(kind), 0 if kind in self._allotted else 1)
-        return is_wanted or present > allowed or self._room.is_in_the_way(worker)
+        return is_wanted or self._headcount.has_too_many(kind) or self._room.is_in_the_way(worker)
 
     def _end_test(self, worker: Worker, report: Report, crash: AttemptEnd | None = None) -> TestRun:
         cases, end, run = worker.cases, crash, self._runs[worker]
@@ -637,10 +623,6 @@ class SpreadCoordinator:
 
     # Workers start and stop.
 
-    def _having(self, *phases: Phase, kind: WorkerRequirements | None = None) -> list[Worker]:
-        workers = self._workers.values()
-        return [w for w in workers if w.phase in phases and kind in (None, w.requirements)]
-
     def _balance(self) -> None:
         """Answers the idle workers that can be answered, and starts or drops others."""
         controller = self._controller
@@ -648,12 +630,12 @@ class SpreadCoordinator:
             return
         self._tests.queue_due_retries(self._control.now())
         self._check_trial()
-        self._allot_devices()
+        self._headcount.allot(self._usable(), self._control.now())
         present = (worker.requirements for worker in self._workers.values())
         for kind in dict.fromkeys([*present, *self._tests.queues]):
             if self._collection.first is not None or self._stopped:
                 self._resize(kind)
-        for worker in self._having(Phase.IDLE):
+        for worker in self._workers.having(Phase.IDLE):
             self._answer(worker)
         if self._workers or self._undecided:
             return
@@ -672,47 +654,15 @@ class SpreadCoordinator:
                 self._trials.end_run(None)
                 self._check_maxfail()
 
-    def _allot_devices(self) -> None:
-        """Workers that share give no device up, so wider ones then wait in the engine's queue."""
-        queues, placement = self._tests.queues, self._placement
-        if not any(kind.width for kind in queues):
-            return
-        wanted = {
-            kind: min(queue.use_for(self._control.now()), queue.workers - self._failed_starts[kind])
-            for kind, queue in queues.items()
-            if not (kind.alone or kind.only or (placement.shares and kind.is_usual))
-        }
-        self._allotted = allot(wanted, placement.width, self._usable())
-
-    def _capacity(self, kind: WorkerRequirements) -> int:
-        most, placement = self._tests.queue(kind).workers, self._placement
-        if placement.shares and kind.is_usual:
-            most = min(most, self._sharing.throttle.sharers * placement.workers_of(placement.width))
-        return min(most - self._failed_starts[kind], self._allotted.get(kind, most))
-
     def _resize(self, kind: WorkerRequirements) -> None:
-        queue, queued = self._tests.queue(kind), self._having(Phase.QUEUED, kind=kind)
-        free = len(self._having(*_BEFORE_TESTS, Phase.IDLE, kind=kind))
-        busy = len(self._having(Phase.TESTING, kind=kind))
-        capacity = self._capacity(kind)
-        is_hopeless = queue.workers <= self._failed_starts[kind] or kind.width > self._usable()
-        if is_hopeless and not free + busy and not self._stopped:
-            left = queue.remove_free()
+        if not self._stopped and self._headcount.is_hopeless(kind, self._usable()):
+            left = self._tests.queue(kind).remove_free()
             self._tests.give_up([] if kind.only else left, "no worker could be started for it")
-        wanted = min(queue.demand(self._control.now()), capacity - busy) - free
-        if kind == _WHOLE_POOL:  # Even with no test to run, this worker may collect new ones.
-            wanted = max(wanted, len(queued))
-        wanted = 0 if self._stopped else max(wanted, 0)
+        queued = self._workers.having(Phase.QUEUED, kind=kind)
+        wanted = 0 if self._stopped else self._headcount.wanted(kind, self._control.now())
         self._dismiss(queued[wanted:])
-        # In the scheduler's queue, a worker that needs the whole host would hold up the others.
-        if wanted > len(queued) and not (kind.alone and self._others_have_work(kind)):
-            for _ in range(wanted - len(queued)):
-                self._start_worker(kind)
-
-    def _others_have_work(self, kind: WorkerRequirements) -> bool:
-        queues = (queue for other, queue in self._tests.queues.items() if not other.alone)
-        others = (worker.requirements != kind for worker in self._workers.values())
-        return any(others) or any(queue.has_tests() for queue in queues)
+        for _ in range(wanted - len(queued)):
+            self._start_worker(kind)
 
     def _usable(self) -> int:
         return self._control.usable(self._spread.planned.steps[0].pool)
@@ -760,7 +710,7 @@ class SpreadCoordinator:
     # Time limits.
 
     def _check_limits(self) -> None:
-        for worker in self._having(*_RUNNING):
+        for worker in self._workers.having(*_RUNNING):
             if worker.is_late(self._control.now()):
                 self._read_messages(worker)  # It may have been in time, while we were held up.
         now = self._control.now()
@@ -778,7 +728,7 @@ class SpreadCoordinator:
         reason = Reason(Cause.TIME_LIMIT, f"the lane timed out after {self._lane.timeout:g} s")
         self._deadline = None
         self._stop(*reason)
-        for worker in self._having(*_RUNNING):
+        for worker in self._workers.having(*_RUNNING):
             self._expire(worker, reason)
         return reason
 
@@ -808,7 +758,7 @@ class SpreadCoordinator:
             verdict = Verdict(Status.TIMEOUT, reason.cause, "; ".join([reason.text, *result.notes]))
         else:
             verdict = result.verdict
-        self._last_log = result.log or self._last_log
+        self._outcome.note_log(result.log)
         self._artifacts.setdefault(file_of(worker.test), []).extend(result.artifacts)
         if worker.is_node:
             has_ended = verdict.cause in (None, Cause.EXIT_STATUS, Cause.DESELECTED)
@@ -855,7 +805,7 @@ class SpreadCoordinator:
             self._settle_attempt(run)
         self._end_run(worker, ending if case.red else None)
         if verdict.status is Status.ERROR:
-            self._session_failures.append((verdict, result.log))
+            self._outcome.fail(verdict, result.log)
 
     def _crashed_in_import(self, worker: Worker, verdict: Verdict) -> None:
         """The file is red, and no later worker imports it, so the crash cannot loop."""
@@ -874,20 +824,18 @@ class SpreadCoordinator:
             self._start_worker(worker.requirements)
 
     def _exited_without_tests(self, worker: Worker, verdict: Verdict, result: Result) -> None:
-        self._failed_starts[worker.requirements] += 1
+        self._headcount.note_failed_start(worker.requirements)
         if worker.failed and verdict.cause is Cause.EXIT_STATUS:
             return  # Its errors in collection are in their files' results.
-        if verdict.status.green:  # pytest only listed the tests, as with --collect-only.
-            verdict = self._verdict_without_tests
-        self._session_failures.append((verdict, result.log))
+        self._outcome.note_exit_without_tests(verdict, result.log)
 
     def _exited_when_told(self, worker: Worker, verdict: Verdict, result: Result) -> None:
         if worker.faulted and verdict.status is not Status.ERROR:
             return
         is_explained = worker.failed and not worker.excused and result.exit_code == 1
         if verdict.cause is Cause.DESELECTED:
-            self._verdict_without_tests = verdict
+            self._outcome.note_deselected(verdict)
         elif not (verdict.status.green or is_explained):
             failure = verdict._replace(reason=f"after its last test: {verdict.reason}")
-            self._session_failures.append((failure, result.log))
+            self._outcome.fail(failure, result.log)
             self._suspect_earlier_files(worker)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ci_toolkit.kinds.lanes.spread.capacity import Throttle
 from ci_toolkit.kinds.lanes.spread.placement import Placement
 from ci_toolkit.kinds.lanes.spread.room import Room
+from ci_toolkit.kinds.lanes.spread.throttle import Throttle
 from ci_toolkit.kinds.lanes.spread.worker import Worker
 from ci_toolkit.rules.retry import AttemptEnd, Shortage, ran_out_of_memory, shortage_of
 from ci_toolkit.rules.verdict import NO_TEST

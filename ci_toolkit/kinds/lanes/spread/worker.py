@@ -50,6 +50,9 @@ class Phase(Enum):
     EXITING = auto()
 
 
+BEFORE_TESTS = (Phase.STARTING, Phase.COLLECTING)
+
+
 class Undecided(NamedTuple):
     """A test has failed, and its verdict waits until the device has given this many readings."""
 
@@ -129,3 +132,10 @@ class Worker(Struct, eq=False):
         self.output += data
         self.is_dying |= bool(STACK_START.search(self.output, len(self.output) - len(data) - 20))
         del self.output[:-_OUTPUT_KEPT]
+
+
+class Workers(dict[str, Worker]):
+    """The workers whose processes have not ended, by id."""
+
+    def having(self, *phases: Phase, kind: WorkerRequirements | None = None) -> list[Worker]:
+        return [w for w in self.values() if w.phase in phases and kind in (None, w.requirements)]

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_toolkit.inside.probing.spread.messages import Usage
-from ci_toolkit.kinds.lanes.spread.capacity import Throttle
 from ci_toolkit.kinds.lanes.spread.room import CONTEXT_MB, Answer, Room
+from ci_toolkit.kinds.lanes.spread.throttle import Throttle
 from ci_toolkit.model.job import Device
 
 TOTAL = 80_000

@@ -1,9 +1,6 @@
-"""Says how many workers of each kind a spread lane should have at the moment. Pure."""
+"""Says how many workers may share a device, from how often their tests run short. Pure."""
 
 from collections import deque
-from collections.abc import Mapping
-
-from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
 
 #: After this many tests in a row without a shortage, more workers are tried again.
 _TO_RECOVER = 30
@@ -38,14 +35,3 @@ class Throttle:
 
     def recover(self, sharers: int) -> None:
         self.sharers, self._streak = sharers, 0
-
-
-def allot(
-    wanted: Mapping[WorkerRequirements, int], usual_width: int, devices: int
-) -> dict[WorkerRequirements, int]:
-    """Shares the devices out, to the widest workers first, since narrow ones fill any gap."""
-    allotted = {}
-    for kind in sorted(wanted, key=lambda kind: -kind.width):
-        allotted[kind] = min(wanted[kind], devices // (kind.width or usual_width))
-        devices -= allotted[kind] * (kind.width or usual_width)
-    return allotted
