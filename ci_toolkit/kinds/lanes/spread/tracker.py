@@ -103,7 +103,9 @@ class TestTracker:
         if kind not in self.queues:
             most = self._placement.workers_of(kind.width) if kind.width else self.workers
             most = 1 if kind.locks or kind.alone or kind.only else min(most, self.workers)
-            self.queues[kind] = TestQueue(most, evens_out=self.moves_tests)
+            # Whoever types -n expects files to be split, as xdist does.
+            evens_out = self.moves_tests or self._placement.was_asked
+            self.queues[kind] = TestQueue(most, evens_out)
         return self.queues[kind]
 
     def alone(self, kind: WorkerRequirements) -> WorkerRequirements:

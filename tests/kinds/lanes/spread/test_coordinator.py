@@ -28,14 +28,15 @@ ASSERTION = [(["AssertionError"], "no")]
 class Engine:
     halted = None
 
-    def __init__(self, out, workers=1, widens=False, request=None, maxfail=0, **keys):
+    def __init__(self, out, workers=1, widens=False, request=None, maxfail=0, asked=False, **keys):
+        widths = (1, 4) if widens else (1,)
         self.time, self.queued, self.expired, self._readers = 0.0, [], [], {}
         self._reported = []
         self.coordinator = SpreadCoordinator(
             Spread(
                 lane=Lane(spread=True, **keys),
                 planned=Job(id="lane", est_time=0, steps=(STEP,)),
-                placement=Placement("cuda", None, 1, workers, widths=(1, 4) if widens else (1,)),
+                placement=Placement("cuda", None, 1, workers, widths=widths, was_asked=asked),
                 processes=self,
                 durations=lambda tests: {},
                 pipes_under=out,
@@ -193,6 +194,17 @@ def test_workers_that_are_not_needed_never_start(lane):
     second.read_answer()
     assert second.runs_all() == []
     assert engine.statuses() == {"a.py": "passed", "b.py": "passed"}
+
+
+@pytest.mark.parametrize(("asked", "taken"), [(False, None), (True, "last.py::2")])
+def test_with_dash_n_a_free_worker_helps_with_the_last_file(lane, asked, taken):
+    tests = [f"{file}.py::{n}" for file in ("a", "b", "last") for n in range(3)]
+    engine = lane(workers=2, asked=asked)
+    first, second = engine.start(tests), engine.start(tests)
+    engine.wait(20)
+    assert [first.ends_test() for _ in range(3)][-1] == "last.py::0"
+    engine.wait(2)
+    assert [second.ends_test() for _ in range(3)][-1] == taken
 
 
 @pytest.mark.parametrize("code", [0, 1, -9])
