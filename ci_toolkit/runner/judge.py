@@ -13,6 +13,11 @@ from ci_toolkit.stop import SHELL_SIGNAL, signal_name
 
 #: How pytest, and unittest from Python 3.12, say that they found no test.
 _NO_TESTS = 5
+_MEANINGS = {
+    2: " (interrupted, or a file could not be collected)",
+    3: " (an error inside pytest or a plugin)",
+    4: " (a conftest did not load, or an argument or setting was refused)",
+}
 
 
 def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
@@ -93,7 +98,7 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
         reason = f"{exited} before its tests had ended{during}"
         return Verdict(Status.FAILED, Cause.UNFINISHED, reason)
     if refusals := [status for status in report.statuses if status not in (0, _NO_TESTS)]:
-        reason = f"{exited}: pytest ended with status {refusals[0]}"
+        reason = f"{exited}: pytest ended with status {refusals[0]}{_MEANINGS.get(refusals[0], '')}"
         return Verdict(
             Status.FAILED, Cause.EXIT_STATUS, reason + (during if report.running else "")
         )

@@ -43,7 +43,7 @@ def session(*cases, status=0, **more):
         (TESTS, exited(0), {}, "error", "not_started", "exit status 0 with no sign that the file was started"),
         (TESTS, exited(1), session(PASS, uncaught="KeyError: k\nmore"), "failed", "exception", "exit status 1: KeyError: k"),
         (TESTS, exited(0), session(PASS, finished_sessions=0), "failed", "unfinished", "exit status 0 before its tests had ended"),
-        (TESTS, exited(0), session(PASS, status=4), "failed", "exit_status", "exit status 0: pytest ended with status 4"),
+        (TESTS, exited(0), session(PASS, status=4), "failed", "exit_status", "exit status 0: pytest ended with status 4 (a conftest did not load"),
         (TESTS, exited(2), session(PASS), "failed", "exit_status", "exit status 2"),
         (TESTS, exited(5), session(PASS), "failed", "exit_status", "exit status 5"),
         (TESTS, exited(5), session(status=5), "empty", "no_tests", "it ran no test"),
