@@ -27,6 +27,7 @@ from ci_toolkit.repo.git import listed_files
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
+from ci_toolkit.services.workflows.present import without_comments, workflow_texts
 
 _ARGUMENTS = (*KNOWN_ARGUMENTS, "labels", "in_process_group")
 #: A name that an expression or a variable completes is not judged.
@@ -42,7 +43,7 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
     sources = (
         (file, read_bytes(config.root / file)) for file in dict.fromkeys(r.file for r in live)
     )
-    workflows = _workflows(config)
+    workflows = workflow_texts(config.root)
     groups: dict[str, Iterable[Finding]] = {
         "unreadable-registration": found.findings,
         "misspelled-argument": _near_misses(found.registrations),
@@ -158,18 +159,6 @@ def _near_misses(registrations: Sequence[Registration]) -> Iterator[Finding]:
                 yield Finding(r.file, r.line, problem, f"Did you mean `{close[0]}`?")
 
 
-def _workflows(config: Config) -> dict[str, str]:
-    """The text of each workflow file, without its comments."""
-    paths = (
-        p for p in sorted(config.root.glob(".github/workflows/*")) if p.suffix in (".yml", ".yaml")
-    )
-    return {shown(p, config.root): _without_comments(read_text(p)) for p in paths}
-
-
-def _without_comments(text: str) -> str:
-    return re.sub(r"(?m)(^|[ \t])#.*", "", text)
-
-
 def _in_no_workflow(
     workflows: Mapping[str, str], config: Config, live: Sequence[Registration]
 ) -> Iterator[Finding]:
@@ -178,7 +167,7 @@ def _in_no_workflow(
     # A workflow may hand the work to a pipeline that has YAML files of its own.
     tracked = listed_files(config.root, "*.yml", "*.yaml")
     others = (config.root / file for file in tracked if file not in workflows)
-    texts = (_without_comments(read_text(path)) for path in others if path.is_file())
+    texts = (without_comments(read_text(path)) for path in others if path.is_file())
     text = "\n".join([*workflows.values(), *texts])
     words = set(re.findall(r"[\w-]+", text))
     firsts = {r.suite: r for r in reversed(live)}

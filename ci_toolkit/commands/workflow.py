@@ -15,6 +15,7 @@ from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.services.workflows import est_times
 from ci_toolkit.services.workflows.entries import Entry, find_entries
 from ci_toolkit.services.workflows.gate import is_hosted
+from ci_toolkit.services.workflows.present import files_named
 from ci_toolkit.services.workflows.render import HEADER, as_yaml
 from ci_toolkit.services.workflows.tests import tests_workflow
 
@@ -41,7 +42,7 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
         entries = find_entries(settings, scan_configured(config).checked())
         file, bare = settings.workflow.file, next(_without_install(entries), None)
         content = tests_workflow(settings, entries, NAMES_TAKEN, _front_ends(config.root))
-        for warning in () if check else _doubts(entries, settings.workflow):
+        for warning in () if check else _doubts(entries, settings.workflow, config.root):
             warn(warning)
     text, path = HEADER + as_yaml(content), config.root / file
     present = read_text(path).replace("\r\n", "\n") if path.exists() else None
@@ -83,7 +84,13 @@ def _without_install(entries: Sequence[Entry]) -> Iterator[str]:
             yield entry.name
 
 
-def _doubts(entries: Sequence[Entry], workflow: Workflow) -> Iterator[str]:
+def _doubts(entries: Sequence[Entry], workflow: Workflow, root: Path) -> Iterator[str]:
+    for other in files_named(workflow.name, root):
+        if root / other != root / workflow.file:
+            yield (
+                f"{other} is called {workflow.name!r} too, so their runs look alike "
+                "and may cancel each other. Set [workflow] name."
+            )
     by_schedule = [
         e.name
         for e in entries

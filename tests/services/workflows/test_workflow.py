@@ -209,3 +209,15 @@ def test_it_says_when_no_step_installs_the_project(repo):
     assert "no step installs what the tests of unit need" in repo.cli("workflow")
     repo.write("ci.toml", config + "before = [{ run = 'pip install .' }]")
     assert "no step installs" not in repo.cli("workflow")
+
+
+@pytest.mark.parametrize("line", ["name: PR Test\n", "\ufeffname: 'PR Test'  # ours\r\n"])
+def test_it_says_when_another_workflow_has_its_name(repo, line):
+    repo.write(".github/workflows/old.yaml", line + "on: push\n")
+    repo.write(".github/workflows/more.yml", "name: PR Test 2\njobs:\n  a:\n    name: PR Test\n")
+    repo.write("ci.toml", "[lanes.unit]\n")
+    for _ in range(2):
+        said = repo.cli("workflow")
+        assert "old.yaml is called 'PR Test' too" in said and said.count("is called") == 1
+    repo.write("ci.toml", "[workflow]\nname = 'Devices'\n[lanes.unit]\n")
+    assert "is called" not in repo.cli("workflow")
