@@ -2,8 +2,10 @@
 
 import os
 import random
+import re
 import shlex
 import signal
+from collections import Counter
 from xml.etree import ElementTree
 
 import pytest
@@ -60,7 +62,10 @@ def test_each_test_has_one_outcome_and_nothing_is_left_whatever_happens(repo, se
     devices = ",".join(map(str, range(chance.choice([2, 3, 5]))))
     assert spread(repo, "--devices", devices, "--test-timeout", "3", status=1) == expected
     names, pids = zip(*map(str.split, (repo / "ran").read_text().splitlines()), strict=True)
-    assert sorted(names) == sorted(test.partition("::")[2] for test in expected)
+    # Where failures happen to gather on one device, a trial runs one there again and on another.
+    tried = re.findall(r"stays in use, since \S+::(\w+) did not", repo.output)
+    assert Counter(names) == Counter([*(test.partition("::")[2] for test in expected), *tried * 2])
+    assert not repo.report()["set_aside"]
     assert not any(alive(int(pid)) for pid in [*pids, *(repo / "children").read_text().split()])
     for what, words in [("segfault", "killed by SIGSEGV"), ("hang", "timed out after 3 s")]:
         message = case(repo, f"::test_{acts.index(what)}")["message"]
