@@ -35,6 +35,7 @@ from ci_toolkit.kinds.lanes.spread.tracker import Report, TestRun, TestTracker
 from ci_toolkit.kinds.lanes.spread.trials import Trials
 from ci_toolkit.kinds.lanes.spread.worker import (
     BEFORE_TESTS,
+    WHOLE_POOL,
     Phase,
     Undecided,
     Worker,
@@ -61,7 +62,6 @@ from ci_toolkit.runner.packing.sampler import STALE
 from ci_toolkit.runner.probe_report import case_in, failure_texts
 
 _ORDINARY = WorkerRequirements()
-_WHOLE_POOL = WorkerRequirements(whole_pool=True)
 _RUNNING = (*BEFORE_TESTS, Phase.TESTING, Phase.EXITING)
 #: The first import of a large library can take far longer than any one test.
 _LEAST_IMPORT_LIMIT = 30
@@ -642,7 +642,7 @@ class SpreadCoordinator:
         if self._trials and (self._stopped or not self._tests.pending_retries):
             self._trials.release()
         if self._needs_whole_pool and not self._stopped:
-            self._start_worker(_WHOLE_POOL)
+            self._start_worker(WHOLE_POOL)
         elif self._stopped or not self._tests.pending_retries:
             self._finish_session()
 
@@ -670,7 +670,7 @@ class SpreadCoordinator:
     def _start_worker(self, kind: WorkerRequirements) -> None:
         spread, number = self._spread, next(self._numbers)
         assert self._folder
-        self._needs_whole_pool &= kind != _WHOLE_POOL
+        self._needs_whole_pool &= kind != WHOLE_POOL
         id, prefix = f"{spread.planned.id} worker {number}", self._folder.path / f"w{number}"
         width = min(self._usable(), self._placement.widths[-1]) if kind.whole_pool else kind.width
         worker = self._workers[id] = Worker(id, kind, Pipes(prefix))

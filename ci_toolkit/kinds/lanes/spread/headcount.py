@@ -8,7 +8,13 @@ from collections import Counter
 from ci_toolkit.kinds.lanes.spread.placement import Placement
 from ci_toolkit.kinds.lanes.spread.throttle import Throttle
 from ci_toolkit.kinds.lanes.spread.tracker import TestTracker
-from ci_toolkit.kinds.lanes.spread.worker import BEFORE_TESTS, Phase, WorkerRequirements, Workers
+from ci_toolkit.kinds.lanes.spread.worker import (
+    BEFORE_TESTS,
+    WHOLE_POOL,
+    Phase,
+    WorkerRequirements,
+    Workers,
+)
 
 
 class Headcount:
@@ -62,7 +68,7 @@ class Headcount:
         wanted = max(
             min(self._tests.queue(kind).demand(now), self._capacity(kind) - busy) - free, 0
         )
-        if kind == WorkerRequirements(whole_pool=True):
+        if kind == WHOLE_POOL:
             wanted = max(wanted, queued)  # Even with no test to run, it may collect new ones.
         # In the scheduler's queue, a worker that needs the whole host would hold up the others.
         return min(wanted, queued) if kind.alone and self._others_have_work(kind) else wanted

@@ -38,6 +38,9 @@ class WorkerRequirements(NamedTuple):
         return self.exclusive or self.whole_pool
 
 
+WHOLE_POOL = WorkerRequirements(whole_pool=True)
+
+
 class Phase(Enum):
     #: It waits for devices.
     QUEUED = auto()
