@@ -7,6 +7,7 @@ import click
 
 from ci_toolkit import __version__, commands
 from ci_toolkit.model.errors import HostError, InputError, Interrupted, ToolkitError, nearest
+from ci_toolkit.repo.git import without_hook_variables
 from ci_toolkit.stop import on_stop_signal
 
 
@@ -35,7 +36,7 @@ def program() -> None:
 def dispatch(arguments: Sequence[str]) -> int:
     """Run a command in this process, and return its exit status."""
     try:
-        with on_stop_signal(_interrupt):
+        with on_stop_signal(_interrupt), without_hook_variables():
             return int(
                 program.main(list(arguments), "ci-toolkit", standalone_mode=False, obj=arguments)
                 or 0

@@ -5,6 +5,7 @@
 #   --do COMMAND                      a set-up command
 #   --copy SOURCE WORKSPACE           copy the read-only checkout: what the toolkit's list names,
 #                                     or else all of it
+#   --cache FOLDER                    note the folder if this user cannot write there
 #   --cd FOLDER
 #   --keep PATTERN                    afterwards, save the new files that match this `find -path`
 #   --run LIMIT GRACE COMMAND...      the tests: stacks after LIMIT seconds, then TERM, and KILL
@@ -97,6 +98,7 @@ while :; do
     --copy) ci_copy "$2" "$3"; shift 3 ;;
     --keep) ci_patterns="$ci_patterns$2
 "; shift 2 ;;
+    --cache) [ -w "$2" ] || printf '%s\n' "$2" >>"$ci_out/unwritable"; shift 2 ;;
     --cd) cd "$2"; shift 2 ;;
     --run) shift; : >"$ci_out/ready"; ci_run "$@" ;;
     --shell) : >"$ci_out/ready"; ci_shell ;;

@@ -11,6 +11,6 @@ START_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "start.p
 STACK_SIGNAL: int = _signal.SIGURG
 #: Inside an attempt's artifact folder.
 DUMP_FOLDER = "crash-dumps"
-#: It names a folder that takes the place of `.pytest_cache`.
-PYTEST_CACHE_VARIABLE = "CI_TOOLKIT_PYTEST_CACHE"
+#: It names a folder for pytest's cache and reports, in a run that must leave the user's alone.
+ASIDE_VARIABLE = "CI_TOOLKIT_ASIDE"
 COVERAGE_ARTIFACT = "ci-toolkit-coverage.sqlite"

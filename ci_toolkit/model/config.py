@@ -51,7 +51,7 @@ class HostRules(Table, frozen=True):
     reserved_ports: tuple[tuple[Port, Port], ...] = ((10000, 29999),)
     """Ranges of ports that are never given to a job."""
     secrets: Texts = ()
-    """The names of variables whose values are masked in logs and reports."""
+    """The names of further variables to mask, beside those that are masked by default."""
 
 
 def combined_rules(rules: Sequence[HostRules]) -> HostRules:
@@ -376,7 +376,8 @@ class Container(Table, frozen=True):
     mounts: Texts = ()
     """Bind mounts, each as `HOST[:INSIDE[:ro]]`."""
     caches: Texts = ()
-    """Bind mounts whose host folders are created first, and made writable for all users."""
+    """Bind mounts for caches. A missing host folder is created, writable for all users. One that
+    exists keeps its mode."""
     env: Environment = {}
     """Variables to set in the container."""
     secrets: Texts = ()

@@ -305,6 +305,8 @@ class Work(Struct, frozen=True, kw_only=True):
     caches: Caches | None = None
     #: Failures that gather on a device are tried there and on another, to see if it is bad.
     tries_devices: bool = False
+    #: The URLs that its commands build from variables. Their logins are secrets.
+    urls: tuple[str, ...] = ()
 
 
 def __getattr__(name: str) -> Any:

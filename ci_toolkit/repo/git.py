@@ -1,13 +1,51 @@
 """Runs git commands. A missing git is not an error."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ci_toolkit.repo.programs import output_of
 
+#: These tie a git command to one repository, wherever it runs.
+_OF_A_REPOSITORY = """
+    GIT_DIR GIT_WORK_TREE GIT_IMPLICIT_WORK_TREE GIT_COMMON_DIR GIT_INDEX_FILE GIT_PREFIX
+    GIT_OBJECT_DIRECTORY GIT_ALTERNATE_OBJECT_DIRECTORIES GIT_QUARANTINE_PATH GIT_NAMESPACE
+    GIT_SHALLOW_FILE GIT_GRAFT_FILE GIT_REPLACE_REF_BASE GIT_NO_REPLACE_OBJECTS GIT_CONFIG
+    GIT_INTERNAL_SUPER_PREFIX
+""".split()  # noqa: SIM905
+#: A hook gets these too. Outside one they are the user's own.
+_OF_A_HOOK = """
+    GIT_AUTHOR_NAME GIT_AUTHOR_EMAIL GIT_AUTHOR_DATE GIT_EDITOR GIT_EXEC_PATH GIT_REFLOG_ACTION
+    GIT_CONFIG_PARAMETERS GIT_LITERAL_PATHSPECS
+""".split()  # noqa: SIM905
+
+
+def _hook_variables() -> list[str]:
+    in_a_hook = not os.environ.keys().isdisjoint(("GIT_PREFIX", "GIT_INDEX_FILE", "GIT_DIR"))
+    names = (*_OF_A_REPOSITORY, *(_OF_A_HOOK if in_a_hook else ()))
+    return [name for name in names if name in os.environ]
+
+
+@contextmanager
+def without_hook_variables() -> Iterator[None]:
+    """Keeps what git gives a hook from reaching any command that we start.
+
+    In triage's copy, in a submodule or in a test's own repository, git would otherwise overwrite
+    the index of the commit that is being made.
+    """
+    removed = {name: os.environ.pop(name) for name in _hook_variables()}
+    try:
+        yield
+    finally:
+        os.environ.update(removed)
+
 
 def git(folder: Path, *arguments: str) -> str | None:
     """The output of a git command, or None when git is absent or refuses."""
-    return output_of("git", *arguments, cwd=folder)
+    dropped = _hook_variables()
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    return output_of("git", *arguments, cwd=folder, env=env)
 
 
 def listed_files(folder: Path, *flags: str) -> list[str]:

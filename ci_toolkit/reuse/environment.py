@@ -17,6 +17,7 @@ import msgspec
 from ci_toolkit import __version__
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.discovery import ToolFailure
+from ci_toolkit.inside.masking.secrets import WELL_KNOWN
 from ci_toolkit.model.job import Pool
 from ci_toolkit.repo.programs import output_of
 from ci_toolkit.reuse.checkout import Checkout, Unknown, digest_of
@@ -44,12 +45,6 @@ _OF_SERVICES = (
     "CI_NODE_INDEX CI_NODE_TOTAL CI_REGISTRY_PASSWORD CI_DEPENDENCY_PROXY_* GITLAB_USER_*",
     "JENKINS_URL JENKINS_* HUDSON_* BUILD_ID BUILD_TAG BUILD_URL EXECUTOR_NUMBER NODE_NAME",
     "KUBERNETES_SERVICE_HOST KUBERNETES_SERVICE_* KUBERNETES_PORT*",
-)
-#: These are secrets even where `secrets` does not name them. No name is one by its looks.
-_WELL_KNOWN_SECRETS = (
-    *("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN", "CODECOV_TOKEN"),
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "WANDB_API_KEY"),
-    *("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "QDC_API_KEY"),
 )
 #: Each runner has these in another place, and PATH leads into them.
 _RUNNERS_FOLDERS = ("RUNNER_TEMP", "RUNNER_TOOL_CACHE", "RUNNER_WORKSPACE")
@@ -137,13 +132,16 @@ def difference(digests: Mapping[str, str], variables: Sequence[str], now: Enviro
 def _variables(
     env: Mapping[str, str], given: JobSettings, ignored: Sequence[str]
 ) -> dict[str, str]:
-    """A short secret could be guessed from any digest, so only its presence counts."""
+    """A short secret could be guessed from any digest, so only its presence counts.
+
+    A variable that is masked only for its name counts by its value, since it may choose a model.
+    """
     services = (globs for globs in _OF_SERVICES if globs.split()[0] in os.environ)
     usual = " ".join([_ALWAYS_IGNORED, *services]).split()
     is_ignored = re.compile("|".join(map(translate, (*usual, *ignored)))).match
     return {
         printable: str(bool(value))
-        if name in given.secrets or name in _WELL_KNOWN_SECRETS
+        if name in given.secrets or name in WELL_KNOWN
         else _URL_LOGIN.sub("://", value)
         for name, value in env.items()
         if (printable := ascii(name)[1:-1]) and (name in given.env or not is_ignored(name))

@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.inside import DUMP_FOLDER
+from ci_toolkit.inside.masking.files import mask_text_files
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.repo.paths import NOT_IN_ARTIFACTS
 from ci_toolkit.repo.writing import writing
 
@@ -29,11 +31,12 @@ class ArtifactFolder:
         if os.path.isdir(dumps := f"{self.path}/{DUMP_FOLDER}"):
             shutil.rmtree(dumps, ignore_errors=True)
 
-    def close(self) -> list[str]:
+    def close(self, mask: Mask) -> list[str]:
         """Its files, named from the results folder. An empty folder is removed."""
         try:
             os.rmdir(self.path)
         except OSError:
+            mask_text_files(self.path, mask)
             _rename_for_upload(self.path)
             found = (
                 f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside import tracing
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.probing.record import SHARES_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.caches import OFFER_VARIABLE
@@ -39,7 +40,7 @@ from ci_toolkit.runner.host.admission import StepLeases
 from ci_toolkit.runner.host.supervisor import GRACE, Command, Ending
 from ci_toolkit.runner.judge import judge
 from ci_toolkit.runner.log import Log, stage_log
-from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.mask import mask_for
 from ci_toolkit.runner.probe_report import ProbeReport, RootNames, add_junit, read_probe
 from ci_toolkit.runner.scheduler import Start
 from ci_toolkit.runner.temp_caches import TempCaches
@@ -64,7 +65,7 @@ class RunContext(Struct, dict=True):
     #: Told of a failure of the host, which ends the run.
     on_fault: Callable[[HostError], None]
     quarantine: tuple[str, ...] = ()
-    secrets: tuple[str, ...] = ()
+    secret_names: tuple[str, ...] = ()
     caches: Caches | None = None
     #: The variables that each set-up command has exported.
     exports: dict[str, dict[str, str]] = {}
@@ -133,6 +134,7 @@ class Attempt:
             paths, run.mask, lambda data: run.emit(Output(self.job, data)), run.on_fault
         )
         self.output = self._log.write
+        self._secrets_at_start = len(run.mask.values)
 
     def command(self, leases: StepLeases) -> Command:
         step, inherited = self.step, self._run.env
@@ -168,9 +170,9 @@ class Attempt:
             scratch=scratch,
             unmasked=(self._probe_file, self._junit_file),
             interactive=step.interactive,
-            artifacts=self._folder.path if self._folder and not step.helper else None,
-            artifact_globs=step.artifacts or (),
-            secrets=self._run.secrets,
+            artifacts=self._folder.path if self._folder else None,
+            artifact_globs=() if step.helper else step.artifacts or (),
+            secrets=self._run.mask.values,
             unwinds=not step.helper,
         )
 
@@ -220,7 +222,8 @@ class Attempt:
     def _judged(self, ending: Ending, stopped: Reason | None) -> tuple[Verdict, int | None]:
         step = self.step
         if self._exports:
-            self._run.exports[step.exports] = self._exports.taken()
+            exported = self._run.exports[step.exports] = self._exports.taken()
+            self._run.mask.add(mask_for([exported], self._run.secret_names).values)
         if step.evidence is not Evidence.NONE or step.helper:
             self._read_report()
         verdict = (
@@ -236,7 +239,7 @@ class Attempt:
     def finish(self, now: float) -> StepResult:
         assert self._outcome
         step, (verdict, exit_code) = self.step, self._outcome
-        self.artifacts = self._folder.close() if self._folder else []
+        self.artifacts = self._folder.close(self._run.mask) if self._folder else []
         result = StepResult(
             name=step.name,
             attempt=self.number,
@@ -256,6 +259,8 @@ class Attempt:
         if line := self._hooks.last_line(result, self.slots if self._pool.backend else ()):
             self._log.line(line)
         self._log.close()
+        if len(self._run.mask.values) > self._secrets_at_start:
+            self._log.mask_again()
         if fault := self._log.fault:
             reason = self._run.mask.text(str(fault))
             return replace(result, status=Status.ERROR, cause=Cause.ENVIRONMENT, reason=reason)

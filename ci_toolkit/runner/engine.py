@@ -33,7 +33,7 @@ from ci_toolkit.runner.host.memory import MemoryGuard
 from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.host.supervisor import Command, Ending, RunningStep, Supervisor
 from ci_toolkit.runner.judge import unrun_text
-from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.runner.packing.packer import Packer, alone
 from ci_toolkit.runner.progress import JobProgress
 from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
@@ -78,10 +78,11 @@ class Engine:
         self._admission = Admission(self._pools, work.rules, env, self._memory, emit)
         self._supervisor = Supervisor(env, parent)
         self.packer = Packer(self._scheduler, self._supervisor, self.now, emit, self._dispatch_soon)
-        root, mask = Path(work.root).absolute(), Mask.of(work, env)
+        root, mask = Path(work.root).absolute(), mask_of(work, env)
         self._context = RunContext(
             root, out, env, mask, emit, self.fail, work.quarantine, work.rules.secrets, work.caches
         )
+        self.mask = mask
         self._prepared: list[Hooks] = []
         self._awaited = {id for job in work.jobs for id in job.after}
         self._setup_ids = {job.id for job in work.setup}

@@ -12,10 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.devices.vendors import models_of
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
 from ci_toolkit.model.job import IfAllSkipped, Job, Work
-from ci_toolkit.model.result import Cause, Reason, Run, Status, device_label, timestamp
+from ci_toolkit.model.result import Cause, Reason, Result, Run, Status, device_label, timestamp
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.rules.verdict import PENDING
 from ci_toolkit.runner.device_use import device_use, lower_bound
@@ -93,6 +94,8 @@ def execute(
             else ()
         ):
             relay(notice)
+        if text := _secrets_in_ids(results, engine.mask):
+            relay(Notice(text, warning=True))
         cached = work.caches.close(bool(engine.signal), relay) if work.caches else None
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         why = engine.halted if cut_short else None
@@ -169,6 +172,18 @@ def unstarted(work: Work, run_id: str, host: str | None = None) -> Run:
         started=timestamp(datetime.now(UTC)),
         warnings=work.warnings,
         results=tuple(JobProgress(job, 0).result(PENDING) for job in jobs),
+    )
+
+
+def _secrets_in_ids(results: Sequence[Result], mask: Mask) -> str:
+    """A warning, if a test's id has a value that is masked everywhere else."""
+    ids = "\n".join(case.test for result in results for case in result.cases)
+    if not any(secret in ids for secret in mask.inferred):
+        return ""
+    test = next((line for line in ids.splitlines() if mask.text(line) != line), "a test")
+    return (
+        f"the id of {mask.text(test)} has what may be a secret, and the results keep ids as they "
+        "are. Give the parameter an id, or name its variable under `secrets`."
     )
 
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ci_toolkit.inside.masking.files import mask_file
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.repo.writing import writing
-from ci_toolkit.runner.mask import Mask
 
 
 def stage_log(log: str, stage: str) -> str:
@@ -48,6 +49,12 @@ class Log:
         self._put(self._mask.whole(self._held_back))
         with suppress(OSError):  # A failed write has been reported.
             self._opened.close()
+
+    def mask_again(self) -> None:
+        """For a closed log, which may have secrets that were not known when it was written."""
+        for path in self._files:
+            with suppress(OSError):
+                mask_file(str(path), self._mask)
 
     def _put(self, data: bytes) -> None:
         if not data or self.fault:

@@ -10,12 +10,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.probing.spread.messages import CaseEnded, Exceptions
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Step
 from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, PartCoverage, Status, Verdict
 from ci_toolkit.repo.paths import shown
-from ci_toolkit.runner.mask import Mask
 
 #: Most lines shorter than this are the same for every file, so they are parsed once.
 _SHORT = 32
@@ -54,9 +54,13 @@ class ProbeReport(Struct):
 
 
 def read_probe(path: Path, mask: Mask) -> ProbeReport:
+    """It adds the secrets that only the step has seen to `mask`."""
     report = ProbeReport()
     try:
         with path.open("rb") as lines:
+            for line in (line for line in lines if line.startswith(b"('secrets',")):
+                mask.add(_record_in(line)[1])
+            lines.seek(0)
             for line in lines:
                 _note(report, _record_in(line), mask)
     except (OSError, SyntaxError, ValueError):
@@ -83,7 +87,7 @@ def add_junit(report: ProbeReport, path: Path, mask: Mask) -> None:
         for case in parse(path).cases:
             # pytest counts this line from 0.
             line = case.line + 1 if case.file else 0
-            clean = replace(case, id=mask.text(case.id), message=mask.text(case.message), line=line)
+            clean = replace(case, id=mask.id(case.id), message=mask.text(case.message), line=line)
             report.cases.append(replace(clean, test=node_id(clean)))
         report.finished_sessions += 1
 
@@ -124,8 +128,8 @@ class RootNames:
 def case_in(ended: CaseEnded, mask: Mask) -> tuple[Case, list[str]]:
     """The case, and the texts of its failure."""
     message, seconds = _message(ended.exceptions, mask), round(ended.seconds, 4)
-    place = (mask.text(ended.file), ended.line, mask.text(ended.test))
-    case = Case(mask.text(ended.id), ended.status, seconds, message, *place, ended.flaky)
+    place = (mask.id(ended.file), ended.line, mask.id(ended.test))
+    case = Case(mask.id(ended.id), ended.status, seconds, message, *place, ended.flaky)
     return case, failure_texts(ended.exceptions, mask) if case.failing else []
 
 
@@ -136,9 +140,9 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
         case ("session", _):
             report.sessions += 1
         case ("test", id):
-            report.running[mask.text(id)] = None
+            report.running[mask.id(id)] = None
         case ("dropped", id):
-            report.running.pop(mask.text(id), None)
+            report.running.pop(mask.id(id), None)
         case ("case", *fields):
             case, failure = case_in(CaseEnded(*fields), mask)
             report.cases.append(case)
@@ -158,7 +162,7 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.failures.append(failure_texts(exceptions, mask))
             report.uncaught = _message(exceptions, mask)
         case ("unrun", tests):
-            report.unrun += map(mask.text, tests)
+            report.unrun += map(mask.id, tests)
         case ("idle-main",):
             report.idle_main_block = True
         case ("exit-wait", seconds):

@@ -7,12 +7,14 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from ci_toolkit.caches.table import CACHES
 from ci_toolkit.history.outcomes import name_of
-from ci_toolkit.inside import PYTEST_CACHE_VARIABLE
+from ci_toolkit.inside import ASIDE_VARIABLE
+from ci_toolkit.inside.keeping.libc import end_with_parent
 from ci_toolkit.kinds.lanes.spread.rerun import REPLAY_SUFFIX, write_replay
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Cause, Result, Run, Status
@@ -108,7 +110,8 @@ class Experiments:
             "CI_TOOLKIT_PASSES": str(self._scratch / "passes"),
             "PYTHONDONTWRITEBYTECODE": "1",
             "COVERAGE_FILE": str(self._scratch / "coverage"),
-            PYTEST_CACHE_VARIABLE: str(self._scratch / "pytest" / folder.name),
+            "TESTMON_DATAFILE": str(self._scratch / f"testmon-{folder.name}"),
+            ASIDE_VARIABLE: str(self._scratch / "pytest" / folder.name),
         }
         folder.mkdir(parents=True, exist_ok=True)
         riders = [rider.test for rider in self._riding(setting)]
@@ -149,8 +152,15 @@ def _started(
     words: list[str], cwd: Path, env: dict[str, str], folder: Path
 ) -> Iterator["subprocess.Popen[bytes]"]:
     with (folder / "console.log").open("wb") as log:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-        process = subprocess.Popen(words, cwd=cwd, env=env, **streams)  # type: ignore[call-overload]
+        process = subprocess.Popen(
+            words,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=partial(end_with_parent, os.getpid()),
+        )
         try:
             yield process
         finally:
@@ -179,10 +189,7 @@ def _words(
         map(file_of, tests if setting.after is None else [*subject.before, *tests])
     )
     files = [os.path.relpath(root / name, root / cwd) for name in names if (root / name).exists()]
-    # A report of one test would replace the user's, and its coverage would miss any limit.
-    own = ["--maxfail=0", f"--junitxml={folder / 'pytest.xml'}"]
-    own += ["--no-cov"] if any(word.startswith("--cov") for word in theirs) else []
-    return [kind, *ours, *flags, "--", *theirs, *own, *files]
+    return [kind, *ours, *flags, "--", *theirs, "--maxfail=0", *files]
 
 
 def _seen_in(folder: Path, subject: Subject) -> Seen:

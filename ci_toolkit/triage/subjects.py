@@ -1,7 +1,6 @@
 """The failures of a run, each with the command that runs it again."""
 
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from ci_toolkit.model.result import Case, Result, Run
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.repo.paths import slug
 from ci_toolkit.rules.signature import signature_of
+from ci_toolkit.runner.mask import split_with_secrets
 
 
 class Command(NamedTuple):
@@ -89,7 +89,7 @@ def _before(case: Case, result: Result, run: Run, folder: Path) -> list[str]:
 
 def _command(case: Case, result: Result) -> Command | None:
     try:
-        words = shlex.split(result.rerun)
+        words = split_with_secrets(result.rerun)
         start = words.index("ci-toolkit")
     except ValueError:
         return None

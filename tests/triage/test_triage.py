@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.environments import BUILDERS, packages_of
-from tests.harness import BIN, CUES, TASKS, alive
+from tests.harness import BIN, CUES, TASKS, alive, linux_only, wait_until
+from tests.kinds.lanes.spread.driving import with_plugins
 from tests.triage.planted import plant
 
 
@@ -223,3 +224,50 @@ def test_experiments_leave_pytests_cache_alone(project):
     project.cli("pytest", status=1)
     (failed := project / ".pytest_cache/v/cache/lastfailed").unlink()
     assert causes(project) and not failed.exists()
+
+
+@pytest.mark.parametrize("commit", [["-a"], ["src"]])
+def test_from_a_hook_it_leaves_the_commit_whole(project, commit):
+    """Each test also makes a repository of its own, as many do."""
+    own = "subprocess.run('git init -q . && git read-tree --empty; env | grep ^GIT_ >>$SEEN', shell=True, cwd=tmp_path)"
+    project.write("tests/test_a.py", f"import lib, subprocess\ndef test_it(tmp_path): {own}; assert lib.VALUE == 1")  # fmt: skip
+    project.commit()
+    hook = "#!/bin/sh\nci-toolkit pytest --jobs 1 || ci-toolkit triage --json >../found"
+    project.write(".git/hooks/pre-commit", hook, executable=True)
+    project.write("src/lib/__init__.py", "VALUE = 22")
+    who, seen = ["-c", "user.name=t", "-c", "user.email=t@example.invalid"], project / "../seen"
+    project.cli(*who, "commit", "-m", "edit", *commit, program="git", env={"SEEN": str(seen)})
+    assert project.git("show", "HEAD:src/lib/__init__.py") == "VALUE = 22"
+    assert project.git("status", "--porcelain") == "" and seen.read_text() == ""
+    assert json.loads((project / "../found").read_text())["failures"][0]["cause"] == "commit"
+
+
+@pytest.mark.parametrize("command", [["pytest"], ["run", "s"]])
+def test_it_replaces_no_report_that_addopts_asks_for(project, command):
+    python = with_plugins(project, "pytest_cov", "pytest_html.plugin", "pytest_html.fixtures", "pytest_metadata.plugin")  # fmt: skip
+    reports = "--cov=lib --cov-report=xml --cov-report=html --junitxml=j.xml --html=r.html --basetemp=kept"
+    project.write(
+        "pytest.ini", f"[pytest]\npythonpath = src\naddopts = {reports}\nlog_file = t.log"
+    )
+    project.write("ci.toml", f"[suites.s]\nfiles = ['tests']\nbackend = 'cpu'\npython = '{python}'")
+    project.write(".gitignore", "__pycache__\nr.html\nassets\nkept\n")
+    project.commit()
+    culprit = broken(project)
+    project.cli(*command, status=1)
+    project.write("kept/mine", "")
+    before = state_of(project)
+    assert {"coverage.xml", "j.xml", "r.html", "t.log"} <= {path.name for path in before}
+    assert causes(project) == [("commit", culprit)], project.evidence
+    assert state_of(project) == before
+
+
+@linux_only
+def test_after_sigkill_its_test_ends(project):
+    waits = "os.path.exists('../again') and (mark('../pid', os.getpid()), time.sleep(300))"
+    project.write("tests/test_a.py", f"{CUES}def test_it(): {waits}; assert 0")
+    project.cli("pytest", status=1)
+    project.write("../again", "")
+    triage = project.start("triage")
+    pid = int(project.wait_for("../pid"))
+    triage.kill()
+    wait_until(lambda: not alive(pid), 15)

@@ -30,7 +30,7 @@ from ci_toolkit.runner import Execution, execute
 from ci_toolkit.runner.execute import new_run_id
 from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.host.terminal import terminal_restored
-from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.services.slurm import node_name
 
 #: After a stop signal, a console that nobody reads is given up on after this long.
@@ -57,7 +57,7 @@ def run_work(
     then: Callable[[Run, Path], None] = lambda run, folder: None,
 ) -> int:
     """Run `work` here, and give `then` the results and their folder. Returns the exit status."""
-    hide = Mask.of(work, os.environ).text
+    hide = mask_of(work, os.environ).text
     if dry_run:
         show_plan(work, stdout_screen(), True, hide)
         return 0

@@ -168,7 +168,7 @@ def _drive(
 
 def _write_junit(run: Run, state: "State", folder: Path, root: Path) -> None:
     """The file that a spread lane's --junitxml names. Each task has written one of its own."""
-    from ci_toolkit.inside.probing.spread.report_files import place_in
+    from ci_toolkit.inside.probing.report_files import place_in
     from ci_toolkit.merge.junit import joined_junit
     from ci_toolkit.reports.junit import write_junit
 

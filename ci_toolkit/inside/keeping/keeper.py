@@ -57,13 +57,11 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
                 _wait_for_survivors(step, wakeup)
                 break
             if command["artifacts"] and report["end"] != "stopped":
-                _save_artifacts(command, began, inherited)
+                _save_artifacts(command, began)
         for descriptor in descriptors:
             os.close(descriptor)
         if not _send_report(channel, report):
-            for path in command["unmasked"]:
-                with suppress(OSError):
-                    os.unlink(path)
+            _hide_secrets(command)
         _remove(command["scratch"])
     os._exit(0)
 
@@ -123,7 +121,7 @@ def _dump_stacks(step: tree.Tree) -> None:
         time.sleep(0.3 if pid == step.leader else 0.05)
 
 
-def _save_artifacts(command: dict[str, Any], began: float, inherited: dict[str, str]) -> None:
+def _save_artifacts(command: dict[str, Any], began: float) -> None:
     scratch, left_files = command["scratch"], False
     with suppress(OSError):
         left_files = bool(scratch) and _has_files(scratch)
@@ -132,11 +130,20 @@ def _save_artifacts(command: dict[str, Any], began: float, inherited: dict[str, 
 
         artifacts.copy_matches(command["artifact_globs"], began, command["artifacts"])
         if left_files:
-            env = {**inherited, **command["env"]}
-            secrets = [
-                env[name].strip() for name in command["secrets"] if env.get(name, "").strip()
-            ]
+            secrets = [secret.strip() for secret in command["secrets"] if secret.strip()]
             artifacts.move_dumps(scratch, command["artifacts"], secrets)
+
+
+def _hide_secrets(command: dict[str, Any]) -> None:
+    """Does what the toolkit would have done, since a cancelled job's results are uploaded too."""
+    for path in command["unmasked"]:
+        with suppress(OSError):
+            os.unlink(path)
+    if command["artifacts"]:
+        from ci_toolkit.inside.masking.files import mask_text_files
+        from ci_toolkit.inside.masking.mask import Mask
+
+        mask_text_files(command["artifacts"], Mask(command["secrets"]))
 
 
 def _has_files(folder: str) -> bool:

@@ -40,7 +40,7 @@ class CoverageFiles:
         plugin = session.config.pluginmanager.get_plugin("_cov")
         is_used = plugin and plugin.cov_controller and not hasattr(session.config, "workerinput")
         if is_used and plugin.options.cov_fail_under:
-            from ci_toolkit.inside.probing.spread.report_files import coverage_settings
+            from ci_toolkit.inside.probing.report_files import coverage_settings
 
             record.write("coverage", coverage_settings(plugin, record.settings["top"][0]))
             plugin.options.cov_fail_under = 0

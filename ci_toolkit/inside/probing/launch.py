@@ -49,6 +49,7 @@ def run(mode: str, *arguments: str) -> int:
     except SystemExit as stop:
         return _status_of(stop)
     finally:
+        record.write_new_secrets()
         sessions.code_ended()
 
 

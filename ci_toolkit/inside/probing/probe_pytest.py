@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest  # Already imported by the test file: that is what loads this module.
 
-from ci_toolkit.inside import PYTEST_CACHE_VARIABLE, START_SCRIPT
+from ci_toolkit.inside import ASIDE_VARIABLE, START_SCRIPT
 from ci_toolkit.inside.probing import calls, exit_wait, failures, record, sessions
 from ci_toolkit.inside.probing.coverage_files import CoverageFiles
 from ci_toolkit.inside.probing.id_patterns import matcher
@@ -58,9 +58,13 @@ def watch(module: Any) -> None:
 
 def _plugins() -> Iterator[object]:
     settings = record.settings
-    task = settings.get("task", [""])[0]
-    if cache := (task and f"{task}/pytest-cache") or os.environ.get(PYTEST_CACHE_VARIABLE):
-        yield _CacheElsewhere(cache)
+    task, aside = settings.get("task", [""])[0], os.environ.get(ASIDE_VARIABLE)
+    if folder := task or aside:
+        yield _CacheElsewhere(f"{folder}/pytest-cache")
+    if aside:
+        from ci_toolkit.inside.probing.reports_aside import ReportsAside
+
+        yield ReportsAside(aside)
     if "controller" in settings:
         from ci_toolkit.inside.probing.spread.controller import Controller
 
@@ -199,6 +203,9 @@ class Recorder:
         # Every part of a lane meets a folder that skips itself, and one of them counts it.
         if report.failed or (report.skipped and self._selection.owns(self._path_in(report))):
             self._write(report.nodeid, [report])
+
+    def pytest_collection_finish(self) -> None:
+        record.write_new_secrets()
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._record("test", str(nodeid))

@@ -7,6 +7,7 @@
 ("dropped", ID)              a test has ended with no outcome
 ("stopped-early",)           the session left tests out because one had failed
 ("warning", TEXT)
+("secrets", VALUES)          in variables that the toolkit has not seen, as from a .env file
 ("end", EXIT STATUS)         the session came to its end
 ("returned", EXIT STATUS)    what pytest.main() gave back
 ("uncaught", EXCEPTIONS), ("module-skipped", REASON)
@@ -34,6 +35,7 @@ SHARES_VARIABLE = "CI_TOOLKIT_SHARES"
 #: The values of each setting. They are taken out of the environment, so tests do not inherit them.
 settings: dict[str, list[str]] = {}
 path: str | None = None
+_known_variables: dict[str, str] = {}
 
 
 class Os:
@@ -49,6 +51,18 @@ def begin() -> None:
     for entry in os.environ.pop(SETTINGS_VARIABLE, "").split("\t"):
         name, _, value = entry.partition("=")
         settings.setdefault(name, []).append(value)
+    if "in_container" in settings:  # The image and its set-up have variables of their own.
+        write_new_secrets()
+    _known_variables.update(os.environ)
+
+
+def write_new_secrets() -> None:
+    if new := {name: v for name, v in os.environ.items() if _known_variables.get(name) != v}:
+        from ci_toolkit.inside.masking.secrets import secrets_in
+
+        _known_variables.update(new)
+        if secrets := secrets_in(new):
+            write("secrets", list(secrets))
 
 
 def with_settings(**values: object) -> dict[str, str]:

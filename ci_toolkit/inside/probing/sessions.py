@@ -42,6 +42,7 @@ def enter(framework: str) -> None:
     calls.pause()
     _open[get_ident()] = framework
     record.write("session", framework)
+    record.write_new_secrets()
 
 
 def leave() -> None:

@@ -23,7 +23,7 @@ from ci_toolkit.model.errors import HostError, Interrupted, ToolkitError
 from ci_toolkit.parsers.junit import node_id
 from ci_toolkit.repo.paths import slug
 from ci_toolkit.repo.writing import write_whole, writing
-from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.mask import mask_for
 from ci_toolkit.stop import STOP_SIGNALS, on_stop_signal
 
 
@@ -95,7 +95,7 @@ def _run(remote: RemoteJob, given: HelperInput, out: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # An earlier run's, in the same --out.
     with writing(folder):
         folder.mkdir(parents=True)
-    mask = Mask(os.environ.get(name, "") for name in settings.secrets)
+    mask = mask_for([os.environ], settings.secrets)
     try:
         fetched = logs.fetch(remote, remote.wait_for_logs(job), folder, settings, mask)
     except HostError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct, structs
 
 from ci_toolkit.bundle.unpack import read_members, save_new
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.kinds.cloud.remote_job import RemoteJob
 from ci_toolkit.model.config import Cloud
 from ci_toolkit.model.errors import HostError, InputError
@@ -17,7 +18,6 @@ from ci_toolkit.parsers import parse
 from ci_toolkit.parsers.records import ForeignFile
 from ci_toolkit.plan.select import matches_keyword
 from ci_toolkit.repo.writing import writing
-from ci_toolkit.runner.mask import Mask
 
 _MOST_UNNAMED = 100_000
 

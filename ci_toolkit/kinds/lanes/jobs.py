@@ -93,6 +93,7 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
         pools=(*([pool] if pool else []), *work.pools),
         setup=(steps.container.image_job(),) if steps.container else (),
         rules=steps.rules,
+        urls=steps.urls,
         quarantine=steps.quarantine,
         warnings=tuple(pools.warnings),
     )

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from string import Template
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from ci_toolkit.model.result import Reason
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.rules.quarantine import in_force
+from ci_toolkit.runner.mask import joined_without_secrets
 from ci_toolkit.shell import failing_before_tee
 
 #: More failed tests than this are rerun as their files.
@@ -83,6 +85,12 @@ class LaneSteps:
     @property
     def rules(self) -> HostRules:
         return combined_rules([replace(self._lane, secrets=self._secrets)])
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        locked, env = self._lane.locked, {**os.environ, **self._lane.env}
+        indexes = filter(None, (locked.index, *locked.extra_indexes)) if locked else ()
+        return tuple(Template(index).safe_substitute(env) for index in indexes)
 
     def part_of(self, plan: RunPlan) -> list[str]:
         """The probe's `part` setting. An empty part does not run, so it is given no file."""
@@ -155,7 +163,10 @@ class LaneSteps:
         ]
 
     def rerun(self, tests: Sequence[str] = ()) -> str:
-        return shlex.join(self.rerun_words(tests))
+        return self.joined(self.rerun_words(tests))
+
+    def joined(self, words: Sequence[str]) -> str:
+        return joined_without_secrets(words, self._secrets)
 
     def rerun_words(self, tests: Sequence[str], paths: Collection[int] | None = None) -> list[str]:
         """The command for these tests, which are named from the root, or else for all.

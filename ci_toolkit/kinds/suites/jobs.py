@@ -138,7 +138,9 @@ class SuiteJobs:
         if item.path in self._files.ambiguous:
             which = [*(["--suite", item.suite] if item.suite else []), "--device", item.backend]
         asked = Narrowing(self._files.tests.get(item.path, ()), self._host.arguments)
-        rerun = Rerun(item.path, [*which, *self._host.rerun_flags], asked)
+        rerun = Rerun(
+            item.path, [*which, *self._host.rerun_flags], asked, self._suites[item.suite].secrets
+        )
         narrowed = any(asked) or self._host.interactive or self._files.times > 1
         job = replace(
             self._draft_job(item, cpu), rerun=rerun.command(), hooks=rerun, narrowed=narrowed

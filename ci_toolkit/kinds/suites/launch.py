@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ci_toolkit.model.job import Hooks
 from ci_toolkit.model.result import Cause, Result
 from ci_toolkit.registry.entry import needs_pytest
+from ci_toolkit.runner.mask import joined_without_secrets
 
 _STARTS_PYTEST = re.compile(rb"pytest\s*\.\s*main\s*\(")
 _STARTS_UNITTEST = re.compile(rb"(?:unittest|absltest)\s*\.\s*main\s*\(|TestRunner\s*\(")
@@ -50,13 +51,16 @@ def launch_mode(launch: str, source: bytes, asked: Narrowing) -> str:
 class Rerun(Hooks):
     """The rerun command names the tests that failed."""
 
-    def __init__(self, file: str, flags: Sequence[str], asked: Narrowing) -> None:
-        self._file, self._flags, self._asked = file, flags, asked
+    def __init__(
+        self, file: str, flags: Sequence[str], asked: Narrowing, secrets: Sequence[str]
+    ) -> None:
+        self._file, self._flags, self._asked, self._secrets = file, flags, asked, secrets
 
     def command(self, tests: Sequence[str] = ()) -> str:
         named = tests or [f"{self._file}::{test}" for test in self._asked.tests] or [self._file]
         arguments = ["--", *self._asked.arguments] if self._asked.arguments else []
-        return shlex.join(["ci-toolkit", "run", *named, *self._flags, *arguments])
+        words = ["ci-toolkit", "run", *named, *self._flags, *arguments]
+        return joined_without_secrets(words, self._secrets) if arguments else shlex.join(words)
 
     def complete(self, result: Result) -> Result:
         failed = list(dict.fromkeys(case.test for case in result.cases if case.red))

@@ -58,7 +58,7 @@ class Command(msgspec.Struct, frozen=True, kw_only=True):
     #: A folder that gets the crash dumps in `scratch`, and the new files that match the globs.
     artifacts: str | None = None
     artifact_globs: Sequence[str] = ()
-    #: The names of the variables whose values are blanked out in a dump.
+    #: The values to blank out in a dump, and in artifacts if the toolkit is no longer there.
     secrets: Sequence[str] = ()
     #: If it is stopped, its Python processes are first asked to unwind.
     unwinds: bool = False

@@ -131,6 +131,7 @@ def _run(api: engine.Api, spec: Spec, probe_file: Path) -> int:
                 _bring_back_all(
                     exchange / "found", target, matcher([*globs, *(f"{g}/**" for g in globs)])
                 )
+            _warn_of_unwritable_caches(exchange / "unwritable", spec)
             _explain(status, watch.out_of_memory, exchange, spec)
     return status
 
@@ -199,6 +200,17 @@ def _bring_back_all(source: Path, target: Path, wanted: Callable[[str], bool]) -
                 (target / path).parent.mkdir(parents=True, exist_ok=True)
                 (target / path).unlink(missing_ok=True)
                 _bring_back(source / path, target / path)
+
+
+def _warn_of_unwritable_caches(listing: Path, spec: Spec) -> None:
+    inside = os.fsdecode(listing.read_bytes()).splitlines() if listing.exists() else []
+    for host, place, *_ in (cache.split(":") for cache in spec.container.caches):
+        if place in inside:
+            text = (
+                f"the container's user cannot write to the cache {host}. Set the container's "
+                "`user` to that folder's owner, or name a new folder under `caches`."
+            )
+            record.write("warning", text)
 
 
 def _explain(status: int, out_of_memory: bool, exchange: Path, spec: Spec) -> None:

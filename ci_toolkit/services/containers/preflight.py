@@ -33,7 +33,7 @@ def prepare(spec: Spec, leased_nodes: Sequence[str], show: Callable[[str], None]
         if status := subprocess.run(["sh", "-c", failing_before_tee(command)]).returncode:
             raise HostError(f"host_setup `{command}` ended with exit status {status}")
     for cache in container.caches:
-        _open_to_all(Path(cache.partition(":")[0]))
+        _make_cache(Path(cache.partition(":")[0]))
     nodes = leased_nodes or [node for path in sources for node in _nodes_at(Path(path))]
     if not vendor_of(container.backend or "").opens_all_nodes:
         _wait_for(nodes, container.device_wait, show)
@@ -41,14 +41,11 @@ def prepare(spec: Spec, leased_nodes: Sequence[str], show: Callable[[str], None]
         show(f"removed the stale {container.lock_file}")
 
 
-def _open_to_all(folder: Path) -> None:
-    """Makes a cache writable for all users, since the container may run as any of them."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    # It belongs to another user, who has presumably opened it already.
-    with suppress(PermissionError):
-        if not folder.is_symlink():
-            folder.chmod(folder.stat().st_mode | 0o777)
+def _make_cache(folder: Path) -> None:
+    """Only a new folder is opened to all, since the container may have any user."""
+    with writing(folder), suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        folder.chmod(0o777)
 
 
 def _nodes_at(path: Path) -> list[str]:

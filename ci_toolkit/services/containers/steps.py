@@ -14,6 +14,7 @@ from msgspec.structs import replace
 import ci_toolkit
 from ci_toolkit.config.presets import PRESETS, SHIPPED
 from ci_toolkit.devices import discovery, vendor_of
+from ci_toolkit.inside.probing.record import SETTINGS_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import InputError
@@ -136,6 +137,7 @@ class ContainerRunner:
         if step.evidence is Evidence.PROBE:
             mounts.append(f"{Path(ci_toolkit.__file__).parent}:{PACKAGE}:ro")
             env[PROBE_VARIABLE] = f"{EXCHANGE}/probe"
+            env[SETTINGS_VARIABLE] = f"{env.get(SETTINGS_VARIABLE, '')}\tin_container=True"
         if step.artifacts is not None:
             env[ARTIFACTS_VARIABLE] = f"{EXCHANGE}/artifacts"
         partial = self._pool and step.width != self._pool.on_host
@@ -172,6 +174,7 @@ class ContainerRunner:
         limits = [str(math.ceil(step.timeout)), str(max(container.stop_timeout, 1))]
         return (
             ENTRY,
+            *(word for folder in _writable_caches(container) for word in ("--cache", folder)),
             *(word for line in container.setup for word in ("--do", failing_before_tee(line))),
             *(() if self._in_place else ("--copy", container.source, container.workspace)),
             *("--cd", self.path(step.cwd)),
@@ -184,6 +187,12 @@ class ContainerRunner:
             *(word for line in setup for word in ("--do", failing_before_tee(line))),
             *(["--shell"] if shell else ["--run", *limits, *step.argv]),
         )
+
+
+def _writable_caches(container: Container) -> list[str]:
+    """Their paths inside the container."""
+    mounts = (cache.split(":") for cache in container.caches)
+    return [inside for _, inside, *options in mounts if "ro" not in ",".join(options).split(",")]
 
 
 def _without_accelerator(container: Container) -> Container:

@@ -470,3 +470,16 @@ def test_any_user_of_a_container_finds_the_compile_cache_at_one_path(repo, tpu):
     assert "compiled 1" in repo.log("tpu-tests")
     repo.run("tpu-tests", "--spread", command="lane")
     assert "compiled 1" not in repo.output and "1 passed" in repo.output
+
+
+def test_a_cache_that_exists_keeps_its_mode_and_the_run_says_what_to_do(repo, tpu):
+    private, caches = repo / "../private", "['../private:/a', '../new:/b', '../private:/c:ro']"
+    private.mkdir(0o700)
+    exports = "setup = ['export INNER_TOKEN=$(echo abcdefghijklm | tr a-m n-z)']"
+    test = "import os\ndef test_a(): open('/b/entry', 'w'); print(os.environ['INNER_TOKEN'])"
+    tpu(test, container=f"user = '1234'\ncaches = {caches}\n{exports}")
+    run(repo)
+    assert stat.S_IMODE(private.stat().st_mode) == 0o700 and (repo / "../new/entry").exists()
+    (warning,) = (text for text in repo.report()["warnings"] if "cannot write" in text)
+    assert str(private.resolve()) in warning and "`user`" in warning
+    assert "***" in repo.log("tpu-tests") and "nopqrstuvwxyz" not in repo.log("tpu-tests")

@@ -6,7 +6,6 @@ controller, so the terminal, JUnit, coverage and the cache are pytest's own, for
 
 from __future__ import annotations
 
-import marshal
 import os
 import shutil
 import signal
@@ -19,12 +18,12 @@ from typing import Any
 
 import pytest
 
-from ci_toolkit.inside.probing import exit_wait, record, sessions
+from ci_toolkit.inside.masking.mask import Mask
+from ci_toolkit.inside.probing import exit_wait, record, report_files, sessions
 from ci_toolkit.inside.probing.spread import (
     channel,
     command_line,
     messages,
-    report_files,
     special_cases,
 )
 from ci_toolkit.inside.probing.spread.identity import muted
@@ -220,7 +219,7 @@ class Controller(SpreadSession):
     def _handle(self, message: Any) -> None:
         replayer, node = self._replayer, self._nodes.get(getattr(message, "worker", ""))
         if isinstance(message, messages.Reports):
-            replayer.replay(marshal.loads(message.data), node, message.quarantined)
+            replayer.replay_packed(message.data, node, message.quarantined)
         elif isinstance(message, messages.Failure):
             runs_again = replayer.report_failure(message, node)
             if message.ask:
@@ -243,7 +242,7 @@ class Controller(SpreadSession):
         elif isinstance(message, messages.Planned):
             self._planned, self._session.testscollected = message, message.tests
         elif isinstance(message, messages.HideSecrets):
-            replayer.hide(message.data)
+            replayer.mask = Mask(*message)
         elif isinstance(message, messages.Finish):
             self._finish = message
 

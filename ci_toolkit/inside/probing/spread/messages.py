@@ -52,6 +52,12 @@ class Importing(NamedTuple):
     path: str = ""
 
 
+class SecretsSeen(NamedTuple):
+    """The secrets among its variables, some of which a set-up or a conftest may have set."""
+
+    values: list[str]
+
+
 class Collected(NamedTuple):
     #: Each is PATH::NAMES, and is called by its position from now on.
     tests: list[str]
@@ -174,8 +180,10 @@ class Finished(NamedTuple):
 
 
 class HideSecrets(NamedTuple):
-    #: A regular expression for bytes.
-    data: bytes
+    """The arguments of a `Mask`."""
+
+    declared: list[str]
+    inferred: list[str]
 
 
 class AddWorker(NamedTuple):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import marshal
 import os
 import platform
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,9 +14,12 @@ from typing import Any
 
 import pytest
 
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.probing.spread import messages
 
 _QUARANTINED = "quarantined"
+#: The fields of a report that name its test.
+_ID_FIELDS = ("nodeid", "location", "keywords")
 
 
 class Node:
@@ -48,21 +51,30 @@ class Node:
 class Replayer:
     def __init__(self, session: Any, top: str) -> None:
         self._config, self._hook, self._top = session.config, session.config.hook, top
-        self._secrets: re.Pattern[bytes] | None = None
+        self.mask = Mask()
         self._warned: set[tuple[Any, ...]] = set()
         self.collection_errors = 0
         session.config.pluginmanager.register(self, "ci-toolkit-replay")
-
-    def hide(self, pattern: bytes) -> None:
-        self._secrets = re.compile(pattern)
 
     def pytest_warning_recorded(self, warning_message: Any, when: str) -> None:
         if when != "runtest":
             found = warning_message
             self._warned.add((str(found.message), found.filename, found.lineno))
 
-    def replay(self, events: list[tuple[str, Any]], node: Node | None, quarantined: bool) -> None:
-        for kind, data in self._masked(events) if self._secrets else events:
+    def replay_packed(self, data: bytes, node: Node | None, quarantined: bool) -> None:
+        """Most reports have no secret, which shows far sooner in their bytes."""
+        self.replay(marshal.loads(data), node, quarantined, self.mask.whole(data) != data)
+
+    def replay(
+        self,
+        events: list[tuple[str, Any]],
+        node: Node | None,
+        quarantined: bool,
+        masks: bool = True,
+    ) -> None:
+        for kind, data in events:
+            if masks:
+                data = self._masked(data, is_id=kind in ("start", "finish"))
             if kind == "start":
                 self._hook.pytest_runtest_logstart(nodeid=data[0], location=data[1])
             elif kind == "finish":
@@ -151,11 +163,14 @@ class Replayer:
         given = {"warning_message": message, "when": when, "nodeid": nodeid, "location": None}
         self._hook.pytest_warning_recorded.call_historic(kwargs=given)
 
-    def _masked(self, value: Any) -> Any:
-        assert self._secrets
+    def _masked(self, value: Any, is_id: bool) -> Any:
         if isinstance(value, str):
-            hidden = self._secrets.sub(b"***", value.encode(errors="surrogatepass"))
-            return hidden.decode(errors="surrogatepass")
+            return self.mask.id(value) if is_id else self.mask.text(value)
         if isinstance(value, dict):
-            return {self._masked(key): self._masked(item) for key, item in value.items()}
-        return type(value)(map(self._masked, value)) if isinstance(value, (list, tuple)) else value
+            return {
+                self._masked(key, True): self._masked(item, is_id or key in _ID_FIELDS)
+                for key, item in value.items()
+            }
+        if isinstance(value, (list, tuple)):
+            return type(value)(self._masked(item, is_id) for item in value)
+        return value

@@ -13,6 +13,7 @@ from typing import Any
 import pytest
 from _pytest.fixtures import FixtureDef
 
+from ci_toolkit.inside.masking.secrets import secrets_in
 from ci_toolkit.inside.probing import failures
 from ci_toolkit.inside.probing.probe_pytest import Recorder
 from ci_toolkit.inside.probing.record import Os
@@ -62,6 +63,7 @@ class Worker(Recorder):
     def pytest_collectreport(self, report: Any) -> None:
         self._events, others = [], self._events
         if not report.passed:
+            self._send_secrets()
             self._add_report("collect", report)
         super().pytest_collectreport(report)
         self._events = others
@@ -78,6 +80,7 @@ class Worker(Recorder):
             self._send(messages.SessionFailed(misuse), messages.SessionStopped(misuse))
         is_broken = bool(session.testsfailed and not options.continue_on_collection_errors)
         runs_tests = not (is_broken or options.collectonly or misuse)
+        self._send_secrets()
         self._save_collection(config, items)
         tests = [self._test_of(path_of(item), item.nodeid) for item in items]
         groups = groups_of(items, self._identity.given["dist"], config)
@@ -128,6 +131,9 @@ class Worker(Recorder):
     def pytest_unconfigure(self) -> None:
         if self._unsent:
             self._send()
+
+    def _send_secrets(self) -> None:
+        self._send(messages.SecretsSeen(list(secrets_in(os.environ))))
 
     def _save_collection(self, config: Any, items: list[Any]) -> None:
         hook = config.hook.pytest_report_collectionfinish

@@ -59,7 +59,7 @@ class TestCollection:
         positions: dict[str, int] = {}
         copies: Counter[str] = Counter()
         for position, name in enumerate(message.tests):
-            test = self._spread.names.test(self._spread.mask.text(name))
+            test = self._spread.names.test(self._spread.mask.id(name))
             if test in positions:
                 copies[test] += 1
                 test = f"{test}{COPY}{copies[test]}"

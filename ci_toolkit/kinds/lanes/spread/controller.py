@@ -47,8 +47,11 @@ class Controller:
         self.deadline: float | None = None
         control.watch(self._pipes.up, self.read)
         control.add(spread.processes.controller(self.id, start, prefix))
-        if pattern := spread.mask.pattern:
-            self.send(messages.HideSecrets(pattern))
+        self.send_secrets()
+
+    def send_secrets(self) -> None:
+        if (mask := self._spread.mask).values:
+            self.send(messages.HideSecrets(mask.declared, list(mask.inferred)))
 
     def read(self) -> None:
         for message in self._pipes.receive() if self._pipes else ():

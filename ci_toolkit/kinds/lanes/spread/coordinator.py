@@ -116,7 +116,7 @@ class SpreadCoordinator:
         is_cut = spread.cuts and not spread.request.failed_tests
         return replace(
             session,
-            selection=spread.mask.text(session.selection) + spread.selection,
+            selection=spread.mask.id(session.selection) + spread.selection,
             collected=tuple(map(without_copy, self._collection.known)) if is_cut else None,
             narrowed=spread.planned.narrowed,
         )
@@ -359,6 +359,9 @@ class SpreadCoordinator:
                 worker.failure_text += f"{text}\n"
             case messages.Importing(path):
                 self._on_import(worker, path)
+            case messages.SecretsSeen(values):
+                if self._spread.mask.add(values):
+                    self._controller.send_secrets()
             case messages.Collected():
                 self._on_collected(worker, message)
             case messages.SessionFailed(reason):
@@ -811,7 +814,7 @@ class SpreadCoordinator:
         """The file is red, and no later worker imports it, so the crash cannot loop."""
         if worker.importing not in self._crashing_imports:
             self._crashing_imports.add(worker.importing)
-            file = self._spread.mask.text(self._spread.names.file(worker.importing))
+            file = self._spread.mask.id(self._spread.names.file(worker.importing))
             ending = as_crash(verdict, " while it imported this file")
             message = with_stack(ending.reason, worker.printed, file)
             worker.failure_text = f"{worker.printed}\n{file}: {message}\n"

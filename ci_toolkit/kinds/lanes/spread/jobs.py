@@ -56,7 +56,6 @@ class ProcessJobs:
         self._settings = {
             "guarded": () if placement.backend == "cpu" else self._vendor.variables,
             "our_flags": run.our_flags,
-            "in_container": bool(steps.container) or "",
             "interactive": run.interactive or "",
             "task": task or "",
             "device_marks": [f"{name}={count}" for name, count in lane.device_marks.items()],

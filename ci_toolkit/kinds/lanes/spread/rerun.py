@@ -27,7 +27,10 @@ class _Replay(msgspec.Struct):
 
 
 class RerunLines:
-    def __init__(self, command: Command, hash_seed: str) -> None:
+    def __init__(
+        self, command: Command, hash_seed: str, join: Callable[[list[str]], str] = shlex.join
+    ) -> None:
+        self._join = join
         self._command, self._start = command, ["env", f"PYTHONHASHSEED={hash_seed}"]
         self._paths: Collection[int] | None = None
         self._seeds: Sequence[str] = ()
@@ -52,7 +55,7 @@ class RerunLines:
     def _line(self, words: list[str], *flags: str) -> str:
         end = words.index("--") if "--" in words else len(words)
         theirs = [word for word in words[end + 1 :] if word not in self._seeds]
-        return shlex.join([*self._start, *words[:end], *flags, "--", *theirs, *self._seeds])
+        return self._join([*self._start, *words[:end], *flags, "--", *theirs, *self._seeds])
 
 
 def write_replay(path: Path, tests: list[str]) -> None:

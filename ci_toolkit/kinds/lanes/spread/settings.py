@@ -7,6 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.kinds.lanes.spread.placement import Placement
 from ci_toolkit.kinds.lanes.spread.rerun import RerunLines
 from ci_toolkit.kinds.lanes.spread.worker import WorkerRequirements
@@ -15,7 +16,6 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Job
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest
-from ci_toolkit.runner.mask import Mask
 from ci_toolkit.runner.probe_report import RootNames
 
 #: Given the tests by file, it has the seconds of those files and tests that have a known time.

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Records
 from ci_toolkit.history.single_tests import TestKey
+from ci_toolkit.inside import ASIDE_VARIABLE
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.kinds.lanes.items import expected_files
 from ci_toolkit.kinds.lanes.jobs import draft_work, other_files
@@ -29,7 +30,7 @@ from ci_toolkit.plan import PlanRequest, RunPlan, plan, split
 from ci_toolkit.plan.order import RECENT_PASSES
 from ci_toolkit.repo.durations import located, read_durations, read_peaks
 from ci_toolkit.repo.paths import shown, state_folder
-from ci_toolkit.runner.mask import Mask
+from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.runner.probe_report import RootNames
 
 
@@ -68,7 +69,7 @@ def spread_work(
         work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
     is_part = bool(chunk) or len(part.planned) > 1
     processes = ProcessJobs(run, config, steps, placement, parts, is_part)
-    rerun = RerunLines(steps.rerun_words, processes.hash_seed)
+    rerun = RerunLines(steps.rerun_words, processes.hash_seed, steps.joined)
     sample = replace(steps.placed(steps.pytest(width, others), ()), packing=processes.packing)
     narrowed = run.narrowed or bool(request.failed_tests)
     planned = replace(
@@ -80,6 +81,7 @@ def spread_work(
         pools=(*([pool] if pool else []), Pool.of_slots("cpu", 1 if pool else workers)),
         setup=_setup(steps, pool),
         rules=steps.rules,
+        urls=steps.urls,
         limit=workers,
         notes=(placement.describe(),),
         warnings=tuple(pools.warnings),
@@ -100,9 +102,9 @@ def spread_work(
         processes=processes,
         # The Docker engine is known to see the checkout, but not our temporary folder.
         pipes_under=state_folder(config.root) if steps.container else None,
-        reports_to=(run.task / "reports" if run.task else config.root) if steps.container else None,
+        reports_to=_reports_folder(run, config) if steps.container else None,
         names=RootNames(replace(sample, cwd=steps.cwd), config.root),
-        mask=Mask.of(work, os.environ),
+        mask=mask_of(work, os.environ),
         estimates=_Estimates(lane, config.root, known.records, backend),
         durations=_Estimates(lane, config.root, {}, backend),
         expected_files=[
@@ -140,6 +142,11 @@ def in_chunks(work: Work, part: RunPlan, split_files: bool, count: int) -> Work:
     return replace(
         work, jobs=tuple(replace(job, id=f"{job.id}[{c}]", est_time=s) for c, s in times)
     )
+
+
+def _reports_folder(run: LaneRun, config: Config) -> Path:
+    aside = run.task or os.environ.get(ASIDE_VARIABLE)
+    return Path(aside, "reports") if aside else config.root
 
 
 def _setup(steps: LaneSteps, pool: Pool | None) -> tuple[Job, ...]:

@@ -1,4 +1,4 @@
-"""Puts the controller's reports where they are wanted, for a container and for a Slurm task."""
+"""Puts pytest's reports where they are wanted, for a container, a Slurm task and triage."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 #: The options of pytest and its plugins that name a report's file.
-_OPTIONS = ("xmlpath", "htmlpath", "json_report_file", "report_log", "benchmark_json", "log_file")
+_OPTIONS = (
+    *("xmlpath", "htmlpath", "json_report_file", "report_log", "benchmark_json", "log_file"),
+    *("allure_report_dir", "csv_path", "md_report_output", "nunit_xmlpath", "ctrf"),
+)
 _COVERAGE_OPTIONS = {
     "xml": "xml:output",
     "json": "json:output",
@@ -29,7 +32,7 @@ def place_in(folder: str, name: str) -> str:
 
 
 def redirect(options: Any, top: str, folder: str) -> None:
-    """The tasks of one Slurm run have one checkout, so each writes to its own folder."""
+    """Makes this session write its reports under `folder`, and not in the checkout."""
     for option, path in _reports(options):
         moved = place_in(folder, named_from(top, path))
         os.makedirs(os.path.dirname(moved), exist_ok=True)
