@@ -24,6 +24,12 @@ def tests(session):
     session.run(sys.executable, "-m", "pytest", "-n", "4", "--dist", "loadgroup", *session.posargs)
 
 
+@nox.session(python=False, default=False)
+def gpu(session):
+    """Run the tests that need a real NVIDIA card, with torch, JAX and Triton installed."""
+    session.run(sys.executable, "-m", "pytest", "tests/gpu", *session.posargs)
+
+
 @nox.session(default=False, venv_backend="uv|virtualenv")
 def lowest(session):
     """Run the front-end and selection tests on the lowest version of each dependency."""

@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 def _marker(*arguments: object, **keywords: object) -> None:

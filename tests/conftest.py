@@ -1,19 +1,23 @@
 import signal
+from contextlib import suppress
 
-import hypothesis
 import pytest
 
 from tests.harness import Repo
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=200,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+# The tests in gpu/ must also run on a host that has only the frameworks.
+with suppress(ModuleNotFoundError):
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=200,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 # Under nohup or `&`, what we start would ignore these too. A handler is not inherited.
 for number in (signal.SIGHUP, signal.SIGINT):

@@ -62,6 +62,22 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
     return dict(sorted(listed.items(), key=lambda group: (len(group[1]), group[1][0])))
 
 
+def runs_nowhere(
+    config: Config, found: Scan, groups: Mapping[str, Sequence[Finding]]
+) -> Iterator[Finding]:
+    """The findings that surely mean a test that no job runs."""
+    yield from groups.get("suite-in-no-workflow", ())
+    # The tests of a tool or of a vendored package are nobody's oversight.
+    tops = {_top_folder(r.file) for r in found.registrations}
+    for finding in groups.get("unregistered-file", ()) if tops else ():
+        if config.settings.registry.paths or _top_folder(finding.file) in tops:
+            yield finding
+
+
+def _top_folder(file: str) -> str:
+    return os.path.dirname(file).partition("/")[0]
+
+
 def _is_plain_pytest(config: Config, found: Scan) -> bool:
     """Nothing says that this repository registers its tests, so `ci-toolkit pytest` runs them."""
     settings = config.settings
@@ -168,7 +184,11 @@ def _in_no_workflow(
     tracked = listed_files(config.root, "*.yml", "*.yaml")
     others = (config.root / file for file in tracked if file not in workflows)
     texts = (without_comments(read_text(path)) for path in others if path.is_file())
-    text = "\n".join([*workflows.values(), *texts])
+    # The other words of our own workflow are no suites, though a mistyped name may be among them.
+    own = workflows.get(config.settings.workflow.file, "")
+    commands = re.findall(r"(?m)(?<=exec ).*$", own) if "CI_TOOLKIT_INSTALL" in own else [own]
+    theirs = (text for file, text in workflows.items() if file != config.settings.workflow.file)
+    text = "\n".join([*commands, *theirs, *texts])
     words = set(re.findall(r"[\w-]+", text))
     firsts = {r.suite: r for r in reversed(live)}
     for suite, r in firsts.items():

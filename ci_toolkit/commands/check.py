@@ -1,11 +1,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from itertools import chain
 
 import click
 
-from ci_toolkit.adopt.lint import in_test_areas, lint
+from ci_toolkit.adopt.lint import in_test_areas, lint, runs_nowhere
 from ci_toolkit.adopt.register import registered
 from ci_toolkit.commands.wiring import options
 from ci_toolkit.commands.wiring.output import print_json, say, stdout_screen
@@ -39,10 +40,17 @@ _MOST_SHOWN = 10
     default=60,
     help="The estimate that --fix writes.  [default: 60]",
 )
+@options.only_unrun
 @options.as_json
 @options.dry_run
 def command(
-    fix: bool, suite: str | None, backend: str | None, est_time: int, as_json: bool, dry_run: bool
+    fix: bool,
+    suite: str | None,
+    backend: str | None,
+    est_time: int,
+    only_unrun: bool,
+    as_json: bool,
+    dry_run: bool,
 ) -> int:
     """Lint the config, the registrations and the workflows. Exit 1 on any finding.
 
@@ -74,27 +82,32 @@ def command(
         found = scan_configured(config)
     groups = lint(config, found)
     count = sum(map(len, groups.values()))
+    red = set(runs_nowhere(config, found, groups) if only_unrun else chain(*groups.values()))
     if as_json:
         _print_json(groups)
     else:
         for kind, findings in groups.items():
-            _show_group(kind, findings, screen)
+            _show_group(kind, findings, red, screen)
         screen.line(f"{count} finding(s) in {len(found.registrations)} registration(s)")
-    return ToolkitError.exit_status if count else 0
+    return ToolkitError.exit_status if red else 0
 
 
 def _print_json(groups: Mapping[str, Sequence[Finding]]) -> None:
     print_json([{"kind": kind, **one._asdict()} for kind, own in groups.items() for one in own])
 
 
-def _show_group(kind: str, findings: Sequence[Finding], screen: Screen) -> None:
+def _show_group(
+    kind: str, findings: Sequence[Finding], red: Container[Finding], screen: Screen
+) -> None:
+    findings = sorted(findings, key=lambda finding: finding not in red)
     screen.line(f"{kind} ({len(findings)})", "bold")
     shown = findings if len(findings) <= _MOST_SHOWN else findings[: _MOST_SHOWN // 2]
     for finding in shown:
-        screen.line(f"{finding.file}:{finding.line}: {finding.problem}", "red")
+        level, colour = ("error", "red") if finding in red else ("warning", "yellow")
+        screen.line(f"{finding.file}:{finding.line}: {finding.problem}", colour)
         screen.line(f"    {finding.fix}")
         screen.command(
-            "error", f"{finding.problem} {finding.fix}", file=finding.file, line=finding.line
+            level, f"{finding.problem} {finding.fix}", file=finding.file, line=finding.line
         )
     if rest := findings[len(shown) :]:
         folders = Counter(os.path.dirname(finding.file) or "." for finding in rest)

@@ -10,6 +10,7 @@ from ci_toolkit.commands.wiring import lanes, options
 from ci_toolkit.commands.wiring.output import warn
 from ci_toolkit.commands.wiring.pytest_words import PytestCommand
 from ci_toolkit.config import load_config
+from ci_toolkit.config.named_files import named_files
 from ci_toolkit.kinds.lanes.steps import LaneRun, container_of
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.changes import Changes
@@ -62,7 +63,9 @@ def command(
         name=name,
         lane=lane,
         pytest_args=passed_on,
-        skip=Changes(config.root, changed_since, warn).why_skip(lane.paths),
+        skip=Changes(config.root, changed_since, warn).why_skip(
+            lane.paths, named_files(config, lane)
+        ),
         shell_name=f"ci-toolkit-{os.urandom(8).hex()}" if shell else None,
         rerun=["ci-toolkit", "lane", name, *options.rerun_flags()],
         narrowed=lanes.is_narrowed(passed_on, by=(*lanes.NARROWING, "-m")),

@@ -13,6 +13,7 @@ from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError, named
 from ci_toolkit.model.result import Cause, Run
 from ci_toolkit.reports.recap import show_recap
+from ci_toolkit.rules.whole_run import judged
 from ci_toolkit.runner.execute import new_run_id
 
 
@@ -50,7 +51,7 @@ def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool
         raise ToolkitError(
             " ".join([f"every part is missing: no results.json was read in {where}.", *unreadable])
         )
-    merged = with_what_is_known(combine(runs, run_id, unreadable), config)
+    merged = with_what_is_known(judged(combine(runs, run_id, unreadable)), config)
     if dry_run:
         show_recap(merged, stdout_screen(), root, folder)
     else:
@@ -58,7 +59,7 @@ def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool
         publish(merged, root, folder, page=bool(out))
         if store:
             _store_durations(merged, config)
-    if merged.cause is Cause.ENVIRONMENT:
+    if merged.cause in (Cause.ENVIRONMENT, Cause.NO_DEVICE):
         return HostError.exit_status
     return 0 if merged.passed else ToolkitError.exit_status
 

@@ -5,11 +5,12 @@ from typing import Any
 import click
 
 from ci_toolkit.commands.wiring import caches, options, reuse, slurm
-from ci_toolkit.commands.wiring.history import recent_records
+from ci_toolkit.commands.wiring.history import history_of, recent_records
 from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import say, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.config.named_files import named_files
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.kinds.pipelines.durations import check_can_store, store_step_times
@@ -85,7 +86,9 @@ def command(
     if store:
         check_can_store(name, pipeline, config.root, own_part)
     cells = lay_out(pipeline, find_examples(name, pipeline, config.root), archs, modes)
-    unchanged = Changes(config.root, changed_since, warn).why_skip(pipeline.paths)
+    unchanged = Changes(config.root, changed_since, warn).why_skip(
+        pipeline.paths, named_files(config, pipeline)
+    )
     times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
     items = cell_items(name, cells, unchanged, times)
     pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting, config.settings)
@@ -101,6 +104,7 @@ def command(
         if_none=f"no cell of {name} matches -k or --example. --dry-run lists them all.",
         part=own_part,
         failed=failed,
+        doubts=history_of(config.root).doubts_about([name]) if failed else (),
         chunk=cluster.chunk,
         decide=passes.decide if passes else None,
     )

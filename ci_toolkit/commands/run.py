@@ -11,8 +11,10 @@ from ci_toolkit.commands.wiring.options import setting
 from ci_toolkit.commands.wiring.out_folder import RunCommand
 from ci_toolkit.commands.wiring.output import stdout_screen, warn
 from ci_toolkit.config import load_config
+from ci_toolkit.config.named_files import named_files
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.history.doubts import doubt_of, has_failed_outside_tests
 from ci_toolkit.history.records import records_in
 from ci_toolkit.kinds.suites.coverage import CoverageLimit
 from ci_toolkit.kinds.suites.items import Targets, find_files
@@ -192,7 +194,10 @@ def command(
             name: for_debugging(suite, cluster.submitting) for name, suite in settings.items()
         }
     changes = Changes(config.root, changed_since, warn)
-    unchanged = {name: changes.why_skip(suite.paths) for name, suite in settings.items()}
+    unchanged = {
+        name: changes.why_skip(suite.paths, named_files(config, suite))
+        for name, suite in settings.items()
+    }
     items = found.items(runner_label, unchanged.get)
     # Under Slurm, each task decides on its own node.
     is_whole = not (found.tests or arguments or interactive or repeat or cluster.submitting)
@@ -217,9 +222,13 @@ def command(
         host = replace(host, trace_of=passes.trace_of)
     jobs = SuiteJobs(found, settings, host)
     if failed_from:
-        records = records_in(earlier_run(failed_from, found.name))
+        earlier = earlier_run(failed_from, found.name)
+        records = records_in(earlier)
+        doubts = [doubt_of(earlier)] if has_failed_outside_tests(earlier) else []
     else:
         records = recent_records(config.root, items)
+        doubts = history_of(config.root).doubts_about(settings.keys()) if failed else []
+    request = replace(request, doubts=doubts)
     planned = plan(items, request, records, jobs.order)
     note = f"--failed: {len(planned.items)} file(s) did not pass last time"
     work = jobs.work(planned, [note] if request.failed and not cluster.task else [])
@@ -231,6 +240,8 @@ def command(
     has_all = not (files or keyword or arguments or request.failed or wanted.labels)
     is_part = own_part.count > 1 or bool(cluster.task)
     work = replace(work, conclude=CoverageLimit(config.root, pythons, has_all, is_part))
+    has_fewer = len(planned.items) < len(planned.planned[planned.part])
+    work = replace(work, narrowed=bool(found.narrowed or keyword or arguments or has_fewer))
     work = caches.added_to(reuse.listening(work, passes), config, settings, pools, out, passes)
     return cluster.run_work(work, config, out, dry_run, width, _show_rates if repeat else None)
 

@@ -1,21 +1,26 @@
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
 
 from ci_toolkit.commands import NAMES_TAKEN
 from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import say, warn
+from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
-from ci_toolkit.model.config import Workflow
+from ci_toolkit.config.named_files import named_files
+from ci_toolkit.model.config import Config, Workflow
 from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.registry.configured import scan_configured
+from ci_toolkit.repo.git import listed_files
+from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 from ci_toolkit.repo.writing import write_whole
+from ci_toolkit.rules.verdict import some_of
 from ci_toolkit.services.workflows import est_times
 from ci_toolkit.services.workflows.entries import Entry, find_entries
 from ci_toolkit.services.workflows.gate import is_hosted
-from ci_toolkit.services.workflows.present import files_named
+from ci_toolkit.services.workflows.present import files_named, job_ids
 from ci_toolkit.services.workflows.render import HEADER, as_yaml
 from ci_toolkit.services.workflows.tests import tests_workflow
 
@@ -25,30 +30,42 @@ from ci_toolkit.services.workflows.tests import tests_workflow
     "--est-times", "weekly", is_flag=True, help="Write the weekly workflow that updates estimates."
 )
 @click.option("--check", is_flag=True, help="Exit 1 if the file does not match the config.")
+@options.only_unrun
 @options.dry_run
-def command(weekly: bool, check: bool, dry_run: bool) -> int:
+def command(weekly: bool, check: bool, only_unrun: bool, dry_run: bool) -> int:
     """Write the GitHub workflow from the config.
 
     \b
     Example:
       ci-toolkit workflow --check
     """
+    if only_unrun and not check:
+        raise InputError("--only-unrun goes with --check.")
     config = load_config()
     settings = config.settings
-    bare = None
+    bare, entries = None, []
     if weekly:
         file, content = est_times.FILE, est_times.est_times_workflow(settings.workflow)
     else:
         entries = find_entries(settings, scan_configured(config).checked())
         file, bare = settings.workflow.file, next(_without_install(entries), None)
-        content = tests_workflow(settings, entries, NAMES_TAKEN, _front_ends(config.root))
+        listed = listed_files(config.root, "--cached", "--others", "--exclude-standard")
+        files_of = partial(_files_that_count, config, set(listed))
+        content = tests_workflow(settings, entries, NAMES_TAKEN, _front_ends(config.root), files_of)
         for warning in () if check else _doubts(entries, settings.workflow, config.root):
             warn(warning)
     text, path = HEADER + as_yaml(content), config.root / file
     present = read_text(path).replace("\r\n", "\n") if path.exists() else None
     if check and present != text:
         again = "ci-toolkit workflow --est-times" if weekly else "ci-toolkit workflow"
-        raise ToolkitError(f"{file} does not match the config. Run `{again}`.")
+        ids = job_ids(present or "")
+        missing = some_of([" ".join([e.name, *e.variant]) for e in entries if e.id not in ids])
+        drift = f"{file} does not match the config{missing and f': it has no job for {missing}'}."
+        if missing or not only_unrun:
+            raise ToolkitError(f"{drift} Run `{again}`.")
+        warn(f"{drift} Run `{again}`.")
+        stdout_screen().command("warning", f"{drift} Run `{again}`.", file=file)
+        return 0
     if dry_run:
         click.echo(text, nl=False)
     elif present != text:
@@ -65,6 +82,12 @@ def command(weekly: bool, check: bool, dry_run: bool) -> int:
             f"no step installs what the tests of {bare} need. If the runners lack it, set `before`."
         )
     return 0
+
+
+def _files_that_count(config: Config, listed: set[str], entry: Entry) -> list[str]:
+    """Only files that git would commit, so that every clone writes the same workflow."""
+    own = [shown(config.file, config.root)] if config.file else []
+    return sorted({*own, *(named_files(config, entry.settings) & listed)})
 
 
 def _front_ends(root: Path) -> list[str]:

@@ -287,6 +287,17 @@ def _lease_key(vendor: Vendor, id: str, found: list[Device]) -> str:
     return keys[0] if len(keys) == 1 else f"{vendor.name}-{id}"
 
 
+def to_be_proven(pool: Pool | None, allow_cpu: bool) -> tuple[str, ...]:
+    """The probe's `accelerator` setting: the vendor, and the variables that can hide its devices.
+
+    It is empty for ids that discovery never saw, and where we know no framework for the vendor.
+    """
+    if not (pool and pool.on_host) or allow_cpu or pool.backend == "mlx":
+        return ()
+    vendor = vendor_of(pool.backend or "")
+    return vendor.name, *vendor.variables
+
+
 def models_of(pool: Pool) -> dict[str, str]:
     """By id. It is the empty string for a device whose model is not known."""
     told = vendor_of(pool.backend).models() if pool.backend else {}

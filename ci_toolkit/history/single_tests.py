@@ -4,7 +4,7 @@ Each table's name ends in its format, and versions that do not know a table leav
 """
 
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
@@ -62,6 +62,15 @@ def unsettled(database: sqlite3.Connection, suite: str) -> Unsettled:
         return {}
     rows = database.execute("SELECT job, tests FROM unsettled_tests_1 WHERE suite = ?", [suite])
     return {test: state for job, tests in rows for test, state in _decoded(job, tests).items()}
+
+
+def forget_deleted(database: sqlite3.Connection, suite: str, exists: Callable[[str], bool]) -> None:
+    """A whole run has passed, so it has run these files' tests wherever they are now."""
+    for own, job, _ in list(rows(database, "unsettled_tests_1")):
+        if own == suite and not exists(str(job)):
+            database.execute(
+                "DELETE FROM unsettled_tests_1 WHERE (suite, job) = (?, ?)", (own, job)
+            )
 
 
 def outcomes(database: sqlite3.Connection, since: str) -> dict[TestKey, list[str]]:

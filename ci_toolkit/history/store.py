@@ -1,8 +1,9 @@
 """The timing history: one SQLite file. Trouble with it is a warning, never the end of a run."""
 
+import os
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ci_toolkit.history import device_time, memory, outcomes, single_tests
+from ci_toolkit.history.doubts import Doubt, Doubts
 from ci_toolkit.history.records import Key, Record, key_of, record_of
 from ci_toolkit.model.result import Result, Run, Status
 
@@ -52,6 +54,7 @@ class History:
         self._path = path
         self._warn = warn
         self._database: sqlite3.Connection | None = None
+        self.doubts = Doubts(path)
 
     def records(
         self, suites: Iterable[str] | None = None, newest: int = KEPT_PER_JOB
@@ -98,10 +101,21 @@ class History:
     def device_time(self) -> list[device_time.Held]:
         return self._read(device_time.held) or []
 
-    def add(self, run: Run) -> None:
-        """Record all of a run's results, in place of what `note` has recorded for them."""
+    def doubts_about(self, suites: Collection[str]) -> list[Doubt]:
+        """Why what it says of these suites may lack a failure."""
+        is_usable = os.access(self._path, os.W_OK) and self._read(lambda database: True)
+        return [
+            *self.doubts.about(suites),
+            *([Doubt()] if self._path.exists() and not is_usable else []),
+        ]
 
-        def write(database: sqlite3.Connection) -> None:
+    def add(self, run: Run, exists: Callable[[str], bool] = lambda path: True) -> bool:
+        """Record all of a run's results, in place of what `note` has recorded for them.
+
+        `exists` says whether the checkout still has a path. It returns False after any trouble.
+        """
+
+        def write(database: sqlite3.Connection) -> bool:
             database.execute("PRAGMA synchronous = NORMAL")
             with database:
                 results = _write(database, run, run.results)
@@ -112,9 +126,12 @@ class History:
                 database.executemany(_TRIM, alike)
                 device_time.note(database, run)
                 outcomes.note(database, run)
+                if run.pytest and run.passed and not run.narrowed:
+                    single_tests.forget_deleted(database, run.name, exists)
+            return True
 
         with closing(self):
-            self._use(write, again=True)
+            return bool(self._use(write, again=True))
 
     def note(self, run: Run, results: Sequence[Result]) -> bool:
         """Record results while their run goes on, quickly. False if that could not be done."""
@@ -160,10 +177,13 @@ class History:
         try:
             self._database = self._database or self._open()
             return action(self._database) if self._database else None
-        except (OSError, sqlite3.OperationalError) as error:
-            self._warn(f"the timing history {self._path} cannot be used now: {error}.")
-        except sqlite3.DatabaseError as error:
+        # sqlite3 fails to decode its own message, where that quotes a damaged schema.
+        except (OSError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
+            if _is_passing(error):
+                self._warn(f"the timing history {self._path} cannot be used now: {error}.")
+                return None
             self.close()
+            self.doubts.note_loss()
             aside = self._path.with_name(f"{self._path.name}.damaged")
             with suppress(OSError):
                 self._path.replace(aside)
@@ -188,6 +208,13 @@ class History:
                 database.executescript(_SCHEMA)
             stack.pop_all()
         return database
+
+
+def _is_passing(error: Exception) -> bool:
+    """A lock or a full disk passes. An error in our own statements comes from a damaged schema."""
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+    is_outside = isinstance(error, sqlite3.OperationalError) and code != sqlite3.SQLITE_ERROR
+    return is_outside or isinstance(error, OSError)
 
 
 def _write(database: sqlite3.Connection, run: Run, results: Sequence[Result]) -> list[Result]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.merge.split_files import joined, lost_tests
 from ci_toolkit.model.result import MERGED, CacheUse, Cause, Result, Run, Status
+from ci_toolkit.rules.whole_run import combined, why_unproven
 
 
 def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) -> Run:
@@ -32,7 +33,11 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
     results = _each_once(model, parts, problems)
     problems += lost_tests(parts.values()) if len(parts) == len(model.planned) else ()
     session = next((run.pytest for run in (model, *parts.values()) if run.pytest), None)
-    warnings += dict.fromkeys(warning for run in parts.values() for warning in run.warnings)
+    problems += _broken_ties(parts)
+    answered = {text for run in parts.values() for text in why_unproven(run.accelerators)}
+    warnings += dict.fromkeys(
+        w for run in parts.values() for w in run.warnings if w not in answered
+    )
     warnings += (
         f"{result.id} ran on no runner: {result.reason}"
         for result in results
@@ -64,6 +69,9 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
         pull_request=any(run.pull_request for run in parts.values()),
         models={f"{n} {k}": v for n, run in parts.items() for k, v in run.models.items()},
         set_aside=tuple(f"{n} {device}" for n, run in parts.items() for device in run.set_aside),
+        narrowed=any(run.narrowed for run in parts.values()),
+        accelerators=combined(use for run in parts.values() for use in run.accelerators),
+        ties=None,
     )
 
 
@@ -107,6 +115,24 @@ def _of_selections(parts: dict[str, Run]) -> Iterator[str]:
             f"the parts selected their tests differently: {' and '.join(listed)}. "
             "Give every part the same arguments"
         )
+
+
+def _broken_ties(parts: dict[str, Run]) -> Iterator[str]:
+    """pytest-dependency skips a test whose prerequisite has run in another process."""
+    for name, run in parts.items():
+        for needed in run.ties.lacking if run.ties else ():
+            if other := next((n for n, one in parts.items() if _has_test(one, needed)), None):
+                yield (
+                    f"tests of part {name} skipped, because they depend on {needed} of part "
+                    f"{other}. Add --split-files, which keeps such tests in one part"
+                )
+
+
+def _has_test(run: Run, name: str) -> bool:
+    """Under `automark_dependency`, a test needs no mark to be known by its id."""
+    tests = (case.test for result in run.results for case in result.cases)
+    is_named = bool(run.ties and name in run.ties.present)
+    return is_named or any(f"/{test}".endswith(f"/{name}") for test in tests)
 
 
 def _compare_commits(parts: dict[str, Run], problems: list[str], warnings: list[str]) -> None:

@@ -11,6 +11,13 @@ OUT_OF_MEMORY_IN_LOGS = (
 #: The bare words count only in an exception, since a log also quotes comments and tests' names.
 OUT_OF_MEMORY = (r"(?i)out ?of ?memory", *OUT_OF_MEMORY_IN_LOGS)
 
+#: XLA and TensorFlow log such a line when a large request fails, ask for less, and go on. The
+#: same words count on a line that reports an exception.
+RECOVERED_ALLOCATION = (
+    r"(?m)^(?=.*(?:CUDA_ERROR_OUT_OF_MEMORY|\.cc:\d+\].*(?i:out of memory|failed to allocate)))"
+    r"(?!.*\b(?!AssertionError)\w+Error: ).*"
+)
+
 #: CUDA and HIP keep these errors until the process ends, so every later call fails too. CUDA's are
 #: those that driver_types.h says so of, each by the runtime's message and by its name.
 DEVICE_FAULTS = (

@@ -111,8 +111,8 @@ class Step(Struct, frozen=True, kw_only=True):
     shown: str = ""
     #: Where the step sees the root, if that is not where we do.
     workspace: str | None = None
-    #: Tests that it defines and does not run make it fail.
-    fail_on_unrun: bool = False
+    #: Tests that it defines and does not run make it fail. With None, only those that cannot run.
+    fail_on_unrun: bool | None = False
     #: Tests that the user named. It is empty if one of them does not run.
     named_tests: tuple[str, ...] = ()
     #: How many of its processes need devices and ports of their own, as xdist's workers do.
@@ -138,6 +138,8 @@ class Step(Struct, frozen=True, kw_only=True):
     #: The ids of the only devices that it may have, and of those that it should do without.
     only: tuple[str, ...] = ()
     avoids: tuple[str, ...] = ()
+    #: Its tests must be seen to use its devices.
+    needs_proof: bool = False
 
 
 def exporting(commands: Sequence[Step]) -> list[Step]:
@@ -307,6 +309,8 @@ class Work(Struct, frozen=True, kw_only=True):
     tries_devices: bool = False
     #: The URLs that its commands build from variables. Their logins are secrets.
     urls: tuple[str, ...] = ()
+    #: The user has left some of its tests out, in another way than by `part`.
+    narrowed: bool = False
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ RESERVE_MB = 1024
 class TestsRun(NamedTuple):
     """What an attempt at a file has covered. A file may choose its tests by the free memory."""
 
-    #: How many of its tests skipped themselves.
+    #: How many of its tests and subtests skipped themselves.
     skipped: int = 0
     #: A digest of the ids of the others. It is empty if they are not known.
     ran: str = ""

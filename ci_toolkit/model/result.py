@@ -362,6 +362,27 @@ class CacheUse(Struct, frozen=True):
     added_mb: float
 
 
+class AcceleratorUse(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What is known about whether the devices of one backend ran the tests."""
+
+    backend: str
+    #: A framework initialised one, or its memory rose while a test held it.
+    used: bool = False
+    #: The builds of the frameworks that could see one, that could not, and that took the CPU.
+    sees: tuple[str, ...] = ()
+    blind: tuple[str, ...] = ()
+    fell_back: tuple[str, ...] = ()
+    #: The whole run fails if every test skipped.
+    needs_a_test: bool = False
+
+
+class Ties(Struct, frozen=True):
+    """The names that pytest-dependency has for a part's tests, and those that the part lacked."""
+
+    present: tuple[str, ...] = ()
+    lacking: tuple[str, ...] = ()
+
+
 class Run(Struct, frozen=True, kw_only=True):
     format: int = RESULTS_FORMAT
     name: str
@@ -397,3 +418,8 @@ class Run(Struct, frozen=True, kw_only=True):
     #: named as in `cuda 1`, and in a merged run each name begins with that of its part.
     models: dict[str, str] = {}
     set_aside: tuple[str, ...] = ()
+    #: The user has left some of its tests out, in another way than by `part`.
+    narrowed: bool = False
+    #: One for each backend whose devices its tests held.
+    accelerators: tuple[AcceleratorUse, ...] = ()
+    ties: Ties | None = None

@@ -53,8 +53,9 @@ Exclusive = Annotated[Texts, field(default=())]
 """Globs for the files that get the host to themselves."""
 Locks = Annotated[dict[str, Texts], field(default_factory=dict)]
 """Named locks, each with the globs of the files that hold it. Those files never overlap."""
-FailOnUnrun = Annotated[bool, field(default=False)]
-"""Fail if a test that is defined or planned did not run, or if every test skipped itself."""
+FailOnUnrun = Annotated[bool | None, field(default=None)]
+"""With `true`, fail if any test did not run or every test skipped. With `false`, only warn.
+Default: fail if a test cannot run, or if a whole run on an accelerator skipped every test"""
 ExitWait = Annotated[Seconds, field(default=120)]
 """How long a process may take to exit once its tests have ended. 0 means no limit."""
 Artifacts = Annotated[Texts, field(default=())]

@@ -1,21 +1,29 @@
 """What --failed keeps: the items, or the single tests, that are not known to pass. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from ci_toolkit.history import Record, Records, Unsettled, key_of
+from ci_toolkit.history.doubts import Doubt, has_failed_outside_tests
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Run, Status
-from ci_toolkit.model.test_ids import function_of, without_copy
+from ci_toolkit.model.test_ids import file_of, function_of, without_copy
 
 
-def not_known_to_pass(items: Sequence[Item], records: Records) -> set[str]:
+def not_known_to_pass(
+    items: Sequence[Item], records: Records, doubts: Sequence[Doubt] = ()
+) -> set[str]:
     """The ids that --failed keeps: those whose last run did not pass, and those that never ran."""
-    if not any(key_of(item) in records for item in items):
+    if not (doubts or any(key_of(item) in records for item in items)):
         raise InputError("--failed needs an earlier run of these jobs here. Run without it first.")
-    return {item.id for item in items if not _is_settled(item, records.get(key_of(item), ()))}
+    return {
+        item.id
+        for item in items
+        if not _is_settled(item, records.get(key_of(item), ()))
+        or any(d.is_about(item.suite) and (item.id in d.jobs or not d.jobs) for d in doubts)
+    }
 
 
 def _is_settled(item: Item, records: Sequence[Record]) -> bool:
@@ -49,10 +57,43 @@ def failed_tests(job: str, records: Records, unsettled: Unsettled | None) -> Uns
 
 def failed_tests_in(run: Run) -> Unsettled | None:
     """The same, from one run's results."""
-    if run.problems or not all(result.status.green or result.by_test for result in run.results):
+    is_told_by_tests = all(result.status.green or result.by_test for result in run.results)
+    if run.problems or has_failed_outside_tests(run) or not is_told_by_tests:
         return None
     failed = (case.test for result in run.results for case in result.cases if case.failing)
     return dict.fromkeys([*failed, *(t for result in run.results for t in result.unrun)], "failed")
+
+
+def among_collected(
+    wanted: Unsettled,
+    collected: Collection[str],
+    groups: Mapping[str, str],
+    is_defined: Callable[[str], bool],
+    is_part: bool,
+) -> Unsettled | None:
+    """What --failed runs once the tests are collected. None stands for all.
+
+    A failed test that is gone may have any new name, so all run, as under `--lf`. `is_defined`
+    says whether a test is still in its file. A test also needs the others of its group.
+    """
+    files, functions = set(map(file_of, collected)), set(map(function_of, collected))
+
+    def is_found(test: str) -> bool:
+        if "::" in test:
+            return function_of(test) in functions
+        return any(f"{file}/".startswith(f"{test}/") for file in files)
+
+    unsettled = [test for test, state in wanted.items() if state != "absent"]
+    missing = [test for test in unsettled if not is_found(test)]
+    if any(file_of(test) in files or not is_defined(test) for test in missing):
+        return None
+    if missing and missing == unsettled and not is_part:
+        return None
+    needed = {group for test, group in groups.items() if without_copy(test) in wanted}
+    others: Unsettled = {
+        without_copy(t): "absent" for t, group in groups.items() if group in needed
+    }
+    return others | wanted
 
 
 def with_failed_tests(items: Sequence[Item], wanted: Unsettled) -> list[Item]:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ci_toolkit.history import Records, Unsettled
+from ci_toolkit.history.doubts import Doubt
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.partition import Part, Plan, partition_linked
@@ -37,6 +38,8 @@ class PlanRequest(Struct, frozen=True, kw_only=True):
     if_none: str = "nothing is selected."
     part: Part = Part()
     failed: bool = False
+    #: Why `failed` must keep more than the records say.
+    doubts: Sequence[Doubt] = ()
     #: The only tests to run, for items that list their tests.
     failed_tests: Unsettled | None = None
     chunk: Chunk | None = None
@@ -70,7 +73,8 @@ def plan(
     if chunk := request.chunk:
         part, planned, own = chunk.part, {chunk.part: chunk.ids}, _chunk_of(own, chunk)
     elif request.failed:
-        own = with_awaited(own, not_known_to_pass(selected, records or {}) & set(planned[part]))
+        kept = not_known_to_pass(selected, records or {}, request.doubts)
+        own = with_awaited(own, kept & set(planned[part]))
     own = own if request.failed_tests is None else with_failed_tests(own, request.failed_tests)
     own = with_passes_reused(own, request.decide) if request.decide else own
     own = with_urgency(with_measured_times(own, records or {}), records or {}, request.edited)

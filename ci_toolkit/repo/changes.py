@@ -18,8 +18,11 @@ class Changes:
         self._since = since
         self._warn = warn
 
-    def why_skip(self, paths: Sequence[str]) -> Reason | None:
-        if self._since is None or not paths or self._files is None or touches(self._files, paths):
+    def why_skip(self, paths: Sequence[str], always: Collection[str]) -> Reason | None:
+        """`always` are files that count whatever the globs in `paths` say."""
+        if self._since is None or not paths or self._files is None:
+            return None
+        if touches(self._files, paths) or any(file in always for file in self._files):
             return None
         text = f"nothing in {', '.join(paths)} has changed since {self._since}"
         return Reason(Cause.UNCHANGED, text)

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from msgspec.structs import replace
 
-from ci_toolkit.model.result import Case, Counts, Result, Run
+from ci_toolkit.model.result import Case, Counts, Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.reports.text import printable
@@ -16,7 +16,8 @@ _TAIL_LINES = 50
 
 
 def write_junit(run: Run, out: Path, path: Path | None = None) -> None:
-    suites = [(result, list(map(_excused, result.reported_cases()))) for result in run.results]
+    results = [*run.results, *_own_failure(run)]
+    suites = [(result, list(map(_excused, result.reported_cases()))) for result in results]
     totals = _totals(Counts.of(case for _, cases in suites for case in cases))
     root = Element("testsuites", {"name": printable(run.name), **totals}, time=str(run.duration_s))
     root.extend([_suite(run, result, cases, out) for result, cases in suites])
@@ -24,10 +25,17 @@ def write_junit(run: Run, out: Path, path: Path | None = None) -> None:
     head, *pieces = tostring(root, "unicode", xml_declaration=True).split("<properties />")
     properties = (
         _properties(r.suite, r.measured_on, r.timing_status, r.run_id or run.run_id)
-        for r in run.results
+        for r in results
     )
     text = head + "".join(map(str.__add__, properties, pieces))
     write_whole(path or out / "junit.xml", text.encode())
+
+
+def _own_failure(run: Run) -> list[Result]:
+    """A run can be red although each of its jobs is green, as when no accelerator ran them."""
+    is_hidden = run.finished and not run.passed and all(r.status.green for r in run.results)
+    reason = run.reason or "; ".join(run.problems)
+    return [Result(id=run.name, status=Status.ERROR, reason=reason)] if is_hidden else []
 
 
 def _excused(case: Case) -> Case:

@@ -33,8 +33,11 @@ print(); print(json.dumps(refused))
 _LIMIT, _MOST_FILES, _MOST_LISTED = 60, 50_000, 1_000_000
 #: These lines of a RECORD differ with the place and the installer, and not with the package.
 _LOCAL = re.compile(
-    rb"(?m)^(?:\.\./|__editable__|[^,\n]*(?:\.pyc|\.pth|\.dist-info/[^,\n]*),).*\n?"
+    rb"(?m)^(?:\.\./|__editable__|[^,\n]*(?:\.pyc|\.pth|\.dist-info/"
+    rb"(?:INSTALLER|REQUESTED|RECORD[.\w]*|direct_url\.json|uv_\w+\.json)),).*\n?"
 )
+#: An editable install's metadata has the commit in its version, and that of its builder.
+_METADATA = re.compile(rb"(?m)^[^,\n]*\.dist-info/.*\n?")
 
 
 def refused_by(python: str, top: str, paths: Sequence[str]) -> dict[str, str]:
@@ -75,6 +78,7 @@ class Interpreter:
     def _of_folder(self, folder: str, is_project: bool = False) -> Iterator[str]:
         top = self._top
         inside = os.path.relpath(folder, top) if f"{folder}/".startswith(f"{top}/") else None
+        yield from self._entry_points(folder)
         if inside == "." or inside in self._folders:
             yield f"checkout {inside}"
         elif folder not in self._done and os.path.exists(folder):
@@ -87,6 +91,12 @@ class Interpreter:
             else:
                 yield from self._sources(folder, is_project)
 
+    def _entry_points(self, folder: str) -> Iterator[str]:
+        """They load plugins, and an install may change them without changing any module."""
+        for path in sorted(Path(folder).glob("*-info/entry_points.txt")):
+            with suppress(OSError):
+                yield f"{path.parent.name.partition('-')[0]} {digest_of(path.read_bytes())}"
+
     def _installed(self, folder: str) -> Iterator[str]:
         for name in sorted({*os.listdir(folder)} - {"__pycache__"}):
             path = Path(folder, name)
@@ -98,7 +108,8 @@ class Interpreter:
                 if name.endswith(".dist-info"):
                     self.installed.append(name.removesuffix(".dist-info"))
                     self.watched.append(str(path))
-                    lines = _LOCAL.sub(b"", (path / "RECORD").read_bytes()).split()
+                    record = _LOCAL.sub(b"", (path / "RECORD").read_bytes())
+                    lines = (_METADATA.sub(b"", record) if source else record).split()
                     yield digest_of(b"\n".join(sorted(lines)))
                     yield from self._of_folder(source, is_project=True) if source else ()
                 elif name.endswith((".py", ".pth")):

@@ -21,6 +21,7 @@ from ci_toolkit.reuse.differences import Rules
 from ci_toolkit.reuse.environment import Environment, JobSettings, describe
 from ci_toolkit.reuse.recorder import Passed, Recorder, is_clean
 from ci_toolkit.reuse.store import Store, folder_for
+from ci_toolkit.rules.whole_run import why_unproven
 
 _PATIENCE_AFTER_SIGNAL = 1.0
 
@@ -120,10 +121,14 @@ class Session:
     def finish(self, run: Run, interrupted: bool) -> list[events.Notice]:
         """The notices for the end of the run."""
         doubts = [events.Notice(text, warning=True) for text in self._doubts]
+        is_unproven = any(why_unproven(run.accelerators))
+        for result in run.results if is_unproven else ():
+            if result.status.succeeded:  # Reused, it would never be asked about the device again.
+                self._end_passes(self._name(result))
         if not self._recorder:
             return doubts
         # The last worker of a spread lane may find more tests in any file, so it must have run.
-        if not interrupted and all(
+        if not (interrupted or is_unproven) and all(
             r.file and r.status is not Status.CANCELLED for r in run.results
         ):
             for result in (

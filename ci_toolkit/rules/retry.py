@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from ci_toolkit.model.failure_patterns import (
     OUT_OF_MEMORY,
     OUT_OF_MEMORY_IN_LOGS,
     PLUGIN_TIMEOUTS,
+    RECOVERED_ALLOCATION,
     THREAD_LIMITS,
 )
 from ci_toolkit.model.job import Retry
@@ -20,6 +22,7 @@ from ci_toolkit.stop import SHELL_SIGNAL
 
 #: How many lines at the end of the log are looked at.
 TAIL_LINES = 200
+_ASSERTIONS = (r"^(AssertionError|Failed): ",)
 
 
 class AttemptEnd(NamedTuple):
@@ -109,7 +112,7 @@ def shortage_of(
 ) -> Shortage | None:
     """None means that the failure stands. `shares` says that its worker may share a device."""
     texts = [text for texts in end.failures for text in texts]
-    if shares and ran_out_of_memory(end):
+    if shares and failed_for_lack_of_memory(end):
         return Shortage.MEMORY
     if first_match(THREAD_LIMITS, texts):
         return Shortage.THREADS
@@ -132,6 +135,19 @@ def ran_out_of_memory(end: AttemptEnd) -> bool:
         or first_match(OUT_OF_MEMORY, (text for texts in end.failures for text in texts))
         or first_match(OUT_OF_MEMORY_IN_LOGS, end.last_lines)
     )
+
+
+def failed_for_lack_of_memory(end: AttemptEnd) -> bool:
+    """Stricter, for where it clears a failure: a request that was survived explains nothing."""
+    if not end.failures:  # Its process died, so it may not have survived.
+        return ran_out_of_memory(end)
+    without = partial(re.sub, RECOVERED_ALLOCATION, "")
+    # An assertion may quote a child's output.
+    failures = [
+        list(map(without, texts)) if first_match(_ASSERTIONS, texts) else texts
+        for texts in end.failures
+    ]
+    return ran_out_of_memory(end._replace(failures=failures, log=without(end.log)))
 
 
 def first_match(patterns: Sequence[str], texts: Iterable[str]) -> re.Match[str] | None:

@@ -21,6 +21,7 @@ from ci_toolkit.model.result import (
     Result,
     Status,
     StepResult,
+    Ties,
     Verdict,
     device_label,
     verdict_of_skip,
@@ -36,6 +37,7 @@ from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.runner.packing.packer import Packer, alone
 from ci_toolkit.runner.progress import JobProgress
+from ci_toolkit.runner.proof import Proof
 from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
 from ci_toolkit.runner.trials import Trials
 from ci_toolkit.stop import signal_name
@@ -78,6 +80,9 @@ class Engine:
         self._admission = Admission(self._pools, work.rules, env, self._memory, emit)
         self._supervisor = Supervisor(env, parent)
         self.packer = Packer(self._scheduler, self._supervisor, self.now, emit, self._dispatch_soon)
+        self.proof = Proof(self._pools, self._supervisor, self.now)
+        self.packer.tell(self.proof.on_reading)
+        self.ties: list[Ties] = []
         root, mask = Path(work.root).absolute(), mask_of(work, env)
         self._context = RunContext(
             root, out, env, mask, emit, self.fail, work.quarantine, work.rules.secrets, work.caches
@@ -321,6 +326,7 @@ class Engine:
             raise
         self._scheduler.started(start, self.now())
         self.packer.started(start, self._memory.levels)
+        self.proof.started(attempt, self._memory.levels, self.packer.samples(step.pool))
         self._running[job.id] = (attempt, leases)
         self._emit(StepStarted(job, step, attempt.slots, attempt.number, attempt.log))
         self._launch(attempt, leases, attempt.command, step.warm)
@@ -362,6 +368,8 @@ class Engine:
         self._admission.ended(attempt.start)
         self._dispatch_soon()
         result, figure, rerun_reason = self.packer.ended(attempt, attempt.finish(self.now()))
+        self.proof.ended(attempt)
+        self.ties += attempt.report.ties
         progress = self._open[job.id]
         progress.memory = figure or progress.memory
         progress.steps.append(result)

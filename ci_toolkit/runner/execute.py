@@ -15,10 +15,20 @@ from ci_toolkit.devices.vendors import models_of
 from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 from ci_toolkit.model.events import Emit, Event, Notice, RunEnded, RunStarted
-from ci_toolkit.model.job import IfAllSkipped, Job, Work
-from ci_toolkit.model.result import Cause, Reason, Result, Run, Status, device_label, timestamp
+from ci_toolkit.model.job import Job, Work
+from ci_toolkit.model.result import (
+    Cause,
+    Reason,
+    Result,
+    Run,
+    Status,
+    Ties,
+    device_label,
+    timestamp,
+)
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.rules.verdict import PENDING
+from ci_toolkit.rules.whole_run import judged
 from ci_toolkit.runner.device_use import device_use, lower_bound
 from ci_toolkit.runner.engine import Engine, reason_of
 from ci_toolkit.runner.host.parents import ColdParent
@@ -88,6 +98,7 @@ def execute(
                 ended = engine.run(work.jobs)
             results = tuple(sorted(ended, key=lambda result: result.id))
             wall = round(engine.now(), 3)
+        run = replace(run, accelerators=engine.proof.uses, ties=_joined_ties(engine.ties))
         for notice in (
             work.observer.finish(replace(run, results=results), bool(engine.signal))
             if work.observer
@@ -105,9 +116,11 @@ def execute(
             why = reason_of(engine.fault)
         steps = (step for result in results for step in result.steps)
         uses = device_use([*engine.device_steps, *steps], work.pools, wall)
+        session = work.coordinator.session if work.coordinator else None
         run = replace(
             run,
             finished=True,
+            narrowed=work.narrowed or bool(session and session.narrowed),
             passed=not engine.halted and all(result.status.green for result in results),
             duration_s=wall,
             reason=why.text if why else "",
@@ -116,7 +129,7 @@ def execute(
             lower_bound_s=round(setting_up + lower_bound(results, work.pools), 3),
             device_use=tuple(map(engine.packer.with_readings, uses)),
             results=results,
-            pytest=work.coordinator.session if work.coordinator else None,
+            pytest=session,
             compile_cache=cached,
             models={
                 device_label(pool.name, [id]): model
@@ -126,7 +139,7 @@ def execute(
             },
             set_aside=tuple(engine.bad_devices),
         )
-        run = flag_if_all_skipped(run, work.if_all_skipped)
+        run = judged(run, work.if_all_skipped)
         if work.conclude:
             run = work.conclude(run, out.absolute(), lambda line: emit(Notice(line)))
         emit(RunEnded(run))
@@ -135,25 +148,12 @@ def execute(
     return Execution(run, engine.fault.exit_status if engine.fault else exit_status(run))
 
 
-def flag_if_all_skipped(run: Run, rule: IfAllSkipped) -> Run:
-    """Warns or fails if every file skipped itself, as after the loss of a device or a package."""
-    causes = {result.cause for result in run.results if result.attempts} - {Cause.DESELECTED}
-    reused = any(result.status is Status.REUSED for result in run.results)
-    if reused or causes != {Cause.SKIPPED_ITSELF} or not run.passed or rule == "pass":
-        return run
-    names = [result.id for result in run.results if result.cause is Cause.SKIPPED_ITSELF]
-    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-    text = f"no test ran, because every file skipped itself: {listed}"
-    if rule == "fail":
-        return replace(run, passed=False, reason=text, cause=Cause.SKIPPED_ITSELF)
-    return replace(run, warnings=(*run.warnings, text))
-
-
 def exit_status(run: Run) -> int:
     if run.passed:
         return 0
     faults = {result.status for result in run.results if result.status.at_fault}
     is_hosts = faults == {Status.ERROR} or (not faults and run.cause is Cause.ENVIRONMENT)
+    is_hosts |= run.cause is Cause.NO_DEVICE
     return HostError.exit_status if is_hosts else ToolkitError.exit_status
 
 
@@ -171,8 +171,15 @@ def unstarted(work: Work, run_id: str, host: str | None = None) -> Run:
         planned=work.planned or {work.part: tuple(job.id for job in jobs)},
         started=timestamp(datetime.now(UTC)),
         warnings=work.warnings,
+        narrowed=work.narrowed,
         results=tuple(JobProgress(job, 0).result(PENDING) for job in jobs),
     )
+
+
+def _joined_ties(ties: Sequence[Ties]) -> Ties | None:
+    present = {name for one in ties for name in one.present}
+    lacking = {name for one in ties for name in one.lacking} - present
+    return Ties(tuple(sorted(present)), tuple(sorted(lacking))) if ties else None
 
 
 def _secrets_in_ids(results: Sequence[Result], mask: Mask) -> str:

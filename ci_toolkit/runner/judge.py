@@ -49,8 +49,9 @@ def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
             return Verdict(Status.PASSED, None, f"exit status {ending.exit_code}")
         if step.named_tests and (missing := _not_found(step.named_tests, verdict, report)):
             return Verdict(Status.EMPTY, Cause.NO_TESTS, f"it has no test {some_of(missing)}")
-        if step.fail_on_unrun and report.unrun and verdict.status.green:
-            return Verdict(Status.FAILED, Cause.UNRUN_TESTS, unrun_text(report.unrun))
+        unrun = {True: report.unrun, None: report.cannot_run, False: []}[step.fail_on_unrun]
+        if unrun and verdict.status.green:
+            return Verdict(Status.FAILED, Cause.UNRUN_TESTS, unrun_text(unrun))
         return verdict
     if ending.exit_code:
         return _failure(step, Cause.EXIT_STATUS, f"exit status {ending.exit_code}")
@@ -74,7 +75,8 @@ def _not_found(named: Collection[str], verdict: Verdict, report: ProbeReport) ->
 def _nothing_else_went_wrong(code: int, report: ProbeReport) -> bool:
     """Whether the failed tests are all that went wrong, and kept no other test from running."""
     complete = report.sessions == report.finished_sessions and not report.stopped_early
-    return complete and not report.uncaught and {code, *report.statuses} <= {0, 1}
+    has_failed = report.uncaught or report.session_failure
+    return complete and not has_failed and {code, *report.statuses} <= {0, 1}
 
 
 def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
@@ -102,6 +104,8 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
         return Verdict(
             Status.FAILED, Cause.EXIT_STATUS, reason + (during if report.running else "")
         )
+    if report.session_failure:
+        return Verdict(Status.FAILED, Cause.EXIT_STATUS, f"{exited}: {report.session_failure}")
     if report.module_skipped is not None and not code and not counts.passed:
         reason = f"skipped itself: {first_line(report.module_skipped)}"
         return Verdict(Status.SKIPPED, Cause.SKIPPED_ITSELF, reason)

@@ -5,20 +5,35 @@ import os
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.inside.frameworks.facts import USED
 from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.probing.spread.messages import CaseEnded, Exceptions
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Step
-from ci_toolkit.model.result import LONGEST_MESSAGE, Case, Cause, PartCoverage, Status, Verdict
+from ci_toolkit.model.result import (
+    LONGEST_MESSAGE,
+    Case,
+    Cause,
+    PartCoverage,
+    Status,
+    Ties,
+    Verdict,
+)
 from ci_toolkit.repo.paths import shown
 
 #: Most lines shorter than this are the same for every file, so they are parsed once.
 _SHORT = 32
+
+
+class FrameworkView(NamedTuple):
+    view: str
+    build: str
+    asked_at: float
 
 
 class ProbeReport(Struct):
@@ -38,6 +53,15 @@ class ProbeReport(Struct):
     uncaught: str = ""
     module_skipped: str | None = None
     unrun: list[str] = []
+    #: Those of them that surely are tests, and were meant to run.
+    cannot_run: list[str] = []
+    skipped_subtests: int = 0
+    #: It asked how much of the device is free, or ran out of memory and went on.
+    needs_free_memory: bool = False
+    frameworks: list[FrameworkView] = []
+    ties: list[Ties] = []
+    #: Why its session failed, where neither a test nor the exit status tells.
+    session_failure: str = ""
     idle_main_block: bool = False
     #: How long the process was given to exit once its tests had ended, or 0.
     exit_wait: float = 0
@@ -118,6 +142,7 @@ class RootNames:
     def apply(self, report: ProbeReport) -> None:
         report.cases = list(map(self.case, report.cases))
         report.unrun = list(map(self.test, report.unrun))
+        report.cannot_run = list(map(self.test, report.cannot_run))
 
     def _find(self, file: str) -> str:
         cwd, root = Path(self._cwd), self._root
@@ -137,6 +162,8 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
     match record:
         case ("began",):
             report.began = True
+            # A script has handed its tests to pytest, whose conftests may choose the device.
+            report.frameworks = [one for one in report.frameworks if one.view == USED]
         case ("session", _):
             report.sessions += 1
         case ("test", id):
@@ -163,6 +190,18 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.uncaught = _message(exceptions, mask)
         case ("unrun", tests):
             report.unrun += map(mask.id, tests)
+        case ("cannot-run", tests):
+            report.cannot_run += map(mask.id, tests)
+        case ("subtest-skipped",):
+            report.skipped_subtests += 1
+        case ("needs-free-memory",):
+            report.needs_free_memory = True
+        case ("framework", *fields):
+            report.frameworks.append(FrameworkView(*fields))
+        case ("ties", present, lacking):
+            report.ties.append(Ties(tuple(map(mask.id, present)), tuple(map(mask.id, lacking))))
+        case ("session-failed", reason):
+            report.session_failure = reason
         case ("idle-main",):
             report.idle_main_block = True
         case ("exit-wait", seconds):

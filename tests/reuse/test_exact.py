@@ -394,3 +394,35 @@ def test_an_editable_install_whose_version_comes_from_git_keeps_its_passes(repo,
 
     building = {"PYTHONPATH": str(packages_of(BUILDERS))}
     assert [after_a_commit(tag) for tag in ("v1.0", "", "v2.0")] == [["a"], [], ["a"]]
+
+
+@pytest.mark.parametrize("file", ["RECORD", "entry_points.txt"])
+def test_a_packages_metadata_counts_but_not_who_installed_it(project, file):
+    site = project.root.parent / "site-packages"
+    lines = "p-1.dist-info/INSTALLER,sha256={},1\np-1.dist-info/entry_points.txt,sha256={},1\n"
+    record = project.write(f"{site}/p-1.dist-info/RECORD", lines.format(1, 1))
+    project.write(f"{site}/p-1.dist-info/entry_points.txt", "[backends]\none = p:a")
+    project.env["PYTHONPATH"] = str(site)
+    ran(project)
+    record.write_text(lines.format(2, 1))
+    assert why(project) == set()
+    record.with_name(file).write_text(lines.format(1, 2))
+    assert why(project) == {"the installed packages changed"}
+
+
+@pytest.mark.parametrize("python", [sys.executable, "python3.12"])
+@pytest.mark.parametrize("prefix", ["", "bytecode"])
+def test_a_module_with_dots_in_its_name_is_traced_through_its_bytecode(repo, python, prefix):
+    need_python(python)
+    repo.write("ci.toml", f"[suites.s]\nfiles = ['test_a.py']\nbackend = 'cpu'\nreuse = 'traced'\npython = '{python}'")  # fmt: skip
+    repo.write(".gitignore", "__pycache__\nout\n")
+    repo.env |= {"PYTHONPYCACHEPREFIX": str(repo.root.parent / prefix)} if prefix else {}
+    repo.write("models/qwen2.5_vl.py", "def size(): return 1")
+    loads = "spec = util.spec_from_file_location('m', 'models/qwen2.5_vl.py'); m = util.module_from_spec(spec); spec.loader.exec_module(m)"
+    repo.write("test_a.py", f"from importlib import util\n{loads}\nassert m.size() == 1")
+    repo.cli("test_a.py", program=python)
+    repo.run("s")
+    repo.write("models/other.py", "")
+    assert repo.run("s")["test_a.py"]["status"] == "reused"
+    repo.write("models/qwen2.5_vl.py", "def size(): return 22")
+    repo.run("s", status=1)

@@ -69,6 +69,14 @@ def used_on_my_device():
         return _used(_my_gpu())
 
 
+def count():
+    return len(_read("gpus.json"))
+
+
+def uuid_of_my_device():
+    return _my_gpu()["uuid"]
+
+
 def size_of_my_device():
     return _my_gpu()["total"]
 

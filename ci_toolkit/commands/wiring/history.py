@@ -47,11 +47,11 @@ def recent_records(root: Path, items: Iterable[Item]) -> Records:
 
 
 def remember(run: Run, root: Path) -> None:
-    _writable(root, warn).add(run)
+    history_listener(root, warn).add(run)
 
 
 def history_listener(root: Path, warn: Callable[[str], None]) -> HistoryListener:
-    return HistoryListener(_writable(root, warn))
+    return HistoryListener(_writable(root, warn), lambda path: os.path.lexists(root / path))
 
 
 def _writable(root: Path, warn: Callable[[str], None]) -> History:

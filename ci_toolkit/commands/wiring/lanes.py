@@ -23,7 +23,12 @@ from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Records, Unsettled
 from ci_toolkit.kinds.lanes.durations import store_durations
-from ci_toolkit.kinds.lanes.items import expected_files, lane_items, narrowed_to_paths
+from ci_toolkit.kinds.lanes.items import (
+    expected_files,
+    lane_items,
+    names_only_some,
+    narrowed_to_paths,
+)
 from ci_toolkit.kinds.lanes.jobs import draft_work, lane_work
 from ci_toolkit.kinds.lanes.steps import LaneRun
 from ci_toolkit.model.config import A_YEAR, Config, Lane
@@ -201,6 +206,7 @@ def _run(run: LaneRun, config: Config, own: LaneFlags) -> int:
             files = set(expected_files(lane, config.root))
             say(store_durations(lane, config.root, files, ended, run.narrowed))
 
+    work = replace(work, narrowed=run.narrowed or names_only_some(run, config.root))
     work = caches.added_to(work, config, {run.name: lane}, pools, own.out, passes)
     width = lane.devices if isinstance(lane.devices, int) else 1
     status = cluster.run_work(work, config, own.out, own.dry_run, width, afterwards, in_chunks)
@@ -250,4 +256,8 @@ def _failed(
         return None
     if own.cluster.submitting:
         raise InputError("the tasks of --slurm cannot share one history. Use --failed-from DIR.")
-    return failed_tests(jobs[0].id, records, history_of(config.root).unsettled_tests(run.name))
+    history = history_of(config.root)
+    unsettled = history.unsettled_tests(run.name)
+    if history.doubts_about([run.name]):
+        return None
+    return failed_tests(jobs[0].id, records, unsettled)

@@ -199,10 +199,15 @@ retry = together(
     setting("--max-attempts", type=int, help="The most attempts, with retry.  [default: 2]"),
     setting("--retry-wait-seconds", type=float, help="The pause before a retry.  [default: 60]"),
 )
+only_unrun = click.option(
+    "--only-unrun",
+    is_flag=True,
+    help="Exit 1 only where tests would run nowhere. The rest is a warning.",
+)
 unrun_and_exit_wait = together(
     setting(
         "--fail-on-unrun/--no-fail-on-unrun",
-        help="Fail if a defined test did not run, or if every file skipped itself.",
+        help="Fail on any test that did not run, or only warn.  [default: if it cannot run]",
     ),
     setting(
         "--exit-wait",

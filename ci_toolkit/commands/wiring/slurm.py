@@ -23,7 +23,8 @@ from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Cause, Run
 from ci_toolkit.plan import Chunk
 from ci_toolkit.repo.writing import write_whole
-from ci_toolkit.runner.execute import exit_status, flag_if_all_skipped, new_run_id
+from ci_toolkit.rules.whole_run import judged
+from ci_toolkit.runner.execute import exit_status, new_run_id
 from ci_toolkit.services.slurm import TASK_VARIABLE
 
 if TYPE_CHECKING:
@@ -149,7 +150,8 @@ def _drive(
             f"The jobs go on. For their verdict: ci-toolkit run --resume {shlex.quote(str(folder))}"
         )
         return 128 + driver.signal if driver.signal else 0
-    run = flag_if_all_skipped(combine(parts, state.run.run_id), state.if_all_skipped)
+    run = combine(parts, state.run.run_id)
+    run = judged(replace(run, narrowed=run.narrowed or state.run.narrowed), state.if_all_skipped)
     if driver.stopped:
         cause, text = driver.stopped
         run = replace(run, passed=False, reason=text, cause=cause, problems=())

@@ -1,6 +1,6 @@
 """Finds the tests that a script defines, by the rules that pytest would apply to it.
 
-This decides only whether pytest is asked to run the file, and what a warning names.
+This decides whether pytest is asked to run the file, and which tests are named as not run.
 """
 
 from __future__ import annotations
@@ -49,13 +49,53 @@ def tests_among(statements: Iterable[Any], variables: dict[str, Any]) -> Iterato
             yield from tests_among([*node.body, *getattr(node, "orelse", ())], variables)
 
 
+def tests_below(line: int, statements: list[Any], variables: dict[str, Any]) -> Iterator[str]:
+    """The tests that a `def` or a `class` after that line defines, where there is no doubt."""
+    nodes = [node for node in _definitions_among(statements) if node.lineno > line]
+    classes = [node for node in nodes if isinstance(node, _ast.ClassDef)]
+    bases = {_dotted(base)[0] for node in classes for base in node.bases}
+    cases: set[str] = set()
+    for node in nodes:
+        if isinstance(node, _ast.ClassDef):
+            if any(
+                _dotted(b)[0] in cases or _is_a_case(_value_of(b, variables)) for b in node.bases
+            ):
+                cases.add(node.name)
+            elif node.name in bases or not _named_as("classes", "Test", node.name):
+                continue
+            if any(_dotted(getattr(s, "targets", [s])[0]) == ["__test__"] for s in node.body):
+                continue
+            yield from (name for name in _tests_of_class(node, variables) if "::" in name)
+        elif not any("fixture" in _dotted(getattr(d, "func", d))[-1] for d in node.decorator_list):
+            yield from tests_among([node], variables)
+
+
+def _definitions_among(statements: Iterable[Any]) -> Iterator[Any]:
+    for node in statements:
+        if isinstance(node, (*FUNCTIONS, _ast.ClassDef)):
+            yield node
+        elif isinstance(node, (_ast.If, _ast.Try, _ast.With)):
+            # What is under the `else` of a __main__ block is not meant to run with it.
+            yield from _definitions_among(node.body)
+
+
+def _value_of(node: Any, variables: dict[str, Any]) -> Any:
+    first, *rest = _dotted(node)
+    value = variables.get(first)
+    for name in rest:
+        value = getattr(value, "__dict__", {}).get(name)
+    return value
+
+
+def _is_a_case(kind: Any) -> bool:
+    base = getattr(sys.modules.get("unittest"), "TestCase", ())
+    return issubclass(type(kind), type) and issubclass(kind, base)
+
+
 def _tests_of_class(node: Any, variables: dict[str, Any]) -> Iterator[str]:
     named = _named_as("classes", "Test", node.name)
     methods = list(tests_among(node.body, variables)) if named or node.bases else []
-    for first, *rest in map(_dotted, node.bases):
-        base = variables.get(first)
-        for name in rest:
-            base = getattr(base, "__dict__", {}).get(name)
+    for base in (_value_of(one, variables) for one in node.bases):
         if issubclass(type(base), type):
             methods += (name for name in dir(base) if name.startswith(("test", "runTest")))
     methods += (n.name for n in node.body if node.bases and getattr(n, "name", "") == "runTest")
@@ -71,8 +111,7 @@ def _dotted(node: Any) -> list[str]:
 
 
 def _methods(name: str, kind: Any) -> Iterator[tuple[str, Any]]:
-    unittest = sys.modules.get("unittest")
-    case = unittest is not None and issubclass(kind, getattr(unittest, "TestCase", ()))
+    case = _is_a_case(kind)
     plain = not case and _named_as("classes", "Test", name) and kind.__init__ is object.__init__
     abstract = bool(vars(kind).get("__abstractmethods__"))
     if not (case or plain) or abstract or not getattr(kind, "__test__", True):

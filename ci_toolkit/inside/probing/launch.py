@@ -38,6 +38,8 @@ def run(mode: str, *arguments: str) -> int:
     exit_wait.log_stacks_on_request()
     unwinding.install()
     probe.install(pytest_only=mode == "lane")
+    if "free_memory" in record.settings:
+        _listen_for_free_memory()
     try:
         if mode == "script":
             return _ScriptRun(*arguments).run()
@@ -49,8 +51,21 @@ def run(mode: str, *arguments: str) -> int:
     except SystemExit as stop:
         return _status_of(stop)
     finally:
-        record.write_new_secrets()
         sessions.code_ended()
+        sessions.conclude()
+
+
+def _listen_for_free_memory() -> None:
+    from ci_toolkit.inside.frameworks.facts import FREE_MEMORY
+    from ci_toolkit.inside.probing import questions
+
+    def on_question(kind: str, frame: FrameType) -> None:
+        importing = questions.importing_frame(frame)
+        file = importing.f_code.co_filename if importing else ""
+        if file in ("", sys.argv[0]) or file.endswith("/conftest.py"):
+            record.write("needs-free-memory")
+
+    questions.listen([FREE_MEMORY], on_question)
 
 
 class _ScriptRun:
@@ -92,6 +107,7 @@ class _ScriptRun:
         if status == 0 and self._status in (None, 0) and os.getpid() == self._pid:
             self._status = 0
             self._script.note_exit(list(_places_above(sys._getframe(2)))[::-1])
+            sessions.conclude()
             self._at_exit()
 
     def _uncaught(self, error: BaseException) -> int:

@@ -1,4 +1,4 @@
-"""Watches pytest, unittest and the modules that start processes or compile, once they load."""
+"""Watches pytest, unittest, the frameworks and the modules that start processes or compile."""
 
 from __future__ import annotations
 
@@ -25,26 +25,48 @@ def _watch_pytest(module: Any) -> None:
     watch(module)
 
 
-_waiting: dict[str, Callable[[Any], None]] = {
+def _watch_torch(module: Any) -> None:
+    from ci_toolkit.inside.frameworks import torch
+
+    torch.note_import()
+
+
+def _watch_jax(module: Any) -> None:
+    from ci_toolkit.inside.frameworks import jax
+
+    jax.note_import()
+
+
+_OF_SCRIPTS: dict[str, Callable[[Any], None]] = {
     "unittest": _watch_unittest,
-    "pytest": _watch_pytest,
     "threading": sessions.watch_threads,
     "subprocess": children.watch_subprocess,
     "multiprocessing.process": children.watch_multiprocessing,
     "os": children.watch_os,
 }
-_of_scripts = _waiting.keys() - {"pytest"}
-_waiting.update(compile_caches.watched())
+_OF_ALL: dict[str, Callable[[Any], None]] = {
+    "pytest": _watch_pytest,
+    **dict.fromkeys(("torch", "torch_npu", "torch_musa"), _watch_torch),
+    "jax": _watch_jax,
+    **compile_caches.watched(),
+}
+#: What to call when each module has loaded.
+_waiting: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def install(pytest_only: bool = False) -> None:
-    for name in list(_waiting):
-        if pytest_only and name in _of_scripts:
-            del _waiting[name]
-        elif name in sys.modules:
-            _waiting.pop(name)(sys.modules[name])
+    """A fork of the warm parent has it already."""
     if _Finder not in sys.meta_path:
+        for name, watch in {**({} if pytest_only else _OF_SCRIPTS), **_OF_ALL}.items():
+            when_loaded(name, watch)
         sys.meta_path.insert(0, _Finder)
+
+
+def when_loaded(name: str, watch: Callable[[Any], None]) -> None:
+    if name in sys.modules:
+        watch(sys.modules[name])
+    else:
+        _waiting.setdefault(name, []).append(watch)
 
 
 class _Finder:
@@ -71,5 +93,5 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        if watch := _waiting.pop(module.__name__, None):
+        for watch in _waiting.pop(module.__name__, ()):
             watch(module)

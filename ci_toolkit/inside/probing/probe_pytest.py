@@ -13,11 +13,14 @@ from typing import Any
 import pytest  # Already imported by the test file: that is what loads this module.
 
 from ci_toolkit.inside import ASIDE_VARIABLE, START_SCRIPT
-from ci_toolkit.inside.probing import calls, exit_wait, failures, record, sessions
+from ci_toolkit.inside.probing import accelerator, calls, exit_wait, failures, record, sessions
 from ci_toolkit.inside.probing.coverage_files import CoverageFiles
 from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.inside.probing.selection import Selection, path_of
 
+#: An xdist worker has no report of its own, so its controller gets its records under this key.
+_RECORDS = "ci_toolkit_records"
+_NO_TESTS = 5
 _BEST_TO_WORST = ("passed", "skipped", "failed", "error")
 
 
@@ -78,11 +81,14 @@ def _plugins() -> Iterator[object]:
 
         yield SpreadSession()
     if "worker" in settings:
+        from ci_toolkit.inside.probing.spread.askers import Askers
         from ci_toolkit.inside.probing.spread.identity import Identity
         from ci_toolkit.inside.probing.spread.worker import Worker
 
         yield (identity := Identity(talks="survey" not in settings))
-        yield _Survey() if "survey" in settings else Worker(selection, identity)
+        askers = Askers(settings["questions"]) if "questions" in settings else None
+        yield from filter(None, [askers])
+        yield _Survey() if "survey" in settings else Worker(selection, identity, askers)
     else:
         yield _Survey() if "survey" in settings else Recorder(selection)
 
@@ -150,7 +156,12 @@ class Recorder:
         self._reports: dict[tuple[str, object], list[Any]] = {}
         self._rerun: set[str] = set()
         self._ended: set[str] = set()
-        self._cut_short = False
+        #: The items that have had an outcome. A plugin may change the id in their reports.
+        self._reported: set[int] = set()
+        self._collected_by_xdist: list[str] = []
+        #: The test that has spoilt the device's context, and whether the running test has failed.
+        self._has_spoilt: Any = None
+        self._has_failed = self._cut_short = False
         self._config: Any = None
         self._paths: dict[str, str] = {}
         self._shares = json.loads(os.environ.pop(record.SHARES_VARIABLE, "[]"))
@@ -184,6 +195,12 @@ class Recorder:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._taken.pop(node.gateway.id, None)
+        for fields in getattr(node, "workeroutput", {}).get(_RECORDS, ()):
+            record.write(*fields)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._collected_by_xdist = list(ids)
 
     def _next_share(self, gateway: Any) -> dict[str, str]:
         """A worker that replaces a crashed one gets that one's share."""
@@ -213,8 +230,12 @@ class Recorder:
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
         """Under xdist this runs in a worker, and what it adds travels with the report."""
+        self._wait_for_kernels(item, call)
         report = (yield).get_result()
         report.ci_toolkit_path = path_of(item)
+        self._has_failed |= report.failed or (report.skipped and hasattr(report, "wasxfail"))
+        if call.when == "call" or not report.passed:
+            self._reported.add(id(item))
         if call.excinfo and report.failed:
             chain = failures.chain_of(call.excinfo.value)
             report.ci_toolkit_exceptions = failures.described(chain)
@@ -222,7 +243,19 @@ class Recorder:
                 name = getattr(item, "originalname", item.name)
                 report.ci_toolkit_place = failures.place_of(chain[0], name, path_of(item))
 
+    def _wait_for_kernels(self, item: Any, call: Any) -> None:
+        """A device fault fails the test that caused it, unless that has failed already."""
+        if call.when == "setup":
+            self._has_failed = False
+        elif accelerator.new_fault():
+            self._has_spoilt = item
+        has_raised = call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception)
+        if self._has_spoilt is item and not (has_raised or self._has_failed):
+            call.excinfo = pytest.CallInfo.from_call(_raise_fault, call.when).excinfo
+
     def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.skipped and hasattr(report, "context"):
+            self._record("subtest-skipped")
         key = (report.nodeid, getattr(report, "worker_id", None))
         self._reports.setdefault(key, []).append(report)
         if report.outcome == "rerun":
@@ -241,15 +274,38 @@ class Recorder:
         for (nodeid, _), reports in self._reports.items():
             if any(report.failed for report in reports):
                 self._write(nodeid, reports)
-        items = getattr(session, "items", ()) if self._ended and exitstatus == 0 else ()
-        if unrun := [item for item in items if item.nodeid not in self._ended]:
-            self._record("unrun", [self._test_of(path_of(item), item.nodeid) for item in unrun])
+        if self._ended and exitstatus == 0 and (unrun := self._never_run(session)):
+            self._record("unrun", unrun)
+            self._record("cannot-run", unrun)
         if session.shouldfail or session.shouldstop:
             record.write("stopped-early")
         if not self._cut_short:
             record.write("end", int(exitstatus))
         exit_wait.start()
+        self._conclude(session)
         yield
+        if session.exitstatus == _NO_TESTS != exitstatus:  # Any other status speaks for itself.
+            self._record("session-failed", "a conftest or a plugin set the exit status to 5")
+
+    def _never_run(self, session: Any) -> list[str]:
+        items = (item for item in getattr(session, "items", ()) if id(item) not in self._reported)
+        places = [(path_of(item), item.nodeid) for item in items if item.nodeid not in self._ended]
+        if len(self._ended) < len(ids := set(self._collected_by_xdist)):
+            root = session.config.rootpath
+            places += ((f"{root}/{id.partition('::')[0]}", id) for id in sorted(ids - self._ended))
+        return [self._test_of(*place) for place in places]
+
+    def _conclude(self, session: Any) -> None:
+        ties = self._selection.ties(getattr(session, "items", ()))
+        records: list[tuple[Any, ...]] = [("ties", *ties)] if any(ties) else []
+        if not record.path and hasattr(session.config, "workeroutput"):
+            views = (("framework", *view) for view in accelerator.views())
+            session.config.workeroutput[_RECORDS] = [*records, *views]
+            return
+        for fields in records:
+            record.write(*fields)
+        if not calls.file:  # A script may have more to run.
+            sessions.conclude()
 
     def _record(self, kind: str, *fields: Any) -> None:
         """Writes a record about a single test."""
@@ -306,6 +362,12 @@ class Recorder:
             file, line, _ = report.location or (path, None, "")
             return str(file), 0 if line is None else int(line) + 1
         return (str(place[0]), int(place[1])) if place else ("", 0)
+
+
+def _raise_fault() -> None:
+    __tracebackhide__ = True
+    assert accelerator.fault
+    raise accelerator.fault
 
 
 def _badness(report: Any) -> tuple[int, bool]:

@@ -44,6 +44,8 @@ def _as_program(main: Callable[..., None]) -> Callable[..., None]:
         if own and keywords.get("argv") and keywords["argv"][-len(own) :] != own:
             keywords["argv"] = [*keywords["argv"], *own]
         calls.pause()
+        if not sessions.nested():
+            sessions.unittest_main_line = _line_of_the_script()
         try:
             main(program, *arguments, **keywords)
         finally:
@@ -54,6 +56,13 @@ def _as_program(main: Callable[..., None]) -> Callable[..., None]:
             calls.resume()
 
     return watched
+
+
+def _line_of_the_script() -> int:
+    frame: Any = sys._getframe()
+    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != ("<module>", calls.file):
+        frame = frame.f_back
+    return frame.f_lineno if frame else 0
 
 
 def _as_session(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,7 +146,7 @@ class _Listener:
             "addFailure": partial(self._raised, "failed"),
             "addError": partial(self._raised, "error"),
             "addSubTest": self._subtest,
-            "addSkip": partial(self._note, "skipped"),
+            "addSkip": self._skip,
             "addExpectedFailure": lambda test, _: self._note("skipped", test, "expected failure"),
             "addUnexpectedSuccess": lambda test: self._note("failed", test, "unexpected success"),
         }
@@ -155,6 +164,22 @@ class _Listener:
     def _start(self, test: Any) -> None:
         self._id, self._began, self._worst = _id_of(test), _Clock.now(), ()
         record.write("test", self._id)
+        if hasattr(test, "addCleanup"):  # The first to be added is the last to run.
+            test.addCleanup(self._wait_for_kernels, test)
+
+    def _wait_for_kernels(self, test: Any) -> None:
+        if "torch" in sys.modules:
+            from ci_toolkit.inside.probing import accelerator
+
+            has_failed = self._worst[:1] in (("failed",), ("error",))
+            was_expected = getattr(getattr(test, "_outcome", None), "expectedFailure", None)
+            if (fault := accelerator.new_fault()) and not (has_failed or was_expected):
+                raise fault
+
+    def _skip(self, test: Any, reason: object = "") -> None:
+        if hasattr(test, "test_case"):
+            record.write("subtest-skipped")
+        self._note("skipped", test, reason)
 
     def _stop(self, test: Any) -> None:
         if self._id is not None and self._worst:

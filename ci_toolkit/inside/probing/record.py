@@ -12,6 +12,12 @@
 ("returned", EXIT STATUS)    what pytest.main() gave back
 ("uncaught", EXCEPTIONS), ("module-skipped", REASON)
 ("unrun", TESTS)             defined, and started by nothing
+("cannot-run", TESTS)        those of them that are surely tests, and were surely meant to run
+("subtest-skipped",)
+("needs-free-memory",)       it asked how much of the device is free, or ran out and went on
+("framework", VIEW, BUILD, TIME)     what one has done with the accelerator, and when we asked
+("ties", NAMES, NEEDED)      pytest-dependency's tests here, and those needed from elsewhere
+("session-failed", REASON)   a plugin has set the exit status
 ("idle-main",)               the file's __main__ block did nothing
 ("exit-wait", SECONDS)       the tests have ended and the process must exit; 0 takes that back
 ("other-parts",)             this part of a lane has no test, but the lane has
@@ -35,6 +41,8 @@ SHARES_VARIABLE = "CI_TOOLKIT_SHARES"
 #: The values of each setting. They are taken out of the environment, so tests do not inherit them.
 settings: dict[str, list[str]] = {}
 path: str | None = None
+#: The process that writes the report.
+pid = 0
 _known_variables: dict[str, str] = {}
 
 
@@ -46,8 +54,8 @@ class Os:
 
 
 def begin() -> None:
-    global path
-    path = os.environ.pop(VARIABLE, None)
+    global path, pid
+    path, pid = os.environ.pop(VARIABLE, None), os.getpid()
     for entry in os.environ.pop(SETTINGS_VARIABLE, "").split("\t"):
         name, _, value = entry.partition("=")
         settings.setdefault(name, []).append(value)

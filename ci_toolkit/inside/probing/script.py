@@ -81,6 +81,9 @@ class Script:
             return False
         defined = [name for name, _ in definitions.tests_in(list(self._namespace.items()))]
         defined += definitions.tests_among(self._statements_not_reached(), self._namespace)
+        line, statements = sessions.unittest_main_line, self._statements
+        too_late = list(definitions.tests_below(line, statements, self._namespace)) if line else []
+        defined += too_late
         unrun = [name for name in dict.fromkeys(defined) if not self._has_run(name)]
         if not sessions.began:
             if unrun and not self.has_main_block and not self._left_at:
@@ -92,6 +95,8 @@ class Script:
                 return False
         if unrun and not calls.blind and (worth_naming := self._without_helpers(unrun)):
             record.write("unrun", [f"{self._file}::{name}" for name in worth_naming])
+            if sure := [name for name in worth_naming if name in too_late]:
+                record.write("cannot-run", [f"{self._file}::{name}" for name in sure])
         return False
 
     def _compile(self) -> None:

@@ -7,7 +7,8 @@ made here, in its process.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pytest
@@ -27,6 +28,15 @@ class Selection:
 
     def owns(self, path: str) -> bool:
         return all(part.owns(path, self._folder) for part in self._parts)
+
+    def ties(self, items: Sequence[Any]) -> tuple[list[str], list[str]]:
+        """For a part: the names that pytest-dependency has for its tests, and those it lacks."""
+        if not self._parts or "pytest_dependency" not in sys.modules:
+            return [], []
+        marked = [(item, mark) for item in items for mark in item.iter_markers("dependency")]
+        names = {str(mark.kwargs.get("name") or item.nodeid) for item, mark in marked}
+        needed = {target for _, mark in marked for target in targets_of(mark)}
+        return sorted(names), sorted(needed - names - {item.nodeid for item in items})
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: Any) -> None:
@@ -65,6 +75,14 @@ class Selection:
 
 def path_of(node: Any) -> str:
     return str(getattr(node, "path", None) or node.fspath)
+
+
+def targets_of(mark: Any) -> Iterator[str]:
+    """The tests that a mark names, where they may be in another file."""
+    is_wide = mark.kwargs.get("scope") in ("session", "package")
+    for key in ("before", "after", *(["depends"] if is_wide else [])):
+        value = mark.kwargs.get(key) or ()
+        yield from map(str, [value] if isinstance(value, str) else value)
 
 
 def _without(words: Sequence[str], removed: Iterable[str]) -> list[str]:

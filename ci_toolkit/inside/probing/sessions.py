@@ -24,6 +24,9 @@ began = False
 covered: set[str] = set()
 #: Whether pytest has collected the main file, or the user has named the tests to run.
 selected = False
+#: The line of the script's top level from which unittest.main() was last called.
+unittest_main_line = 0
+_has_concluded = False
 
 
 def nested() -> bool:
@@ -65,6 +68,22 @@ def code_ended() -> None:
     calls.exiting = True
     if not _open and (began or calls.started):
         exit_wait.start()
+
+
+def conclude() -> None:
+    """Records what is known only once the tests have ended. A fork has nothing to say."""
+    global _has_concluded
+    if not (_has_concluded or _open_elsewhere()) and record.Os.getpid() == record.pid:
+        _has_concluded = True
+        record.write_new_secrets()
+        if "accelerator" in record.settings or "torch" in sys.modules:
+            from ci_toolkit.inside.probing import accelerator
+
+            accelerator.conclude()
+
+
+def _open_elsewhere() -> bool:
+    return any(thread != get_ident() for thread in list(_open))
 
 
 def watch_threads(threading: Any) -> None:

@@ -115,18 +115,39 @@ def _only_loads(frame: FrameType | None) -> bool:
     return _is_in(frame, _LOADERS)
 
 
+def _source_of(path: str) -> str:
+    """The module that a cached file stands for, or the empty string. Its name may have dots."""
+    folder, _, file = path.rpartition("/")
+    name, is_bytecode, _ = file.rpartition(f".{sys.implementation.cache_tag}")
+    if folder.rpartition("/")[2] == "__pycache__":  # Numba keeps its entries there too.
+        return f"{folder[: -len('__pycache__')]}{name or file.partition('.')[0]}.py"
+    prefix = (sys.pycache_prefix or "").rstrip("/")
+    is_in_prefix = is_bytecode and prefix and folder.startswith(f"{prefix}/")
+    return f"{folder[len(prefix) :]}/{name}.py" if is_in_prefix else ""
+
+
+def _executed(code: Any) -> None:
+    """Without sys.monitoring, only this shows a module whose loader has a cache of its own."""
+    if not _monitoring and (file := getattr(code, "co_filename", "<"))[:1] != "<":
+        for name in _in_checkout(file):
+            _note("read", name)
+
+
 def _opened(path: Any, mode: Any, flags: int) -> None:
-    if isinstance(path, int) or path == _trace or not (names := _in_checkout(path)):
+    if isinstance(path, int) or path == _trace:
+        return
+    is_write = flags & _MODE_BITS or flags & _WRITE_ONLY
+    if source := _source_of(_decode(_fspath(path))):
+        for name in () if is_write else _in_checkout(source):
+            _note("load" if _monitoring else "read", name)
+        return
+    if not (names := _in_checkout(path)):
         return
     frame = _caller(_frame(1).f_back, _OPENERS)
     for name in names:
-        folder, is_bytecode, file = f"/{name}".rpartition("/__pycache__/")
-        if flags & _MODE_BITS or flags & _WRITE_ONLY:
-            if flags & _MODE_BITS and not is_bytecode:
+        if is_write:
+            if flags & _MODE_BITS:
                 _note("write", name)
-        elif is_bytecode:
-            for source in _in_checkout(f"{_root}{folder[1:]}/{file.partition('.')[0]}.py"):
-                _note("load" if _monitoring else "read", source)
         elif _monitoring and name.endswith(".py") and _only_loads(frame):
             _note("load", name)
         elif not (_monitoring and frame and _is_in(frame, ("linecache",))):
@@ -207,6 +228,7 @@ def _used_by_name(path: Any) -> None:
 
 _HANDLERS: dict[str, Callable[..., None]] = {
     "open": _opened,
+    "exec": _executed,
     "os.listdir": _listed,
     "os.scandir": _listed,
     "subprocess.Popen": _runs,

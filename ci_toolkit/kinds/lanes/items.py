@@ -2,13 +2,16 @@
 
 import math
 import os
+import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from glob import iglob
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from ci_toolkit.inside.probing.part import lies_in
 from ci_toolkit.kinds.lanes.commands import given_paths
 from ci_toolkit.kinds.lanes.steps import LaneRun
 from ci_toolkit.model.config import Lane, Registry
@@ -18,7 +21,12 @@ from ci_toolkit.plan import split
 from ci_toolkit.registry.candidates import candidate_files
 from ci_toolkit.repo.durations import by_file, read_durations
 from ci_toolkit.repo.pytest_config import PytestConfigs, PytestNames
+from ci_toolkit.repo.reading import read_bytes
 from ci_toolkit.services.github import MATRIX_LIMIT
+
+#: The marks of pytest-dependency and pytest-order, and a scope that reaches other files.
+_ORDERING_MARK = re.compile(rb"mark\.(?:dependency|order)\b|pytest_dependency")
+_WIDE_SCOPE = re.compile(rb"""depend(?:ency|s)\([^@]*?["'](?:session|package)["']""")
 
 
 def lane_items(name: str, lane: Lane, root: Path, parts: int, listed: bool = False) -> list[Item]:
@@ -37,7 +45,8 @@ def lane_items(name: str, lane: Lane, root: Path, parts: int, listed: bool = Fal
         return [Item(id=f"{name} {n}", path=".", est_time=0) for n in range(parts)]
     known = by_file(read_durations(folder / lane.durations).items(), files)
     average = statistics.fmean(known.values()) if known else 1.0
-    return [Item(id=file, path=file, est_time=known.get(file, average)) for file in files]
+    items = [Item(id=file, path=file, est_time=known.get(file, average)) for file in files]
+    return _with_ties(items, folder)
 
 
 def expected_files(lane: Lane, root: Path) -> list[str]:
@@ -73,6 +82,39 @@ def narrowed_to_paths(run: LaneRun, root: Path) -> Lane:
     lane = run.lane
     paths = given_paths(run.pytest_args, str(root / lane.cwd))
     return lane if lane.tests or not paths else replace(lane, tests=tuple(paths))
+
+
+def names_only_some(run: LaneRun, root: Path) -> bool:
+    """Whether paths narrow the lane. Without `tests`, a folder is how people name them all."""
+    lane = run.lane
+    paths = given_paths(run.pytest_args, str(root / lane.cwd))
+    if not paths or not (lane.tests or all((root / lane.cwd / path).is_file() for path in paths)):
+        return False
+    if lane.tests and not all(lies_in(path, lane.tests, "/") for path in paths):
+        return False
+    with suppress(InputError):  # pytest will say which of the lane's paths is wrong.
+        files = expected_files(lane, root)
+        return not all(lies_in(file, paths, str(root / lane.cwd)) for file in files)
+    return False
+
+
+def _with_ties(items: list[Item], folder: Path) -> list[Item]:
+    """Links the files that marks may tie together, so that they stay in one part.
+
+    The text only suggests that. `merge` checks what pytest-dependency really lacked.
+    """
+    texts = {item.id: read_bytes(path) for item in items if (path := folder / item.path).is_file()}
+    marked = {file: text for file, text in texts.items() if _ORDERING_MARK.search(text)}
+    users = [file for file, text in marked.items() if b"depend" in text]
+    linked = []
+    for item in items:
+        text, others = marked.get(item.id, b""), set[str]()
+        if text:
+            others = {file for file in texts if os.fsencode(f"{os.path.basename(file)}::") in text}
+        if item.id in users and _WIDE_SCOPE.search(text):
+            others.update(users)
+        linked.append(replace(item, after=tuple(sorted(others - {item.id}))))
+    return linked
 
 
 def workers_on(lane: Lane, devices: int) -> int:

@@ -9,6 +9,7 @@ from string import Template
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.devices.vendors import to_be_proven
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.record import with_settings
@@ -106,8 +107,11 @@ class LaneSteps:
         typed = commands.typed_start(lane, self._python)
         typed += commands.typed_arguments(lane, more, other_files)
         top = self.container.path(str(self._root)) if self.container else self._root
+        runs_tests = not settings.keys() & {"controller", "informs"}
+        accelerator = to_be_proven(pool, lane.allow_cpu) if runs_tests else ()
         probe = with_settings(
             lane=True,
+            accelerator=accelerator,
             exit_wait=lane.exit_wait,
             tests=lane.tests if more else (),
             given=[word for word in more if not word.startswith("-") and "\t" not in word],
@@ -123,6 +127,7 @@ class LaneSteps:
             pool=pool.name if pool else "cpu",
             width=width,
             evidence=Evidence.PROBE,
+            needs_proof=bool(accelerator),
             private_tmp=lane.private_tmp and "TMPDIR" not in lane.env,
             shown=commands.as_typed(lane, shlex.join(typed)),
             fail_on_unrun=lane.fail_on_unrun,

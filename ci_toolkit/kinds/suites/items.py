@@ -45,6 +45,8 @@ class SuiteFiles(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     #: Why no file is left, if the labels have left none.
     why_none: str = ""
+    #: Files were named, or labels have left some out.
+    narrowed: bool = False
 
     def repeated(self, times: int) -> "SuiteFiles":
         copies = {f"{id}#{n + 1}": r for id, r in self.by_id.items() for n in range(times)}
@@ -92,9 +94,9 @@ def find_files(config: Config, targets: Targets) -> SuiteFiles:
             r for suite in suites for r in _of_suite(suite, everything, config, targets, notes)
         ]
     name = "+".join(dict.fromkeys(r.suite for r in picked if r.suite)) or "files"
-    warnings, why_none = [], ""
+    warnings, why_none, unlabelled = [], "", picked
     if (labels := targets.labels) and not named:
-        warnings, unlabelled = labels.check(everything), picked
+        warnings = labels.check(everything)
         picked = labels.select(picked)
         why_none = "" if picked else labels.why_none(name, unlabelled)
         if picked and (left_out := len(unlabelled) - len(picked)):
@@ -106,7 +108,10 @@ def find_files(config: Config, targets: Targets) -> SuiteFiles:
         r.file for r in picked if named and not r.spans and (targets.suites or targets.backend)
     }
     tests = {file: tuple(dict.fromkeys(own)) for file, own in named.items() if all(own)}
-    return SuiteFiles(name, by_id, ambiguous, tuple(notes), tests, 1, tuple(warnings), why_none)
+    narrowed = bool(named) or len(picked) < len(unlabelled)
+    return SuiteFiles(
+        name, by_id, ambiguous, tuple(notes), tests, 1, tuple(warnings), why_none, narrowed
+    )
 
 
 def _without_marker(

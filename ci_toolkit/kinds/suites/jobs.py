@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.devices.vendors import to_be_proven
 from ci_toolkit.history import Key
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.record import with_settings
@@ -269,6 +270,7 @@ class _JobBuilder:
             mode = launch_mode(suite.launch, source.read(), asked)
         names = self._pytest_configs.names_for(job.file)
         top = container.path(str(self._root)) if container else self._root
+        accelerator = to_be_proven(self.pool, suite.allow_cpu)
         settings = with_settings(
             exit_wait=suite.exit_wait,
             classes=names.classes or (),
@@ -279,10 +281,13 @@ class _JobBuilder:
             quarantine=[f"{top}/{pattern}" for pattern in self._host.quarantine],
             data_name=slug(job.id),
             top=top,
+            accelerator=accelerator,
+            free_memory=[True] if draft.packing else (),
         )
         step = replace(
             draft,
             evidence=Evidence.PROBE,
+            needs_proof=bool(accelerator),
             fail_on_unrun=suite.fail_on_unrun,
             named_tests=tuple(f"{job.file}::{test}" for test in asked.tests),
             interactive=self._host.interactive,

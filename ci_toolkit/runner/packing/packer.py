@@ -12,7 +12,7 @@ from ci_toolkit.devices.host_limits import available_mb
 from ci_toolkit.model.events import Emit, Notice
 from ci_toolkit.model.job import Job, Pool
 from ci_toolkit.model.memory import MemoryProfile, TestsRun
-from ci_toolkit.model.result import Case, Counts, DeviceUse, Status, StepResult, timestamp
+from ci_toolkit.model.result import Counts, DeviceUse, Status, StepResult, timestamp
 from ci_toolkit.rules.retry import ran_out_of_memory, why_run_alone
 from ci_toolkit.runner.attempt import Attempt
 from ci_toolkit.runner.host.supervisor import Supervisor
@@ -20,6 +20,7 @@ from ci_toolkit.runner.packing.readings import Readings
 from ci_toolkit.runner.packing.room import MemoryUse
 from ci_toolkit.runner.packing.sampler import Sampler
 from ci_toolkit.runner.packing.watch import MemoryWatch
+from ci_toolkit.runner.probe_report import ProbeReport
 from ci_toolkit.runner.scheduler import Scheduler, Start
 
 _FIRST_READING = 5.0
@@ -61,12 +62,15 @@ class Packer:
         self._shared_tries: dict[str, _SharedTry] = {}
         self._host_budget = math.inf
         self._warned: set[str] = set()
-        self._on_reading: Callable[[str, float], None] = lambda key, used: None
+        self._listeners: list[Callable[[str, float], None]] = []
 
     def tell(self, on_reading: Callable[[str, float], None]) -> None:
-        self._on_reading = on_reading
+        self._listeners.append(on_reading)
         for key in (key for key, readings in self._readings.items() if readings.points):
             on_reading(key, self._scheduler.levels[key].used)
+
+    def samples(self, pool: str) -> bool:
+        return pool in self._samplers
 
     def begin(self, jobs: Sequence[Job], pools: Mapping[str, Pool]) -> None:
         names = {s.pool for job in jobs for s in job.steps if s.packing}
@@ -126,9 +130,12 @@ class Packer:
         result = replace(result, shared=watch.shared, portion=portion)
         if attempt.step.worker:  # Its peak is no file's, and only its tests can run again.
             return Outcome(result)
-        tests, known = _tests_run(attempt.report.cases, result.status), watch.known
+        tests, known = _tests_run(attempt.report, result.status), watch.known
         usual = TestsRun(known.skipped, known.ran) if known else TestsRun()
         rerun_reason = why_run_alone(result.verdict, tests, usual) if watch.shared else ""
+        needs_free_memory = attempt.report.needs_free_memory
+        if watch.shared and needs_free_memory and result.status.green:
+            rerun_reason = "it asked for the free memory, or ran out of it"
         if rerun_reason:
             ran_out = ran_out_of_memory(attempt.end(result))
             self._shared_tries[job.id] = _SharedTry(ran_out, tests if result.status.green else None)
@@ -141,6 +148,8 @@ class Packer:
         if figure and shared and not (watch.shared or shared.ran_out_of_memory):
             # If it covers the same tests alone, it was not sharing that changed them.
             figure = replace(figure, alone=shared.tests != tests)
+        if figure and needs_free_memory and not watch.shared:
+            figure = replace(figure, alone=True)
         return Outcome(result, figure, rerun_reason)
 
     def with_readings(self, use: DeviceUse) -> DeviceUse:
@@ -162,7 +171,8 @@ class Packer:
         if key not in self._readings:
             return
         self._readings[key].add(self._now(), used)
-        self._on_reading(key, used)
+        for on_reading in self._listeners:
+            on_reading(key, used)
         before, watches = self._scheduler.levels[key], self._on(key)
         level = self._scheduler.levels[key] = MemoryUse(min(before.idle, used), used)
         for watch in watches:
@@ -188,10 +198,12 @@ class Packer:
             self._emit(Notice(text, warning=True))
 
 
-def _tests_run(cases: Sequence[Case], status: Status) -> TestsRun:
+def _tests_run(report: ProbeReport, status: Status) -> TestsRun:
+    cases = report.cases
     ran = sorted(case.test or case.id for case in cases if case.status != "skipped")
     digest = hashlib.sha256(ascii(ran).encode()).hexdigest()[:16]
-    return TestsRun(max(Counts.of(cases).skipped, int(status is Status.SKIPPED)), digest)
+    skipped = Counts.of(cases).skipped + report.skipped_subtests
+    return TestsRun(max(skipped, int(status is Status.SKIPPED)), digest)
 
 
 def alone(job: Job) -> Job:

@@ -49,6 +49,11 @@ class Sampler:
             )
             self._process = self._supervisor.start(command, [], self._hear, self._ended)
 
+    def stop(self) -> None:
+        if self._process and self._starts <= _MOST_STARTS:
+            self._starts = _MOST_STARTS + 1
+            self._supervisor.expire(self._process)
+
     def _hear(self, data: bytes) -> None:
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in lines:

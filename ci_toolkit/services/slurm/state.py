@@ -124,8 +124,11 @@ def new_state(
     chunks = {f"{number + 1}/{len(listed)}": ids for number, ids in enumerate(listed)}
     setup = sum(step.timeout for job in work.setup for step in job.steps)
     minutes = math.ceil((2 * longest + setup + _SPARE_SECONDS) / 60)
+    # The tasks' merged result no longer says that it is a part.
+    narrowed = work.narrowed or work.part != "1/1"
+    submitted = replace(work, planned=chunks, warnings=(), narrowed=narrowed)
     return State(
-        run=unstarted(replace(work, planned=chunks, warnings=()), run_id, node_name()),
+        run=unstarted(submitted, run_id, node_name()),
         settings=replace(settings, time=settings.time or str(minutes)),
         cwd=str(Path.cwd()),
         command=(sys.executable, "-P", "-m", "ci_toolkit", *arguments),

@@ -8,6 +8,7 @@ from ci_toolkit.services.workflows.render import Table, expression, labels, lite
 
 NAME = "ci-passed"
 CHANGES = "changes"
+CHECK = "check"
 #: A self-hosted runner may have any other label, `ubuntu-h100` too.
 _GITHUB_HOSTED = {
     *("ubuntu-latest", "ubuntu-slim", "windows-latest", "windows-11-arm", "macos-15-intel"),
@@ -85,9 +86,10 @@ def not_failed(job: str) -> str:
 
 
 def required_check(
-    entries: Sequence[Entry], jobs_of: Mapping[str, Sequence[str]], workflow: Workflow
+    entries: Sequence[Entry], jobs_of: Mapping[str, Sequence[str]], workflow: Workflow, check: Entry
 ) -> Table:
     """The `ci-passed` job. It checks nothing out, so it is safe on any runner."""
+    entries, jobs_of = [*entries, check], {**jobs_of, check.id: [CHECK]}
     env: Table = {"JOBS": len(entries)}
     is_for_us = for_us(entries, workflow)
     for number, entry in enumerate(entries, 1):

@@ -13,6 +13,16 @@ def workflow_texts(root: Path) -> dict[str, str]:
     return {shown(p, root): without_comments(read_text(p)) for p in paths if p.is_file()}
 
 
+def job_ids(text: str) -> set[str]:
+    """Empty if the text is no workflow."""
+    import yaml
+
+    try:
+        return set(map(str, yaml.safe_load(text)["jobs"]))
+    except (yaml.YAMLError, LookupError, TypeError):
+        return set()
+
+
 def without_comments(text: str) -> str:
     return re.sub(r"(?m)(^|[ \t])#.*", "", text)
 

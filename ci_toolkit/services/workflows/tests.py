@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ci_toolkit.model.config import Cloud, Lane, Pipeline, Settings, Suite, Workflow, task_name
 from ci_toolkit.model.errors import InputError
@@ -57,20 +57,26 @@ def tests_workflow(
     entries: Sequence[Entry],
     commands: Collection[str],
     front_ends: Collection[str],
+    files_of: Callable[[Entry], Sequence[str]],
 ) -> Table:
-    """`commands` have their names in nox and invoke already. `front_ends` are those set up."""
+    """`commands` have their names in nox and invoke already. `front_ends` are those set up.
+
+    `files_of` gives the files that count for an entry whatever its `paths` say.
+    """
     workflow, earlier = settings.workflow, earlier_stages(entries)
     jobs_of = {entry.id: _job_ids(entry) for entry in entries}
     filtered = [entry for entry in entries if entry.settings.paths]
     is_for_us = gate.for_us(entries, workflow)
-    jobs = {gate.CHANGES: _changes(filtered, workflow, is_for_us)} if filtered else {}
+    jobs = {gate.CHANGES: _changes(filtered, workflow, is_for_us, files_of)} if filtered else {}
     owners: dict[str, object] = dict.fromkeys(commands)
     for entry in entries:
         has_session = owners.setdefault(task_name(entry.name), entry[:2]) == entry[:2]
         awaited = [job for other in earlier[entry.id] for job in jobs_of[other.id]]
         command = _command(entry, front_ends if has_session else ())
         jobs |= _jobs(entry, settings, command, awaited, gate.due(entry, is_for_us))
-    jobs[gate.NAME] = gate.required_check(entries, jobs_of, workflow)
+    check = _check_entry(entries, workflow)
+    jobs[gate.CHECK] = _check(check, workflow, is_for_us)
+    jobs[gate.NAME] = gate.required_check(entries, jobs_of, workflow, check)
     # A push runs everything, so the one that replaces a waiting push also tests its changes.
     keys = ("workflow", "event_name", "event.pull_request.number || github.ref")
     group = "-".join(expression(f"github.{key}") for key in keys)
@@ -110,8 +116,15 @@ def _command(entry: Entry, front_ends: Collection[str]) -> str:
     return text(shlex.join(["exec", *words, *entry.flags]))
 
 
-def _changes(entries: Sequence[Entry], workflow: Workflow, is_for_us: str) -> Table:
-    filters = {entry.id: [*entry.settings.paths, workflow.file] for entry in entries}
+def _changes(
+    entries: Sequence[Entry],
+    workflow: Workflow,
+    is_for_us: str,
+    files_of: Callable[[Entry], Sequence[str]],
+) -> Table:
+    filters = {
+        e.id: [*e.settings.paths, workflow.file, *map(_as_glob, files_of(e))] for e in entries
+    }
     filtering = {"id": "filter", **PATHS_FILTER, "with": {"filters": text(as_yaml(filters))}}
     return {
         "name": "check-changes",
@@ -122,6 +135,41 @@ def _changes(entries: Sequence[Entry], workflow: Workflow, is_for_us: str) -> Ta
         # Where the step is skipped, everything runs.
         "outputs": {id: expression(f"steps.filter.outputs.{id} != 'false'") for id in filters},
         "steps": [CHECKOUT, {"if": _HAS_ALL_FILES, **filtering}],
+    }
+
+
+def _as_glob(file: str) -> str:
+    return re.sub(r"[][*?{}()!+@|\\]", r"\\\g<0>", file)
+
+
+def _check_entry(entries: Sequence[Entry], workflow: Workflow) -> Entry:
+    """The check has no tests, so it is written as a lane that has only a runner and steps.
+
+    Unless the toolkit is known to get onto [workflow] runs_on, it borrows a test job's runner.
+    """
+    settings = Lane(runs_on=workflow.runs_on)
+    if not (workflow.install or any(len(_job_ids(entry)) > 1 for entry in entries)):
+        other = min(entries, key=lambda e: (not gate.is_hosted(e.runs_on), e.needs_devices))
+        settings = Lane(runs_on=tuple(other.runs_on), before=other.settings.before)
+    return Entry("check", gate.CHECK, settings)
+
+
+def _check(entry: Entry, workflow: Workflow, is_for_us: str) -> Table:
+    """Tests that run nowhere cannot make any other job red."""
+    conditions = [*gate.due(entry, is_for_us), *gate.allowed(entry, workflow, split=False)]
+    run = (
+        "status=0\n"
+        "ci-toolkit check --only-unrun || status=$?\n"
+        "ci-toolkit workflow --check --only-unrun || status=$?\n"
+        'exit "$status"\n'
+    )
+    before = entry.settings.before
+    return {
+        "name": "check-config",
+        **({"if": expression(*conditions)} if conditions else {}),
+        "runs-on": labels(entry.runs_on),
+        "timeout-minutes": _spare_minutes([*workflow.before, *before]),
+        "steps": around(workflow, {"name": "Check that all tests run", "run": run}, before=before),
     }
 
 

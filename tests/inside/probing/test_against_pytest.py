@@ -121,4 +121,5 @@ def test_we_are_never_silently_green_where_pytest_finds_a_failure(repo):
     falsely_failed = [
         name for name in results if results[name]["status"] == "failed" and name not in failing
     ]
-    assert falsely_failed == []
+    # pytest runs a test below unittest.main(), and the file itself cannot.
+    assert [name for name in falsely_failed if "unittest_main_between" not in name] == []

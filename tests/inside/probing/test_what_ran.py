@@ -56,7 +56,12 @@ FILES = {
     "block_execs": (TWO + MAIN + "os.execv(sys.executable, [sys.executable, '-c', 'pass'])", "passed", "neither", []),
     "block_execs_a_failure": (TWO + MAIN + "os.execv(sys.executable, [sys.executable, '-c', '1/0'])", "failed", "exit status 1", []),
     "block_starts_another_program": (TWO + MAIN + "os.system('true')", "passed", "neither", ["test_a", "test_z"]),
-    "class_below_main": (GOOD + UNITTEST + BAD, "passed", "1 passed", ["Bad::test_z"]),
+    "class_below_main": (GOOD + UNITTEST + BAD, "failed", "did not run", ["Bad::test_z"]),
+    "class_below_main_that_returns": (GOOD + MAIN + "unittest.main(exit=False)\n" + BAD, "failed", "did not run", ["Bad::test_z"]),
+    "class_in_the_block": (GOOD + MAIN + "unittest.main()\n    class Bad(Good): pass", "failed", "did not run", ["Bad::test_a"]),
+    "model_below_main": (GOOD + UNITTEST + "\nclass Model(dict):\n    def test_step(self): pass", "passed", "1 passed", ["Model::test_step"]),
+    "alias_below_main": (GOOD + UNITTEST + "\ntest_alias = Good", "passed", "1 passed", ["test_alias"]),
+    "class_below_a_picked_suite": (GOOD + MAIN + "sys.exit(not unittest.TextTestRunner().run(Good('test_a')).wasSuccessful())\n" + BAD, "passed", "1 passed", ["Bad::test_z"]),
     "function_beside_unittest": (GOOD + "def test_z(): assert 0" + UNITTEST, "passed", "1 passed", ["test_z"]),
     "plain_class_beside_unittest": (GOOD + "class TestPlain:\n    def test_z(self): assert 0" + UNITTEST, "passed", "1 passed", ["TestPlain::test_z"]),
     "runner_gets_one_class": (GOOD + BAD + MAIN + "unittest.TextTestRunner().run(unittest.TestSuite([Good('test_a')]))", "passed", "1 passed", ["Bad::test_z"]),
@@ -114,17 +119,35 @@ def test_each_way_of_defining_and_starting_tests_gets_its_status(judged):
     assert wrong == {}
 
 
-def test_tests_that_did_not_run_are_a_warning_or_with_the_flag_a_failure(repo):
+def test_a_test_that_cannot_run_is_red_and_a_doubtful_one_only_with_the_flag(repo):
     repo.register("a.py", FILES["class_below_main"][0])
-    repo.run("s", "--strict")
-    assert "a.py::Bad::test_z" in repo.report()["warnings"][0]
-    assert "warning" in repo.output and "a.py::Bad::test_z" in repo.output
-    result = repo.run("s", "--fail-on-unrun", "--enable-retry", status=1)["a.py"]
+    result = repo.run("s", "--enable-retry", status=1)["a.py"]
     assert (result["cause"], result["attempts"]) == ("unrun_tests", 1)
     assert "<failure" in (repo / "out/junit.xml").read_text()
+    repo.run("s", "--no-fail-on-unrun")
+    assert "a.py::Bad::test_z" in repo.report()["warnings"][0]
+    assert "warning" in repo.output and "a.py::Bad::test_z" in repo.output
+    repo.register("a.py", FILES["alias_below_main"][0])
+    repo.run("s", "--strict")
     repo.write("ci.toml", "[suites.s]\nfail_on_unrun = true")
     repo.run("s", status=1)
-    repo.run("s", "--no-fail-on-unrun")
+
+
+DROPS = "def pytest_runtest_protocol(item):\n    if item.name == 'test_b': return True"
+RENAMES = "import pytest\n@pytest.hookimpl(hookwrapper=True)\ndef pytest_runtest_makereport(item): (yield).get_result().nodeid = 'test_a.py::' + item.name.upper()"
+RENUMBERS = "def pytest_sessionfinish(session): session.exitstatus = 5"
+
+
+@pytest.mark.parametrize("command", [["run", "s"], ["lane", "unit"]])
+@pytest.mark.parametrize(
+    ("conftest", "cause"), [(DROPS, "unrun_tests"), (RENAMES, None), (RENUMBERS, "exit_status")]
+)
+def test_a_conftest_that_drops_a_test_or_sets_status_5_is_red(repo, command, conftest, cause):
+    repo.write("ci.toml", "[lanes.unit]")
+    repo.write("conftest.py", conftest)
+    repo.register("test_a.py", "import pytest\ndef test_a(): pass\ndef test_b(): pass" + MAIN + "pytest.main([__file__])")  # fmt: skip
+    (result,) = repo.run(command[1], command=command[0], status=int(bool(cause))).values()
+    assert result["cause"] == cause
 
 
 def test_a_run_in_which_every_file_skipped_itself_is_pointed_out(repo):

@@ -319,3 +319,22 @@ def test_init_proposes_packing_unless_the_tests_look_at_the_gpus_memory(repo, ch
         )
     repo.cli("init")
     assert (repo / "ci.toml").read_text().count("pack_by_memory = true") == packs
+
+
+HIDING = {
+    "unittest": "class T(unittest.TestCase):\n    def test_it(self):\n        for size in (1, 50):\n            with self.subTest(size): fits(size) or self.skipTest('no room'); size < 9 or BREAK()\nif __name__ == '__main__': unittest.main()",
+    "pytest": "def test_it(subtests):\n    for size in (1, 50):\n        with subtests.test(size=size): fits(size) or pytest.skip(); size < 9 or BREAK()",
+    "asks": "def test_it(): torch.cuda.mem_get_info()[0] < 50 * 2**30 or BREAK()",
+    "catches": "def test_it():\n    try: torch.empty(50 * 1024)\n    except torch.OutOfMemoryError: return\n    BREAK()",
+}
+
+
+@pytest.mark.parametrize("kind", HIDING)
+def test_a_file_that_does_less_for_lack_of_memory_runs_again_alone(repo, host, kind):
+    configure(repo, "memory_mb = { '*.py' = 1000 }")
+    head = "import gpus, pytest, torch, unittest, atexit\nfits = lambda size: gpus.free_on_my_device() > size * 1024\ndef BREAK(): assert 0\n"
+    waits = "until('full'); atexit.register(mark, 'tried')\n"
+    repo.register("a.py", "import gpus\nheld = gpus.allocate(40 * 1024); mark('full'); until('tried')", backend="cuda")  # fmt: skip
+    repo.register("test_b.py", head + waits + HIDING[kind], backend="cuda")
+    result = run(repo, "--continue-on-error", status=1)["test_b"]
+    assert [step["status"] for step in result["steps"]] == ["passed", "failed"]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import pytest
 
@@ -70,9 +71,10 @@ def act(repo):
     register("night", "last", ", nightly=True")
     register("costly", "costly")
 
-    def run(event, payload=None, path=None, **variables):
+    def run(event, payload=None, path=None, afterwards=lambda: None, **variables):
         """The files that ran, each job's result, and what ci-passed said."""
         repo.cli("workflow")
+        afterwards()
         repo.commit()
         for file in ran.iterdir():
             file.unlink()
@@ -315,3 +317,14 @@ def test_a_pull_request_on_a_red_main_is_told_which_failure_is_its_own(repo, act
             result["id"]: result["known"] for result in json.loads(results.read_text())["results"]
         }
         assert known == {"t/test_a.py": "base", "t/test_b.py": "new"}, repo.output
+
+
+def test_a_test_file_that_would_run_nowhere_is_red(repo, act):
+    repo.write("ci.toml", "[lanes.unit]\npaths = ['src/**']\ntests = ['test_lane.py']\n[suites.first]\nbefore = [{ run = 'touch before' }]")  # fmt: skip
+    repo.write("test_lane.py", "import os\ndef test_it(): open(os.environ['RAN'] + '/lane', 'w')")
+    for name in ("gpu_1", "gpu_2", "gpu_big", "last", "night", "costly"):
+        (repo / f"{name}.py").unlink()
+    forgets = partial(repo.write, "test_new.py", "def test_it(): assert 0")
+    ran, jobs, said = act("pull_request", pull_request(), afterwards=forgets, CHANGED="ci.toml")
+    assert ran == {"first", "lane"} and "::error::check failed" in said
+    assert {job for job, result in jobs.items() if result == "failure"} == {"check", "ci-passed"}

@@ -49,7 +49,7 @@ def test_marins_workflow(repo):
     repo.write("tasks.py", TASKS)
     repo.cli("workflow")
     workflow = linted(repo, "levanter-tests.yaml")
-    changes, *hosted, tpu, _ = workflow["jobs"].values()
+    changes, *hosted, tpu, _, _ = workflow["jobs"].values()
     assert workflow["on"]["push"] == {"branches": ["main"]} and "pull_request" in workflow["on"]
     assert workflow["concurrency"]["cancel-in-progress"] and workflow["permissions"] == {
         "contents": "read"
@@ -62,6 +62,7 @@ def test_marins_workflow(repo):
         "lib/haliax/**",
         "uv.lock",
         ".github/workflows/levanter-tests.yaml",
+        "ci.toml",
     ]
     assert [
         (job["runs-on"], "fork" in job["if"] or "head.repo" in job["if"]) for job in hosted
@@ -185,7 +186,7 @@ def test_names_that_would_give_one_id_get_distinct_jobs(repo):
         repo.register(f"{number}.py", suite=suite, backend=backend)
     assert "Set `runs_on`" in repo.dispatch("workflow")
     jobs = linted(repo, "ci-toolkit.yml")["jobs"]
-    assert len({id.lower() for id in jobs}) == 6 and max(map(len, jobs)) < 100
+    assert len({id.lower() for id in jobs}) == 7 and max(map(len, jobs)) < 100
     assert "suite-small-cuda" in jobs
 
 
@@ -199,7 +200,7 @@ def test_a_job_outlasts_our_limits_keeps_no_credentials_and_shares_one_install_s
     assert (jobs["lane-l"]["timeout-minutes"], jobs["suite-s"]["timeout-minutes"]) == (145, 615)
     steps = [step for job in jobs.values() for step in job["steps"]]
     checkouts = [step["with"] for step in steps if "checkout" in step.get("uses", "")]
-    assert [own["persist-credentials"] for own in checkouts] == [False] * 4
+    assert [own["persist-credentials"] for own in checkouts] == [False] * 5
     assert str(workflow).count("needs Python 3.11") == 1
     assert workflow["concurrency"]["group"].endswith("'go') && 'tests' || github.run_id }}")
 
@@ -221,3 +222,57 @@ def test_it_says_when_another_workflow_has_its_name(repo, line):
         assert "old.yaml is called 'PR Test' too" in said and said.count("is called") == 1
     repo.write("ci.toml", "[workflow]\nname = 'Devices'\n[lanes.unit]\n")
     assert "is called" not in repo.cli("workflow")
+
+
+def test_the_config_and_the_files_that_it_names_count_whatever_paths_says(repo):
+    lane = "paths = ['src/**']\ncwd = 'lib'\nsetup = ['sh ./prepare.sh && true -r ../needs.txt']\nignore = ['../README.md']"
+    repo.write("ci.toml", f"[lanes.unit]\n{lane}\n[lanes.other]\npaths = ['src/**']")
+    for name in ("lib/prepare.sh", "needs.txt", "README.md"):
+        repo.write(name, "")
+    repo.write("lib/test_a.py", "def test_a(): pass")
+    repo.dispatch("workflow")
+    changes = linted(repo, "ci-toolkit.yml")["jobs"]["changes"]
+    filters = yaml.safe_load(changes["steps"][1]["with"]["filters"])
+    assert filters["lane-unit"][2:] == ["ci.toml", "lib/prepare.sh", "needs.txt"]
+    assert filters["lane-other"][2:] == ["ci.toml"]
+    for name in ("ci.toml", "lib/prepare.sh", "needs.txt", "README.md"):
+        repo.commit()
+        repo.write(name, (repo / name).read_text() + "\n")
+        output = repo.cli("lane", "unit", "--changed-since", "HEAD")
+        assert ("1 passed" in output) == (name != "README.md"), output
+
+
+MARKER = "from ci_toolkit import register_cpu_ci\nregister_cpu_ci(1, {!r}{})\n"
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "source", "statuses"),
+    [
+        ("", "test/unit/test_new.py", "def test_it(): pass", (1, 0)),
+        ("", "test/unit/test_new.py", MARKER.format("unti", ""), (1, 1)),
+        ("", "test/unit/test_new.py", MARKER.format("unit", ", nightly=True"), (0, 1)),
+        ("suites = ['unit']", "test/unit/test_new.py", MARKER.format("results", ""), (1, 0)),
+        ("", "tools/test_own.py", "def test_it(): pass", (0, 0)),
+        ("", "test/unit/test_new.py", MARKER.format("unit", ", nightlly=True"), (0, 0)),
+        ("", "ci.toml", "[workflow]\nname = 'Another'\n[suites.gone]", (0, 0)),
+    ],
+)
+def test_only_tests_that_would_run_nowhere_make_the_check_red(repo, config, name, source, statuses):
+    repo.write("ci.toml", f"[workflow]\n{config}")
+    repo.register("test/unit/test_a.py", suite="unit")
+    repo.dispatch("workflow")
+    repo.write(name, source)
+    repo.dispatch("check", "--only-unrun", status=statuses[0])
+    output = repo.dispatch("workflow", "--check", "--only-unrun", status=statuses[1])
+    assert ("warning" in output) == (name == "ci.toml")
+
+
+@pytest.mark.parametrize(
+    ("config", "runner"), [("", ["self-hosted", "h100"]), ("install = 'x'", "ubuntu-latest")]
+)
+def test_the_check_runs_where_the_toolkit_is_known_to_be(repo, config, runner):
+    repo.write("ci.toml", f"[workflow]\n{config}\n[lanes.l]\nruns_on = ['self-hosted', 'h100']")
+    repo.dispatch("workflow")
+    jobs = linted(repo, "ci-toolkit.yml")["jobs"]
+    assert jobs["check"]["runs-on"] == runner and "check" in jobs["ci-passed"]["needs"]
+    assert ("head.repo" in jobs["check"].get("if", "")) == (not config)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ci_toolkit.inside.probing.selection import path_of
+from ci_toolkit.inside.probing.selection import path_of, targets_of
 
 _MARKS = frozenset(["dependency", "order", "run"])
 
@@ -54,7 +54,7 @@ def _tied_files(items: Sequence[Any], config: Any) -> Iterator[tuple[str, str]]:
     for item, mark in marked:
         path = path_of(item)
         yield path, path
-        for target in _targets(mark):
+        for target in targets_of(mark):
             file = target.partition("::")[0]
             found = (files[name] for name in files if f"/{name}".endswith(f"/{file}"))
             yield from ((path, other) for other in ([named[target]] if target in named else found))
@@ -64,11 +64,3 @@ def _tied_files(items: Sequence[Any], config: Any) -> Iterator[tuple[str, str]]:
         elif hasattr(getattr(item, "module", None), "depends"):
             # It may name any marked test while it runs.
             yield from ((path, other) for other in {path_of(one) for one, _ in marked})
-
-
-def _targets(mark: Any) -> Iterator[str]:
-    """The tests that a mark names, where they may be in another file."""
-    is_wide = mark.kwargs.get("scope") in ("session", "package")
-    for key in ("before", "after", *(["depends"] if is_wide else [])):
-        value = mark.kwargs.get(key) or ()
-        yield from map(str, [value] if isinstance(value, str) else value)

@@ -16,6 +16,7 @@ from ci_toolkit.inside.probing.spread import channel, messages, special_cases
 from ci_toolkit.inside.probing.spread.session import SpreadSession, setting
 
 _IDENTITY = {"WORKER": "workerid", "WORKER_COUNT": "workercount", "TESTRUNUID": "testrunuid"}
+_BLAS_THREADS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 class Identity(SpreadSession):
@@ -38,7 +39,9 @@ class Identity(SpreadSession):
         # Only here is it known what the user has set, be it in an image or in a set-up command.
         defaults = dict(entry.split("=") for entry in record.settings.get("defaults", ()))
         if "OMP_NUM_THREADS" in os.environ:  # These two would win over it.
-            defaults = {k: v for k, v in defaults.items() if not k.startswith(("MKL", "OPENBLAS"))}
+            defaults = {k: v for k, v in defaults.items() if k not in _BLAS_THREADS}
+        if "OMP_WAIT_POLICY" in os.environ:  # So would this one.
+            defaults.pop("KMP_BLOCKTIME", None)
         os.environ.update({k: v for k, v in defaults.items() if k not in os.environ})
 
     def before_conftests(self, config: Any, parser: Any, args: list[str]) -> None:
@@ -74,12 +77,14 @@ class Identity(SpreadSession):
         config = session.config
         if self.is_alone and hasattr(config, "_syrupy"):  # It knows a worker by this alone.
             os.environ["PYTEST_XDIST_WORKER"] = "gw0"
-        yield
+        outcome = yield
         facts = {"shouldfail": session.shouldfail, "shouldstop": session.shouldstop}
         config.workeroutput.update(facts, exitstatus=int(session.exitstatus))
         output = (config.workeroutput, special_cases.measured_benchmarks(config))
         if self._channel:
             channel.save(f"{self.channel.prefix}.output", output)
+        if not outcome.excinfo:
+            self.send(messages.SessionEnded(int(session.exitstatus)))
 
 
 @contextmanager
@@ -106,4 +111,8 @@ class _SilentReporter:
         if self._has_subtests:
             with muted(self._reporter):
                 self._reporter.pytest_runtest_logreport(report=report)
+        elif report.when == "call" and report.passed:
+            # A conftest may count these. One report stands for all, since each holds its output.
+            passed = self._reporter.stats.setdefault("passed", [])
+            passed.append(passed[0] if passed else report)
         self._has_subtests &= report.when != "teardown"

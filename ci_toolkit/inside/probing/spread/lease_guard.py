@@ -12,7 +12,9 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-_NO_DEVICE = {"", "-1", "NoDevFiles", "none", "void"}
+from ci_toolkit.inside.frameworks import jax, torch
+from ci_toolkit.inside.probing.accelerator import NO_DEVICE
+
 #: pytest's functions below which a test or a fixture runs.
 _IN_A_TEST = {"pytest_runtest_call", "pytest_fixture_setup", "finish", "teardown_exact"}
 
@@ -33,7 +35,7 @@ class LeaseGuard:
         for name in self._leased:
             found = getenv(name.encode())
             if self._leaves_lease(name, value := None if found is None else os.fsdecode(found)):
-                if _has_used_a_device():
+                if any(torch.initialised()) or jax.is_initialised():
                     return f"{self._change(name, value)}, and a device has already been used"
                 self._put_back(name, value)
         return ""
@@ -62,7 +64,7 @@ class LeaseGuard:
         return True
 
     def _leaves_lease(self, name: str, value: str | None) -> bool:
-        allowed = {*self._leased[name].split(","), *_NO_DEVICE}
+        allowed = {*self._leased[name].split(","), *NO_DEVICE}
         return value is None or not {id.strip() for id in value.split(",")} <= allowed
 
     def _put_back(self, name: str, value: str | None) -> None:
@@ -82,9 +84,3 @@ def _is_in_a_test() -> bool:
             return True
         frame = frame.f_back
     return threading.current_thread() is not threading.main_thread()
-
-
-def _has_used_a_device() -> bool:
-    """Only the frameworks that are already imported are asked."""
-    asks = [("torch.cuda", "is_initialized"), ("jax._src.xla_bridge", "backends_are_initialized")]
-    return any(getattr(sys.modules.get(module), name, bool)() for module, name in asks)

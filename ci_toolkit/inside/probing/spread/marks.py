@@ -35,6 +35,11 @@ def needs_of(items: Sequence[Any]) -> list[tuple[int, int, bool]]:
     return found
 
 
+def has_chosen(item: Any) -> bool:
+    """Whether a mark says how many devices the test gets."""
+    return any(_counts(list(item.iter_markers()), _own_marks()))
+
+
 def _measures(config: Any) -> bool:
     return not getattr(getattr(config, "_benchmarksession", None), "disabled", True)
 

@@ -1,14 +1,18 @@
 """Measures a test's device memory by the frameworks' own counters, and gives cached memory back.
 
 It uses a framework only if the tests have imported it and have initialised a device with it.
+It never resets a counter, since a test or a fixture may hold that to a budget.
 """
 
 from __future__ import annotations
 
 import gc
 import sys
+from contextlib import suppress
 from typing import Any
 
+from ci_toolkit.inside.frameworks import jax, torch
+from ci_toolkit.inside.probing import probe, questions
 from ci_toolkit.inside.probing.spread.messages import Usage
 
 _MB = 2**20
@@ -24,30 +28,37 @@ class Meter:
         self._shares = shares
         #: When the test began: the bytes that were in use, and the peak so far.
         self._torch = self._jax = (0, 0)
+        #: The most that torch had reserved when the test gave its cache back.
+        self._before_release = 0
+        self._errors = 0
         self._free_mb: float | None = None
+        if shares:
+            probe.when_loaded("torch", self._watch_releases)
 
     def begin_test(self) -> None:
         self._torch = self._jax = (0, 0)
+        self._before_release = self._errors = 0
         self._free_mb = None
-        try:
-            if cuda := _torch_cuda():
-                for device in _devices_of(cuda) if self._shares else ():
-                    cuda.reset_peak_memory_stats(*device)
-                peak = 0 if self._shares else _most(cuda, cuda.max_memory_allocated)
-                self._torch = _most(cuda, cuda.memory_reserved), peak
-            if stats := _jax_stats():
+        with suppress(Exception):  # After a device fault any call may fail.
+            if cuda := torch.cuda():
+                self._torch = cuda.most(cuda.memory_reserved), cuda.most(cuda.max_memory_reserved)
+                self._errors = cuda.out_of_memory_errors() if self._shares else 0
+            if stats := jax.memory_stats():
                 self._jax = stats["bytes_in_use"], stats["peak_bytes_in_use"]
-        except Exception:  # After a device fault any call may fail, and tests also mock these.
-            pass
 
     def note_failure(self) -> None:
         """This is the moment to ask, since the test's tensors are still there."""
-        try:
-            if self._shares and (cuda := _torch_cuda()):
-                free = (cuda.mem_get_info(*device)[0] for device in _devices_of(cuda))
+        with suppress(Exception):
+            if self._shares and (cuda := torch.cuda()):
+                free = (cuda.mem_get_info(*device)[0] for device in cuda.devices_in_use())
                 self._free_mb = min(free) / _MB
-        except Exception:
-            pass
+
+    def ran_out(self) -> bool:
+        """Whether torch has run out of memory during the test, which may have caught that."""
+        with suppress(Exception):
+            if self._shares and (cuda := torch.cuda()):
+                return cuda.out_of_memory_errors() not in (0, self._errors)
+        return False
 
     def end_test(self) -> Usage | None:
         try:
@@ -61,51 +72,36 @@ class Meter:
         peak = sum(known) / _MB if known else None
         return Usage(peak, sum(live) / _MB, sum(held) / _MB, self._free_mb)
 
+    def _watch_releases(self, module: Any) -> None:
+        for path in torch.RELEASING:
+            questions.call_first("torch", path, self._note_release)
+
+    def _note_release(self, frame: Any, arguments: Any) -> None:
+        with suppress(Exception):
+            if cuda := torch.cuda():
+                self._before_release = max(self._before_release, cuda.most(cuda.memory_reserved))
+
     def _of_torch(self) -> tuple[int | None, int, int] | None:
-        if not (cuda := _torch_cuda()):
+        """What its allocator has reserved is the peak, until the cache is emptied."""
+        if not (cuda := torch.cuda()):
             return None
-        (before, high), held = self._torch, _most(cuda, cuda.memory_reserved)
-        is_new_high = self._shares or _most(cuda, cuda.max_memory_allocated) > high
-        peak = max(_most(cuda, cuda.max_memory_reserved), held) - before
+        (before, high), held = self._torch, cuda.most(cuda.memory_reserved)
+        new_high = top if (top := cuda.most(cuda.max_memory_reserved)) != high else 0
+        peak = max(new_high, held, self._before_release) - before
         if self._shares and held - before > _WORTH_COLLECTING:
             # pytest keeps the last failure for a debugger, and with it the test's tensors.
             for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                 vars(sys).pop(name, None)
             gc.collect()
-        if self._shares and held - _most(cuda, cuda.memory_allocated) > _WORTH_FREEING:
+        if self._shares and held - cuda.most(cuda.memory_allocated) > _WORTH_FREEING:
             cuda.empty_cache()
-            held = _most(cuda, cuda.memory_reserved)
-        return max(peak, 0) if is_new_high else None, held, held
+            held = cuda.most(cuda.memory_reserved)
+        return max(peak, 0) if self._shares or new_high else None, held, held
 
     def _of_jax(self) -> tuple[int | None, int, int] | None:
         """JAX cannot reset its peak, and keeps all that it has ever had."""
-        if not (stats := _jax_stats()):
+        if not (stats := jax.memory_stats()):
             return None
         (before, high), peak = self._jax, stats["peak_bytes_in_use"]
         held = max(peak, stats["pool_bytes"])
         return peak - before if peak > high else None, stats["bytes_in_use"], held
-
-
-def _torch_cuda() -> Any:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if cuda and cuda.is_initialized() is True else None
-
-
-def _devices_of(cuda: Any) -> list[tuple[int, ...]]:
-    """The arguments for each device that it has used. Asking about another would initialise it."""
-    count = cuda.device_count()
-    return [(n,) for n in range(count) if count > 1 and cuda.max_memory_reserved(n)] or [()]
-
-
-def _most(cuda: Any, counter: Any) -> int:
-    return max(int(counter(*device)) for device in _devices_of(cuda))
-
-
-def _jax_stats() -> dict[str, int] | None:
-    """Of the fullest device. The CPU has none."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if not (bridge and bridge.backends_are_initialized()):
-        return None
-    found = [stats for d in sys.modules["jax"].devices() if (stats := d.memory_stats())]
-    names = ("bytes_in_use", "peak_bytes_in_use", "pool_bytes")
-    return {name: max(int(s.get(name, 0)) for s in found) for name in names} if found else None

@@ -32,6 +32,8 @@ class SessionFailed(NamedTuple):
     """No test's retry, rerun or quarantine can clear this."""
 
     reason: str
+    #: What a teardown has raised.
+    raised: Exceptions = []
 
 
 class WrongUsage(NamedTuple):
@@ -116,10 +118,22 @@ class WantsTest(NamedTuple):
     usage: Any = None
     #: One of its subtests skipped itself.
     partly_skipped: bool = False
+    #: The question about the devices that it asks. Its outcome here, if any, does not count.
+    asks: str = ""
+    #: torch ran out of memory during it.
+    ran_out: bool = False
+    #: The device's context is spoilt.
+    faulted: bool = False
 
 
 class TornDown(NamedTuple):
     """The worker's fixtures have ended."""
+
+
+class SessionEnded(NamedTuple):
+    """Every plugin has had its say about the exit status."""
+
+    status: int
 
 
 # To a worker.
@@ -133,6 +147,8 @@ class RunTest(NamedTuple):
     position: int
     #: The test that will probably follow, whose fixtures are kept.
     following: int | None = None
+    #: It runs in this worker, whatever it asks about the devices.
+    stays: bool = False
 
 
 class Exit(NamedTuple):

@@ -14,11 +14,12 @@ import pytest
 from _pytest.fixtures import FixtureDef
 
 from ci_toolkit.inside.masking.secrets import secrets_in
-from ci_toolkit.inside.probing import failures
+from ci_toolkit.inside.probing import accelerator, failures
 from ci_toolkit.inside.probing.probe_pytest import Recorder
 from ci_toolkit.inside.probing.record import Os
 from ci_toolkit.inside.probing.selection import Selection, path_of
 from ci_toolkit.inside.probing.spread import channel, marks, messages
+from ci_toolkit.inside.probing.spread.askers import Askers
 from ci_toolkit.inside.probing.spread.groups import groups_of
 from ci_toolkit.inside.probing.spread.identity import Identity
 from ci_toolkit.inside.probing.spread.memory import Meter
@@ -35,10 +36,10 @@ _LONGEST_SECTION = 1 << 22
 
 
 class Worker(Recorder):
-    def __init__(self, selection: Selection, identity: Identity) -> None:
+    def __init__(self, selection: Selection, identity: Identity, askers: Askers | None) -> None:
         super().__init__(selection)
         self._identity, self._channel = identity, identity.channel
-        self._pid = Os.getpid()
+        self._askers, self._pid = askers, Os.getpid()
         self._unsent: list[Any] = []
         #: The calls of pytest's reporting hooks that have not been sent, each with its arguments.
         self._events: list[tuple[str, Any]] = []
@@ -153,13 +154,18 @@ class Worker(Recorder):
 
     def _run(self, session: Any, items: list[Any]) -> messages.Exit:
         last = expected = None
+        asks, has_run = "", False
         while True:
             if reason := session.shouldfail or session.shouldstop:
                 self._send(messages.SessionStopped(str(reason)))
-            facts = (self._meter.end_test(), self._partly_skipped)
+            ran_out, is_faulted = has_run and self._meter.ran_out(), bool(accelerator.fault)
+            facts = (self._meter.end_test(), self._partly_skipped, asks, ran_out, is_faulted)
             self._send(messages.WantsTest(self._raised, self._packed_events(), *facts))
             self._raised, self._partly_skipped, answer = [], False, self._channel.receive()
             item = None if isinstance(answer, messages.Exit) else items[answer.position]
+            asks = self._askers.begin_test(item, answer.stays) if self._askers and item else ""
+            if not (has_run := not asks):
+                continue
             if expected is not None and item is not expected:
                 self._tear_down(session, last, item)
             if isinstance(answer, messages.Exit):
@@ -171,6 +177,7 @@ class Worker(Recorder):
             if Os.getpid() != self._pid:
                 os._exit(0)  # A test has forked, and its child has come back here.
             last, expected = item, following
+            asks = self._askers.end_test() if self._askers else ""
 
     def _tear_down(self, session: Any, last: Any, following: Any) -> None:
         """End the fixtures that were kept for a test that went to another worker after all."""
@@ -202,7 +209,8 @@ class Worker(Recorder):
                     reported[:] = [error]
                     text = f"{type(error).__name__}: {failures.message_of(error)}".split("\n")[0]
                     reason = f"the teardown of the {fixture.scope} fixture {fixture.argname} failed"
-                    self._send(messages.SessionFailed(f"{reason}: {text[:200]}"))
+                    raised = failures.described(failures.chain_of(error))
+                    self._send(messages.SessionFailed(f"{reason}: {text[:200]}", raised))
                 raise
 
         FixtureDef.finish = watched_finish  # type: ignore[method-assign, assignment]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
 from ci_toolkit.kinds.lanes.spread.room import Room
 from ci_toolkit.kinds.lanes.spread.settings import Spread
 from ci_toolkit.kinds.lanes.spread.throttle import Throttle
@@ -18,6 +19,7 @@ def lines(
     spread: Spread, room: Room, throttle: Throttle, tests: TestTracker, results: Sequence[Result]
 ) -> Iterator[str]:
     placement = spread.placement
+    yield from _about_askers(tests, sum(len(result.cases) for result in results))
     if not placement.shares:
         seconds = [case.duration_s for result in results for case in result.cases]
         is_long = sum(seconds) > max(
@@ -34,3 +36,15 @@ def lines(
     yield line + (f"; the peak was {', '.join(fullest)}" if fullest else "")
     if alone := list(map(without_copy, tests.shortages)):
         yield f"{len(alone)} test(s) had to run again alone: {some_of(alone)}"
+
+
+def _about_askers(tests: TestTracker, total: int) -> Iterator[str]:
+    def asking(question: str) -> list[str]:
+        return [without_copy(test) for test, asked in tests.askers.items() if asked == question]
+
+    if counting := asking(DEVICE_COUNT):
+        line = f"{len(counting)} test(s) ask for the number of devices, so they had all of them"
+        advice = ". To run them side by side on fewer, set --devices-per-worker"
+        yield line + (advice if 2 * len(counting) > total else f": {some_of(counting)}")
+    if sizing := asking(FREE_MEMORY):
+        yield f"{len(sizing)} test(s) ask for the free memory, so they ran alone: {some_of(sizing)}"

@@ -18,6 +18,7 @@ from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job
 from ci_toolkit.model.test_ids import COPY, file_of, function_of
 from ci_toolkit.plan import plan
+from ci_toolkit.plan.failed import among_collected
 from ci_toolkit.plan.split_files import tests_of_part
 
 
@@ -35,6 +36,8 @@ class TestCollection:
 
     def __init__(self, spread: Spread) -> None:
         self._spread = spread
+        #: The tests that --failed or a replay keeps. None stands for all.
+        self.wanted = spread.request.failed_tests
         #: The position of each test in the first worker. None until a worker has collected.
         self.first: dict[str, int] | None = None
         #: Every test that counts, whichever worker collected it.
@@ -75,6 +78,10 @@ class TestCollection:
 
     def begin(self, collected: dict[str, int], ranks: list[int], reuse: bool) -> Selected:
         self.first, self.known = collected, dict.fromkeys(collected)
+        if self.wanted is not None and not self._spread.is_replay:
+            self.wanted = among_collected(
+                self.wanted, collected, self.groups, self._spread.is_defined, self._spread.is_part
+            )
         tests: Collection[str] = collected
         if self._spread.cuts:
             # The order of the files, since a plugin may shuffle each part's tests differently.
@@ -124,7 +131,7 @@ class TestCollection:
         return self._first_is_ours.get(file, by_hash)
 
     def _select(self, collected: Iterable[str], tests: Collection[str], reuse: bool) -> Selected:
-        spread, request = self._spread, self._spread.request
+        spread, request = self._spread, replace(self._spread.request, failed_tests=self.wanted)
         items = items_of(tests, spread.planned, self.groups)
         files = list(plan(items, request if reuse else replace(request, decide=None)).items)
         kept = {test: file.skip is None for file in files for test in file.tests}

@@ -12,6 +12,7 @@ no process and reads no clock: it asks the engine for both.
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,11 @@ _LEAST_IMPORT_LIMIT = 30
 #: A plugin may ask for a crashed test to run again. This keeps that from going on for ever.
 _MOST_CRASHES = 50
 _OUTPUT_REPORTED = 4000
+#: pytest's exit status for a session with no test, which a plugin may also set after tests.
+_NO_TESTS = 5
+_SET_TO_NO_TESTS = Verdict(
+    Status.FAILED, Cause.EXIT_STATUS, "a conftest or a plugin set the exit status to 5"
+)
 
 
 class SpreadCoordinator:
@@ -118,7 +124,7 @@ class SpreadCoordinator:
             session,
             selection=spread.mask.id(session.selection) + spread.selection,
             collected=tuple(map(without_copy, self._collection.known)) if is_cut else None,
-            narrowed=spread.planned.narrowed,
+            narrowed=spread.narrowed or self._collection.wanted is not None,
         )
 
     def begin(self, control: JobControl, out: Path, emit: events.Emit) -> None:
@@ -321,6 +327,8 @@ class SpreadCoordinator:
             )
             self._outcome.fail(failure, result.log)
             self._control.stop(Reason(Cause.OTHER_JOB_FAILED, what))
+        elif result.exit_code == _NO_TESTS and self._collection.selected:
+            self._outcome.fail(_SET_TO_NO_TESTS, result.log)
         elif verdict.status.at_fault:
             is_red = self._tests.red or self._stopped or self._outcome.failure
             if not (finished and is_red and result.exit_code in (1, 2)):
@@ -364,8 +372,11 @@ class SpreadCoordinator:
                     self._controller.send_secrets()
             case messages.Collected():
                 self._on_collected(worker, message)
-            case messages.SessionFailed(reason):
-                self._fail_session(worker, self._spread.mask.text(reason))
+            case messages.SessionFailed(reason, raised):
+                if not self._comes_from_fault(worker, failure_texts(raised, self._spread.mask)):
+                    self._fail_session(worker, self._spread.mask.text(reason))
+            case messages.SessionEnded(status):
+                worker.session_status = status
             case messages.TornDown():
                 worker.limit = None
             case _:
@@ -395,7 +406,7 @@ class SpreadCoordinator:
             return
         if not case.failing:
             worker.skipped += [] if message.late else [(case, message.data)]
-        elif message.late and not worker.faulted:
+        elif message.late and not self._comes_from_fault(worker, failure):
             if not worker.session_failed:
                 self._fail_session(worker, f"a teardown failed after {case.test}")
             self._fail_outside_a_test(worker, run)
@@ -418,23 +429,43 @@ class SpreadCoordinator:
             worker.limit = None
             return
         worker.undecided, is_whole = None, False
-        if not is_first:
-            run = self._end_test(worker, messages.Reports(worker.pipes.name, message.data))
-            is_whole = not run.end and any(case.status == "passed" for case in run.cases)
+        if message.asks and not worker.session_failed:
+            self._pass_on(worker, message)
+        elif not is_first:
+            report = messages.Reports(worker.pipes.name, message.data)
+            run = self._end_test(worker, report, ran_out=message.ran_out)
+            has_passed = not run.end and any(case.status == "passed" for case in run.cases)
+            worker.has_passed |= has_passed
+            is_whole = has_passed and not run.shortage
             is_xfail = all(case.status == "skipped" for case in run.cases)
             is_incomplete = message.partly_skipped or (
                 is_xfail and self._sharing.may_explain(worker, raised)
             )
             self._settle_attempt(run._replace(is_incomplete=is_incomplete))
         self._room.end_test(worker, usage, is_whole, now)
-        if fault := raised and first_match(self._lane.restart_on, raised):
+        fault = first_match(self._lane.restart_on, raised)
+        if fault or message.faulted:
             worker.faulted = True
-            self._emit(events.Notice(f"{worker.test}: {fault[0]!r}; going on in a fresh process"))
+            what = repr(fault[0]) if fault else "it spoilt the device's context"
+            self._emit(events.Notice(f"{worker.test}: {what}; going on in a fresh process"))
         worker.begin(Phase.IDLE, self._control.now())
         self._answer(worker)
         others_may_fit = self._placement.shares and self._workers.having(Phase.IDLE)
         if is_first or self._stopped or worker.phase is not Phase.TESTING or others_may_fit:
             self._balance()
+
+    def _pass_on(self, worker: Worker, message: messages.WantsTest) -> None:
+        """The test asks about the devices, so it is for a worker that has all of them."""
+        test, report = worker.test, messages.Reports(worker.pipes.name, b"")
+        if not worker.cases:  # It has not begun.
+            worker.tests.pop()
+            worker.test = worker.earlier_test
+        worker.failed += [test] if any(case.failing for case in worker.cases) else []
+        moved = self._tests.new_case(test, "skipped", "it is for another worker")
+        self._runs[worker].cases.append(moved)
+        worker.cases, worker.failures, worker.failure_text = [], [], ""
+        run = TestRun(test, worker.requirements, [moved], report, asks=message.asks)
+        self._tests.test_ended(run, self._control.now())
 
     def _decide_failures(self) -> None:
         for worker in self._workers.having(Phase.TESTING):
@@ -452,10 +483,13 @@ class SpreadCoordinator:
         return self._sharing.shortage(worker, end, may_be_leak)
 
     def _fail_session(self, worker: Worker, reason: str) -> None:
-        if not worker.faulted:  # On a faulted device, any teardown may fail.
-            worker.session_failed = True
-            self._outcome.fail(Verdict(Status.FAILED, Cause.EXCEPTION, reason))
-            self._suspect_earlier_files(worker)
+        worker.session_failed = True
+        self._outcome.fail(Verdict(Status.FAILED, Cause.EXCEPTION, reason))
+        self._suspect_earlier_files(worker)
+
+    def _comes_from_fault(self, worker: Worker, texts: Sequence[str]) -> bool:
+        """Whether a failure only repeats the device fault that a test has already answered for."""
+        return worker.faulted and bool(first_match(self._lane.restart_on, texts))
 
     # The plan.
 
@@ -523,8 +557,9 @@ class SpreadCoordinator:
             worker.begin(Phase.TESTING, self._control.now(), self._lane.test_timeout)
             worker.earlier_test, worker.test = worker.test, test
             worker.tests.append(test)
+            stays = test in self._tests.staying
             following = collected.get(queue.likely_next(worker.id) or "")
-            worker.pipes.send(messages.RunTest(collected[test], following))
+            worker.pipes.send(messages.RunTest(collected[test], following, stays))
             return None
         self._room.stop_waiting(worker)
         if goes_on and not self._workers.having(*BEFORE_TESTS, kind=kind):
@@ -554,7 +589,9 @@ class SpreadCoordinator:
             return False
         return is_wanted or self._headcount.has_too_many(kind) or self._room.is_in_the_way(worker)
 
-    def _end_test(self, worker: Worker, report: Report, crash: AttemptEnd | None = None) -> TestRun:
+    def _end_test(
+        self, worker: Worker, report: Report, crash: AttemptEnd | None = None, ran_out: bool = False
+    ) -> TestRun:
         cases, end, run = worker.cases, crash, self._runs[worker]
         if not cases:
             cases = [
@@ -576,6 +613,8 @@ class SpreadCoordinator:
             end = crash or AttemptEnd(verdict_of(cases), worker.failures, log)
             worker.failed.append(worker.test)
             shortage = self._shortage(worker, end)
+        if ran_out and self._sharing.had_company(worker):
+            shortage = Shortage.MEMORY
         self._sharing.note_test(worker, shortage)
         if any(case.red for case in cases) and not (shortage and shortage.is_certain):
             self._files.add_replay(worker.tests)
@@ -833,9 +872,18 @@ class SpreadCoordinator:
         self._outcome.note_exit_without_tests(verdict, result.log)
 
     def _exited_when_told(self, worker: Worker, verdict: Verdict, result: Result) -> None:
+        status = result.exit_code
         if worker.faulted and verdict.status is not Status.ERROR:
-            return
-        is_explained = worker.failed and not worker.excused and result.exit_code == 1
+            # A spoilt context may crash or hang the exit. It does not set a session's status.
+            if worker.session_status is None:
+                has_died = verdict.cause in (Cause.CRASH, Cause.TIME_LIMIT, Cause.NO_EXIT)
+                if has_died or self._comes_from_fault(worker, [worker.printed]):
+                    return
+            elif not (status := worker.session_status):
+                return
+        if status == _NO_TESTS and worker.has_passed:
+            verdict = _SET_TO_NO_TESTS
+        is_explained = worker.failed and not worker.excused and status == 1
         if verdict.cause is Cause.DESELECTED:
             self._outcome.note_deselected(verdict)
         elif not (verdict.status.green or is_explained):

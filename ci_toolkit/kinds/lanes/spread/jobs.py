@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
 from ci_toolkit.kinds.lanes.spread.placement import Placement
 from ci_toolkit.kinds.lanes.spread.room import CONTEXT_MB
 from ci_toolkit.kinds.lanes.spread.settings import Start
@@ -24,11 +25,15 @@ _PIPES = "/tmp/ci-workers"
 #: Without these, the first process on a device would take the memory that the others need.
 _NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 #: Each of these pools would otherwise have as many threads or compilers as the host has cores.
-_POOL_SIZES = (
+_THREAD_POOLS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"),
-    *("TORCHINDUCTOR_COMPILE_THREADS", "MAX_JOBS", "PJRT_NPROC"),
-    *("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
+    *("PJRT_NPROC", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"),
 )
+_COMPILER_POOLS = ("TORCHINDUCTOR_COMPILE_THREADS", "MAX_JOBS")
+#: With one thread, a race between threads could not show.
+_FEWEST_THREADS = 2
+#: An idle thread would otherwise spin on a neighbour's core. OpenBLAS waits for 2**4 cycles.
+_NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 class ProcessJobs:
@@ -78,6 +83,7 @@ class ProcessJobs:
             crashes=sorted(crashes),
             part=self._parts,
             ranks=self._run.lane.split_files or "",
+            questions=self._questions(kind, shares),
             measures=placement.shares or "",
             defaults=[f"{name}={value}" for name, value in self._defaults(kind, shares).items()],
             **self._settings,
@@ -100,8 +106,17 @@ class ProcessJobs:
         at_once = placement.workers_of(kind.width) if is_wide else placement.workers
         if at_once == 1 or not (kind.is_usual or is_wide):
             return {}
-        sizes = dict.fromkeys(_POOL_SIZES, str(max(cpu_count() // at_once, 1)))
-        return sizes | (_NO_PREALLOCATION if shares else {})
+        cores = cpu_count() // at_once
+        sizes = dict.fromkeys(_THREAD_POOLS, str(max(cores, _FEWEST_THREADS)))
+        sizes |= dict.fromkeys(_COMPILER_POOLS, str(max(cores, 1)))
+        return sizes | _NO_SPINNING | (_NO_PREALLOCATION if shares else {})
+
+    def _questions(self, kind: WorkerRequirements, shares: bool) -> list[str]:
+        """Those to which this worker would give another answer than plain pytest."""
+        placement = self._placement
+        has_fewer = placement.widths[-1] > placement.width and not (kind.whole_pool or kind.only)
+        has_chosen = isinstance(self._run.lane.devices, int)
+        return [DEVICE_COUNT] * (has_fewer and not has_chosen) + [FREE_MEMORY] * shares
 
     def controller(self, id: str, start: Start, pipes: Path) -> Job:
         run, (backend, pool, width, workers, *_) = self._run, self._placement

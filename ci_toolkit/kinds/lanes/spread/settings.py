@@ -87,6 +87,8 @@ class Spread(Struct, frozen=True, kw_only=True):
     peaks: Mapping[str, float] = {}
     #: Says whether `-n auto` would help, given the most memory that a worker has held.
     could_gain: Callable[[float], bool] = lambda megabytes: False
+    #: Says whether a test's file is still there, and still has its name.
+    is_defined: Callable[[str], bool] = lambda test: True
 
     @property
     def widens(self) -> bool:

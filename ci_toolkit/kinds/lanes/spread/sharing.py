@@ -6,7 +6,7 @@ from ci_toolkit.kinds.lanes.spread.placement import Placement
 from ci_toolkit.kinds.lanes.spread.room import Room
 from ci_toolkit.kinds.lanes.spread.throttle import Throttle
 from ci_toolkit.kinds.lanes.spread.worker import Worker
-from ci_toolkit.rules.retry import AttemptEnd, Shortage, ran_out_of_memory, shortage_of
+from ci_toolkit.rules.retry import AttemptEnd, Shortage, failed_for_lack_of_memory, shortage_of
 from ci_toolkit.rules.verdict import NO_TEST
 
 Failures = Sequence[list[str]]
@@ -19,6 +19,9 @@ class Sharing:
 
     def applies_to(self, worker: Worker) -> bool:
         return self._placement.shares and worker.requirements.is_usual
+
+    def had_company(self, worker: Worker) -> bool:
+        return self.applies_to(worker) and self._room.tenants[worker].had_company
 
     def awaits_reading(self, worker: Worker, raised: list[str]) -> bool:
         """A test can fail on a full device before any reading shows that it was full."""
@@ -38,8 +41,8 @@ class Sharing:
         # A traceback quotes the test's source, which may well speak of memory.
         end = end._replace(log=worker.printed + worker.failure_text.partition("- Captured ")[2])
         if worker.requirements.is_usual:
-            return shortage_of(end, shares, shares and tenant.had_company, tenant.was_full)
-        return Shortage.MEMORY if may_be_leak and ran_out_of_memory(end) else None
+            return shortage_of(end, shares, self.had_company(worker), tenant.was_full)
+        return Shortage.MEMORY if may_be_leak and failed_for_lack_of_memory(end) else None
 
     def note_test(self, worker: Worker, shortage: Shortage | None) -> None:
         if not (self.applies_to(worker) or shortage):
@@ -56,11 +59,11 @@ class Sharing:
         """Whether it failed in an import for lack of memory. Fewer workers are then used."""
         tenant = self._room.tenants[worker]
         is_short = tenant.was_full or _is_out_of_memory(failures, worker.printed)
-        if is_short and self.applies_to(worker) and tenant.had_company and not worker.ran_short:
+        if is_short and self.had_company(worker) and not worker.ran_short:
             worker.ran_short = True
             self.throttle.lower(self.throttle.sharers - 1)
         return worker.ran_short
 
 
 def _is_out_of_memory(failures: Failures, log: str = "") -> bool:
-    return ran_out_of_memory(AttemptEnd(NO_TEST, failures, log))
+    return failed_for_lack_of_memory(AttemptEnd(NO_TEST, failures, log))

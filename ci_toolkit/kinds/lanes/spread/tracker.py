@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT
 from ci_toolkit.inside.probing.spread import messages
 from ci_toolkit.kinds.lanes.commands import junit_id
 from ci_toolkit.kinds.lanes.spread.collection import Selected, TestCollection, by_file
@@ -47,6 +48,8 @@ class TestRun(NamedTuple):
     #: A subtest skipped itself, or an expected failure may have come from a lack of memory.
     is_incomplete: bool = False
     devices: tuple[str, ...] = ()
+    #: The question about the devices to which its worker has another answer than plain pytest.
+    asks: str = ""
 
     @property
     def may_hide_something(self) -> bool:
@@ -80,6 +83,10 @@ class TestTracker:
         self.shortages: dict[str, Shortage] = {}
         #: Those of them that must be the first test of their process.
         self.need_fresh_process: set[str] = set()
+        #: The tests that were moved for a question about the devices, each with that question.
+        self.askers: dict[str, str] = {}
+        #: Those of them that only a worker with fewer devices collects.
+        self.staying: set[str] = set()
         #: Runs whose outcome does not count: for a later test of their group, or for a trial.
         self._preludes: set[tuple[str, WorkerRequirements]] = set()
         #: Gets a red test's last attempt and its notes, and says whether it takes the test over.
@@ -88,7 +95,8 @@ class TestTracker:
     @property
     def moves_tests(self) -> bool:
         """Whether a test may have to run in another process than the one that collected it."""
-        return self._placement.shares or any(not kind.is_usual for kind in self._marked_kinds)
+        is_marked = any(not kind.is_usual for kind in self._marked_kinds)
+        return self._placement.shares or is_marked or bool(self.askers)
 
     def limit_workers(self, most: int) -> None:
         self.workers = min(self.workers, most)
@@ -174,6 +182,12 @@ class TestTracker:
         test, kind, earlier, notes = run.test, run.kind, self._held.get(run.test), []
         if (test, kind) in self._preludes:
             return self._preludes.remove((test, kind))
+        if run.asks:
+            self.askers[test] = run.asks
+            widest = kind._replace(whole_pool=True, width=0, avoids=())
+            return self._run_with_its_group(
+                run, widest if run.asks == DEVICE_COUNT else self.alone(kind)
+            )
         if run.shortage and not run.is_final:
             return self._run_alone(run, run.shortage)
         if earlier and earlier.end and not run.end:
@@ -246,7 +260,7 @@ class TestTracker:
     def not_collected(self, tests: Collection[str], kind: WorkerRequirements) -> None:
         """No worker of this kind has them. Where sharing may be why, the last worker tries."""
         tests = [test for test in tests if (test, kind) not in self._preludes]
-        if self.moves_tests and not kind.whole_pool:
+        if self.moves_tests and not kind.whole_pool and self.staying.isdisjoint(tests):
             for test in tests:
                 self.run_again(test, kind._replace(whole_pool=True, width=0))
             return
@@ -255,7 +269,13 @@ class TestTracker:
         for test in renamed:
             self._held.pop(test, None)
             self._files.forget(test)
-        self.give_up([t for t in tests if t not in renamed], "a fresh process did not collect it")
+        left = [test for test in tests if test not in renamed]
+        returning = [t for t in left if t in self.askers and t not in self.staying]
+        for test in returning:
+            del self.askers[test]
+            self.staying.add(test)
+            self.run_again(test, kind._replace(whole_pool=False))
+        self.give_up([t for t in left if t not in returning], "a fresh process did not collect it")
 
     def hold(self, run: TestRun) -> None:
         self._held[run.test] = run

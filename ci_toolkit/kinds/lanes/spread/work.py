@@ -1,6 +1,7 @@
 """Builds the work of a spread lane: its pools, its set-up and its coordinator."""
 
 import os
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -25,11 +26,13 @@ from ci_toolkit.kinds.lanes.spread.settings import Spread
 from ci_toolkit.kinds.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.job import Job, Pool, Step, Work
+from ci_toolkit.model.test_ids import function_of
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest, RunPlan, plan, split
 from ci_toolkit.plan.order import RECENT_PASSES
 from ci_toolkit.repo.durations import located, read_durations, read_peaks
 from ci_toolkit.repo.paths import shown, state_folder
+from ci_toolkit.repo.reading import read_bytes
 from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.runner.probe_report import RootNames
 
@@ -122,6 +125,7 @@ def spread_work(
         flag_clash=run.flag_clash,
         peaks=peaks,
         could_gain=partial(could_gain, placement, run, pools),
+        is_defined=partial(_is_defined, config.root),
     )
     if explains_reuse:
         files = plan(
@@ -142,6 +146,14 @@ def in_chunks(work: Work, part: RunPlan, split_files: bool, count: int) -> Work:
     return replace(
         work, jobs=tuple(replace(job, id=f"{job.id}[{c}]", est_time=s) for c, s in times)
     )
+
+
+def _is_defined(root: Path, test: str) -> bool:
+    file, *names = function_of(test).split("::")
+    if not (names and (root / file).is_file()):
+        return (root / file).exists()
+    source = read_bytes(root / file)
+    return all(re.search(rb"\b%s\b" % re.escape(name.encode()), source) for name in names)
 
 
 def _reports_folder(run: LaneRun, config: Config) -> Path:

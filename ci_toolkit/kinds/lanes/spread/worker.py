@@ -107,8 +107,11 @@ class Worker(Struct, eq=False):
     #: Why we ended it, if we did.
     expired: Reason | None = None
     exited: bool = False
-    #: It has met a lasting device fault, so how it exits says nothing.
+    #: It has met a lasting device fault, which may also spoil its teardown and its exit.
     faulted: bool = False
+    #: The exit status that its session has ended with.
+    session_status: int | None = None
+    has_passed: bool = False
     #: It ran short of something, which may have left it in any state, so it gets no other test.
     ran_short: bool = False
     undecided: Undecided | None = None

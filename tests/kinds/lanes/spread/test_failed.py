@@ -1,5 +1,8 @@
 """--failed forgets a failure only when that test has passed."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from tests.kinds.lanes.spread.driving import spread
@@ -56,3 +59,64 @@ def test_a_failure_that_is_gone_runs_nothing_once_its_file_has_passed(repo, brok
     assert "test_a.py::test_n[11]" in run(repo, "--failed")
     run(repo)
     assert run(repo, "--failed") == []
+
+
+@pytest.mark.parametrize("file", ["test_a.py", "test_b.py", "test_new.py"])
+@pytest.mark.parametrize("source", ["--failed", "--failed-from=out"])
+def test_after_a_failed_test_is_renamed_or_moved_everything_runs(repo, file, source):
+    repo.write("test_a.py", "def test_old(): assert 0\ndef test_other(): assert 0")
+    repo.write("test_b.py", "def test_b(): pass\n")
+    run(repo, status=1)
+    repo.write("test_a.py", "def test_other(): pass\n")
+    with (repo / file).open("a") as tests:
+        tests.write("def test_new(): assert 0")
+    assert len(run(repo, source, status=1)) == 3
+
+
+def test_a_deleted_file_is_forgotten_once_everything_has_passed(repo):
+    repo.write("test_a.py", "def test_a(): assert 0")
+    repo.write("test_b.py", "def test_b(): pass")
+    run(repo, status=1)
+    assert run(repo, "--failed", "test_b.py") == ["test_b.py::test_b"]
+    (repo / "test_a.py").unlink()
+    assert run(repo, "--failed") == ["test_b.py::test_b"]
+    assert run(repo, "--failed") == []
+
+
+def test_a_failure_of_the_session_stays_until_its_files_have_passed_together(repo):
+    check = "assert not ({'A', 'B'} <= os.environ.keys()) or os.path.exists('fixed')"
+    repo.write("conftest.py", f"import os\ndef pytest_sessionfinish(): {check}")
+    for name in "AB":
+        repo.write(f"test_{name}.py", f"import os\ndef test_it(): os.environ['{name}'] = '1'")
+    run(repo, status=1)
+    for name in "AB":
+        run(repo, f"test_{name}.py")
+    assert len(run(repo, "--failed", status=1)) == 2
+    repo.write("fixed", "")
+    assert len(run(repo, "--failed")) == 2
+    assert run(repo, "--failed") == []
+
+
+@pytest.mark.parametrize("command", [["pytest"], ["run", "s"]])
+@pytest.mark.parametrize("trouble", ["busy", "not UTF-8", "another column"])
+def test_a_red_run_that_the_history_has_lost_runs_again(repo, command, trouble):
+    repo.write("ci.toml", "[suites.s]\nfiles = ['.']\nbackend = 'cpu'\ncontinue_on_error = true")
+    repo.write("test_a.py", "import os\ndef test_a(): assert not os.path.exists('broken')")
+    repo.write("test_b.py", "def test_b(): pass")
+    repo.cli(*command)
+    repo.write("broken", "")
+    path = repo / ".ci-toolkit/history.sqlite"
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN EXCLUSIVE" if trouble == "busy" else "SELECT 1")
+        repo.cli(*command, status=1)
+    old, new = (
+        (b"CREATE TABLE", b"CREATE \xffABLE") if "UTF" in trouble else (b"device_s", b"devize_s")
+    )
+    if trouble != "busy":
+        path.write_bytes(path.read_bytes().replace(old, new))
+        assert "it was set aside" in repo.cli("history")
+    repo.cli(*command, "test_b.py")
+    assert "1 failed" in repo.cli(*command, "--failed", status=1)
+    (repo / "broken").unlink()
+    repo.cli(*command, "--failed")
+    assert "1 passed" not in repo.cli(*command, "--failed")

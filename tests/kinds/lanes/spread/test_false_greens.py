@@ -162,3 +162,52 @@ def test_a_controller_that_dies_is_red_and_leaves_nothing_running(repo):
     assert process.returncode == 1 and not alive(worker)
     assert repo.statuses() == {"test_a.py": "passed", "test_b.py": "cancelled", "pytest": "failed"}
     assert len(cases(repo)) == 1
+
+
+FAULT = "raise RuntimeError('CUDA error: device-side assert triggered')"
+POISONS = f"@pytest.mark.xfail\ndef test_poisons(): os.environ['SPOILT'] = '1'; {FAULT}\n"
+ENDS = "@pytest.fixture(scope='session', autouse=True)\ndef wide():\n    yield\n    if 'SPOILT' in os.environ: {}"
+FINISHES = "def pytest_sessionfinish(session):\n    if 'SPOILT' in os.environ: {}"
+
+
+@pytest.mark.parametrize("later", ["", "def test_later(): pass"])
+@pytest.mark.parametrize(
+    ("conftest", "status"),
+    [
+        (ENDS.format("assert 0, 'a leak'"), 1),
+        (FINISHES.format("session.exitstatus = 1"), 1),
+        (FINISHES.format("1 / 0"), 1),
+        (FINISHES.format("os._exit(1)"), 1),
+        # These only come from the fault, for which the test has answered.
+        (FINISHES.format(FAULT), 0),
+        (FINISHES.format("atexit.register(os.abort)"), 0),
+    ],
+    ids=["teardown", "status", "exception", "os_exit", "the_fault_again", "abort"],
+)
+def test_a_fault_excuses_no_other_failure_of_its_session(repo, conftest, status, later):
+    repo.write("conftest.py", f"import atexit, os, pytest\n{conftest}")
+    repo.write("test_a.py", f"import os, pytest\ndef test_first(): pass\n{POISONS}{later}")
+    spread(repo, "--jobs", 1, status=status)
+
+
+def test_a_teardown_that_only_meets_the_fault_again_is_no_new_failure(repo):
+    repo.write("conftest.py", f"import os, pytest\n{ENDS.format(FAULT)}")
+    repo.write("test_a.py", f"import os, pytest\n{POISONS}def test_later(): pass")
+    spread(repo, "--jobs", 1)
+
+
+@pytest.mark.parametrize("where", ["True", "hasattr", "not hasattr"])
+def test_status_5_after_tests_that_passed_is_red(repo, where):
+    applies = where if where == "True" else f"{where}(session.config, 'workerinput')"
+    repo.write("conftest.py", f"def pytest_sessionfinish(session):\n    if {applies}: session.exitstatus = 5")  # fmt: skip
+    write_tests(repo, "test_a.py", "pass")
+    spread(repo, "--jobs", 2, status=1)
+    assert "set the exit status to 5" in repo.results()["pytest"]["reason"]
+
+
+def test_a_conftest_that_refuses_a_run_without_a_pass_does_not_refuse_one_with(repo):
+    passes = "session.config.pluginmanager.get_plugin('terminalreporter').stats.get('passed')"
+    repo.write("conftest.py", f"def pytest_sessionfinish(session):\n    if not {passes}: session.exitstatus = 5")  # fmt: skip
+    write_tests(repo, "test_a.py", "meet()", head=MEET)
+    write_tests(repo, "test_b.py", "meet(); pytest.skip()", head=MEET)
+    spread(repo, "--jobs", 2)

@@ -1,11 +1,16 @@
-"""As much of JAX as memory needs. It preallocates 75%, never gives back, and cannot reset its peak."""
+"""As much of JAX as we use. It preallocates 75%, never gives back, and cannot reset its peak.
+
+With STAND_IN_CPU_BUILDS=jax, it has no plugin for the GPU.
+"""
 
 import os
+from types import SimpleNamespace
 
 import gpus
 
 from jax._src import xla_bridge
 
+__version__ = "0.10.2"
 _MB = 2**20
 
 
@@ -14,6 +19,8 @@ class JaxRuntimeError(RuntimeError):
 
 
 class Device:
+    platform, id = "gpu", 0
+
     def __init__(self):
         self._entries, self._pool, self.in_use, self._peak = [gpus.allocate(600)], 0, 0, 0
         self._limit = gpus.size_of_my_device() * 3 // 4
@@ -47,8 +54,19 @@ class Device:
 
 def devices():
     if not xla_bridge.backends:
-        xla_bridge.backends.append(Device())
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        has_no_plugin = "jax" in os.environ.get("STAND_IN_CPU_BUILDS", "")
+        if has_no_plugin or visible == "" or os.environ.get("JAX_PLATFORMS") == "cpu":
+            xla_bridge.backends.append(SimpleNamespace(platform="cpu", memory_stats=lambda: None))
+        else:  # Only the first has any memory.
+            xla_bridge.backends += [Device()] * (
+                len(visible.split(",")) if visible else gpus.count()
+            )
     return xla_bridge.backends
+
+
+def device_count():
+    return len(devices())
 
 
 class Array:
@@ -58,9 +76,19 @@ class Array:
         devices()[0].take(megabytes)
         self._device, self._megabytes = devices()[0], megabytes
 
+    def __add__(self, other):
+        return self
+
+    def block_until_ready(self):
+        return self
+
     def __del__(self):
         if self._device:
             self._device.in_use -= self._megabytes
 
 
 empty = Array
+
+
+def device_put(value, device):
+    return Array(1)

@@ -1,14 +1,20 @@
 """A caching allocator with a context of 600 MB. The calls that initialise CUDA in torch do so here."""
 
 import os
+from types import SimpleNamespace
 
 import gpus
+
+from torch import version
 
 _MB = 2**20
 _context = None
 #: Each block is its entry in the ledger and its size.
 _cached, _in_use = [], []
 _peaks = {"reserved": 0, "allocated": 0}
+_errors = {"num_ooms": 0}
+#: The message of a kernel's fault. It shows at the next call that waits, and at every later one.
+_fault = None
 
 
 class OutOfMemoryError(RuntimeError):
@@ -19,7 +25,7 @@ class Tensor:
     _block = None
 
     def __init__(self, megabytes):
-        init()
+        synchronize()
         fitting = [block for block in _cached if block[1] >= megabytes]
         if fitting:
             _cached.remove(block := min(fitting, key=lambda block: block[1]))
@@ -42,6 +48,7 @@ def _new_block(megabytes):
             return gpus.allocate(megabytes), megabytes
         except RuntimeError as error:
             if is_last:
+                _errors["num_ooms"] += 1
                 raise OutOfMemoryError(str(error)) from None
             empty_cache()
     return None
@@ -49,6 +56,7 @@ def _new_block(megabytes):
 
 def init():
     global _context
+    assert version.cuda, "Torch not compiled with CUDA enabled"
     try:
         _context = _context or gpus.allocate(600)
     except RuntimeError:
@@ -60,7 +68,34 @@ def is_initialized():
 
 
 def device_count():
-    return len(os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(","))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = gpus.count() if visible is None else len(list(filter(None, visible.split(","))))
+    return count if version.cuda else 0
+
+
+def get_device_properties(device):
+    return SimpleNamespace(uuid=gpus.uuid_of_my_device().removeprefix("GPU-"))
+
+
+def is_available():
+    return device_count() > 0
+
+
+def launch_faulty_kernel(message="CUDA error: device-side assert triggered"):
+    """Not in torch. It stands for indexing out of range on the device."""
+    global _fault
+    init()
+    _fault = message
+
+
+def synchronize(device=0):
+    init()
+    if _fault:
+        raise RuntimeError(_fault)
+
+
+def memory_stats(device=0):
+    return dict(_errors)
 
 
 def memory_allocated(device=0):

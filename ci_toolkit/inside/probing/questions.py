@@ -1,0 +1,120 @@
+"""Hears when code asks a framework for the number of devices, or for the free memory.
+
+A process with fewer devices, or with a shared one, gets another answer than under plain pytest.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable, Collection, Iterator
+from functools import lru_cache, partial, wraps
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from ci_toolkit.inside.frameworks import jax, torch
+from ci_toolkit.inside.probing import probe
+
+#: A framework's own calls do not count. It asks for many reasons, even to seed its generators.
+_FRAMEWORKS = (*torch.PACKAGES, *jax.PACKAGES, "jaxlib", "triton", "ci_toolkit")
+_PARTS_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG", "NOP")
+
+
+class Question(NamedTuple):
+    kind: str
+    #: Code that takes only this item of the answer learns nothing that we have changed.
+    harmless_index: int | None
+
+
+#: Our stand-in for each function that answers a question, by its `id`.
+_watched: dict[int, Question] = {}
+
+
+def listen(kinds: Collection[str], on_question: Callable[[str, FrameType], None]) -> None:
+    def hear(question: Question, frame: FrameType, arguments: Collection[Any]) -> None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        is_about_the_cpu = any(type(one) is str and one == "cpu" for one in arguments)
+        if package in _FRAMEWORKS or is_about_the_cpu:
+            return
+        if not _takes_only(question.harmless_index, frame.f_code, frame.f_lasti):
+            on_question(question.kind, frame)
+
+    def install(framework: Any, module: Any) -> None:
+        for path, question in framework.QUESTIONS.items():
+            if question[0] in kinds:
+                own = Question(*question)
+                if stand_in := call_first(framework.PACKAGES[0], path, partial(hear, own)):
+                    _watched[id(stand_in)] = own
+
+    for framework in (torch, jax):
+        for package in framework.PACKAGES:
+            probe.when_loaded(package, partial(install, framework))
+
+
+def call_first(package: str, path: str, action: Callable[[FrameType, Any], None]) -> Any:
+    """Makes a function call `action` first, with the caller's frame and arguments."""
+    *names, name = path.split(".")
+    owner = sys.modules.get(package)
+    for step in names:
+        owner = getattr(owner, "__dict__", {}).get(step)
+    if not (usual := getattr(owner, "__dict__", {}).get(name)) or id(usual) in _watched:
+        return None
+
+    @wraps(usual)
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        action(sys._getframe(1), (*arguments, *keywords.values()))
+        return usual(*arguments, **keywords)
+
+    if hasattr(usual, "cache_clear"):  # Older releases of torch cache the count.
+        vars(watched).update(cache_clear=usual.cache_clear)
+    watched.__module__ = ".".join([package, *names])  # pickle looks for it there.
+    setattr(owner, name, watched)
+    return watched
+
+
+def asked_by(code: CodeType, name: str, function: object) -> str | None:
+    """The question that `code` is about to ask, if `name` in it stands for `function`."""
+    if not (question := _watched.get(id(function))):
+        return None
+    if question.harmless_index is None:
+        return question.kind
+    names = (one for one in dis.get_instructions(code) if one.opcode in dis.hasname)
+    for mention in (one for one in names if one.argval == name):
+        # A rewritten assertion stores the function before it calls it.
+        following = _after(code, mention.offset)
+        end = next((i for i in following if i.opname.startswith("CALL") or i.argval == "cpu"), None)
+        is_call = end and end.argval != "cpu"
+        if end and is_call and not _takes_only(question.harmless_index, code, end.offset):
+            return question.kind
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _takes_only(index: int | None, code: CodeType, call_offset: int) -> bool:
+    """Whether the call at that offset is followed by `[index]`."""
+    following = (one for one in _after(code, call_offset) if not one.opname.startswith("CALL"))
+    load, use = next(following, None), next(following, None)
+    if index is None or not (load and use):
+        return False
+    is_index = load.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and load.argval == index
+    return is_index and (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]")
+
+
+def _after(code: CodeType, offset: int) -> Iterator[dis.Instruction]:
+    instructions = dis.get_instructions(code)
+    return (
+        one for one in instructions if one.offset > offset and one.opname not in _PARTS_OF_A_CALL
+    )
+
+
+def importing_frame(frame: FrameType | None) -> FrameType | None:
+    """The top level of the innermost module that is being imported, other than the script."""
+    while frame and not (frame.f_code.co_name == "<module>" and _is_imported(frame)):
+        frame = frame.f_back
+    return frame
+
+
+def _is_imported(frame: FrameType) -> bool:
+    """Code that `exec` or doctest runs has a top level too."""
+    is_main = frame.f_globals.get("__name__") == "__main__"
+    return not is_main and not frame.f_code.co_filename.startswith("<")
