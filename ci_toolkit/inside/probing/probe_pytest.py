@@ -289,10 +289,14 @@ class Recorder:
 
     def _never_run(self, session: Any) -> list[str]:
         items = (item for item in getattr(session, "items", ()) if id(item) not in self._reported)
-        places = [(path_of(item), item.nodeid) for item in items if item.nodeid not in self._ended]
-        if len(self._ended) < len(ids := set(self._collected_by_xdist)):
+        # A conftest that runs a test in a child may report no teardown for it.
+        seen = self._ended | {
+            id for (id, _), own in self._reports.items() if own[-1].when == "call"
+        }
+        places = [(path_of(item), item.nodeid) for item in items if item.nodeid not in seen]
+        if len(seen) < len(ids := set(self._collected_by_xdist)):
             root = session.config.rootpath
-            places += ((f"{root}/{id.partition('::')[0]}", id) for id in sorted(ids - self._ended))
+            places += ((f"{root}/{id.partition('::')[0]}", id) for id in sorted(ids - seen))
         return [self._test_of(*place) for place in places]
 
     def _conclude(self, session: Any) -> None:

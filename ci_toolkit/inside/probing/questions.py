@@ -18,6 +18,8 @@ from ci_toolkit.inside.probing import probe
 #: A framework's own calls do not count. It asks for many reasons, even to seed its generators.
 _FRAMEWORKS = (*torch.PACKAGES, *jax.PACKAGES, "jaxlib", "triton", "ci_toolkit")
 _PARTS_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG", "NOP")
+#: These comparisons give the same answer for any number of devices from one on.
+_ANY_OR_NONE = ((">", 0), ("==", 0), ("!=", 0), ("<=", 0), (">=", 1), ("<", 1))
 
 
 class Question(NamedTuple):
@@ -36,7 +38,7 @@ def listen(kinds: Collection[str], on_question: Callable[[str, FrameType], None]
         is_about_the_cpu = any(type(one) is str and one == "cpu" for one in arguments)
         if package in _FRAMEWORKS or is_about_the_cpu:
             return
-        if not _takes_only(question.harmless_index, frame.f_code, frame.f_lasti):
+        if not _is_harmless(question, frame.f_code, frame.f_lasti):
             on_question(question.kind, frame)
 
     def install(framework: Any, module: Any) -> None:
@@ -76,35 +78,36 @@ def asked_by(code: CodeType, name: str, function: object) -> str | None:
     """The question that `code` is about to ask, if `name` in it stands for `function`."""
     if not (question := _watched.get(id(function))):
         return None
-    if question.harmless_index is None:
-        return question.kind
     names = (one for one in dis.get_instructions(code) if one.opcode in dis.hasname)
     for mention in (one for one in names if one.argval == name):
-        # A rewritten assertion stores the function before it calls it.
         following = _after(code, mention.offset)
         end = next((i for i in following if i.opname.startswith("CALL") or i.argval == "cpu"), None)
-        is_call = end and end.argval != "cpu"
-        if end and is_call and not _takes_only(question.harmless_index, code, end.offset):
+        if end and end.argval != "cpu" and not _is_harmless(question, code, end.offset):
             return question.kind
     return None
 
 
 @lru_cache(maxsize=1024)
-def _takes_only(index: int | None, code: CodeType, call_offset: int) -> bool:
-    """Whether the call at that offset is followed by `[index]`."""
-    following = (one for one in _after(code, call_offset) if not one.opname.startswith("CALL"))
-    load, use = next(following, None), next(following, None)
-    if index is None or not (load and use):
+def _is_harmless(question: Question, code: CodeType, call_offset: int) -> bool:
+    """Whether the call at that offset is only indexed as allowed, or tested for being none."""
+    following = _after(code, call_offset)
+    first, second = next(following, None), next(following, None)
+    if first and first.opname.startswith(("POP_JUMP", "TO_BOOL", "UNARY_NOT")):
+        return True
+    if not (first and second and first.opname in ("LOAD_CONST", "LOAD_SMALL_INT")):
         return False
-    is_index = load.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and load.argval == index
-    return is_index and (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]")
+    if second.opname == "COMPARE_OP":
+        return (second.argval, first.argval) in _ANY_OR_NONE
+    is_indexed = second.opname == "BINARY_SUBSCR" or second.argrepr == "[]"
+    return is_indexed and first.argval is not None and first.argval == question.harmless_index
 
 
 def _after(code: CodeType, offset: int) -> Iterator[dis.Instruction]:
-    instructions = dis.get_instructions(code)
-    return (
-        one for one in instructions if one.offset > offset and one.opname not in _PARTS_OF_A_CALL
-    )
+    """Without the parts of a call, and the variables of pytest's rewritten assertions."""
+    for one in dis.get_instructions(code):
+        is_pytests = "_FAST" in one.opname and one.argrepr.startswith("@")
+        if one.offset > offset and not (is_pytests or one.opname in _PARTS_OF_A_CALL):
+            yield one
 
 
 def importing_frame(frame: FrameType | None) -> FrameType | None:

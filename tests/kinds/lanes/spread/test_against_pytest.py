@@ -122,6 +122,8 @@ def cleans():
     yield
     list(range(torch.cuda.device_count()))
 def test_first(): ran("one_first"); assert jax.devices()[0].platform == "gpu"
+@pytest.mark.skipif(torch.cuda.device_count() == 0, reason="no GPU")
+def test_any(): ran("one_any"); assert torch.cuda.device_count() >= 1
 def test_framework(): ran("one_framework"); torch.manual_seed(0)
 def test_import(): ran("one_import"); import lazy
 def test_clean_up(cleans): ran("one_clean_up")
