@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside import tracing
 from ci_toolkit.inside.masking.mask import Mask
-from ci_toolkit.inside.probing.record import SHARES_VARIABLE
+from ci_toolkit.inside.probing.record import SETTINGS_VARIABLE, SHARES_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.model.caches import OFFER_VARIABLE
 from ci_toolkit.model.errors import HostError
@@ -119,6 +119,8 @@ class Attempt:
         self._exports = Exports(self._probe_file) if self.step.exports else None
         self.artifacts: list[str] = []
         self.host_mb = 0.0
+        #: The run has used its kind of device already, so its probe need not start a driver to ask.
+        self.is_proven = False
         self._folder = None if self.step.artifacts is None else ArtifactFolder(run.out, self.log)
         self._follow_ups = list(self.step.after_each)
         #: The follow-up that is running, and how the attempt stands so far.
@@ -151,6 +153,8 @@ class Attempt:
         env |= self._run.caching(self.job, step, own) | self._hooks.variables(step, own)
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
+        if self.is_proven and SETTINGS_VARIABLE in own:
+            own[SETTINGS_VARIABLE] += "\tproven=True"
         if self._folder:
             env[ARTIFACTS_VARIABLE] = self._folder.path
         if step.shares > 1:

@@ -7,6 +7,7 @@ device. They are taken only until they have shown a use.
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.frameworks import facts
@@ -35,9 +36,8 @@ class Proof:
     def started(self, attempt: Attempt, levels: Mapping[str, float], is_sampled: bool) -> None:
         """`levels` has what the memory guard has just read. Packing may sample the pool already."""
         pool = self._pools[attempt.step.pool]
-        if not attempt.step.needs_proof or any(
-            u.used and u.backend == pool.name for u in self.uses
-        ):
+        attempt.is_proven = any(use.used and use.backend == pool.name for use in self.uses)
+        if attempt.is_proven or not attempt.step.needs_proof:
             return
         self._seen_in_use[attempt] = math.inf
         for key in (device.key for device in attempt.start.devices):
@@ -47,7 +47,8 @@ class Proof:
             and vendor_of(pool.backend or "").sampler
         ):
             self._samplers[pool.name] = Sampler(pool, self._supervisor, self._now, self.on_reading)
-            self._samplers[pool.name].keep_running()
+            with suppress(OSError):  # The probes' reports still count.
+                self._samplers[pool.name].keep_running()
 
     def on_reading(self, key: str, used: float) -> None:
         lowest = self._lowest[key] = min(self._lowest.get(key, math.inf), used)

@@ -50,7 +50,8 @@ def conclude() -> None:
 def views() -> list[tuple[str, str, float]]:
     """Each framework's view of the devices, with its build and the time at which it was asked."""
     backend, *variables = record.settings.get("accelerator", [""])
-    if not backend or any(os.environ.get(name) in NO_DEVICE for name in variables):
+    is_hidden = any(os.environ.get(name) in NO_DEVICE for name in variables)
+    if not backend or is_hidden or "proven" in record.settings:
         return []
     if _is_in_use(backend) or _has_a_node_open():
         return [(USED, "", 0)]

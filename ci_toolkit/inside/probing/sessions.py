@@ -71,9 +71,10 @@ def code_ended() -> None:
 
 
 def conclude() -> None:
-    """Records what is known only once the tests have ended. A fork has nothing to say."""
+    """Records what is known only once the tests have ended. A fork says nothing."""
     global _has_concluded
-    if not (_has_concluded or _open_elsewhere()) and record.Os.getpid() == record.pid:
+    is_ours = record.path and record.Os.getpid() == record.pid
+    if is_ours and not (_has_concluded or _open_elsewhere()):
         _has_concluded = True
         record.write_new_secrets()
         if "accelerator" in record.settings or "torch" in sys.modules:

@@ -10,6 +10,8 @@ import inspect
 import os
 import sys
 from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -79,23 +81,25 @@ class Askers:
         askers: list[Any] = []
         if importing := questions.importing_frame(frame):
             # A library's file is no test file and no conftest, so no test is under it.
-            askers = [importing.f_code.co_filename]
+            askers = [_file_of(importing)]
         elif self._is_in_a_test:
             self._heard.add(kind)
             # A function may keep the answer, and then its next caller would not be heard.
             askers = [*self._wide_fixtures, *(one.f_code for one in _callers(frame))]
         else:
-            hooks = (one.f_code for one in _callers(frame) if one.f_code.co_name in _STARTING_HOOKS)
-            askers = [code.co_filename for code in hooks]
+            hooks = (one for one in _callers(frame) if one.f_code.co_name in _STARTING_HOOKS)
+            askers = list(map(_file_of, hooks))
         for asker in askers:
             if kind not in self._asked.setdefault(asker, set()):
                 self._asked[asker].add(kind)
                 self._foreseen.clear()
 
     def _expected_of(self, item: Any) -> set[str]:
-        owner = getattr(item, "cls", None)
-        entries = (getattr(item, "function", None), getattr(owner, "setUp", None))
-        found = set().union(*(self._foresee(entry, owner) for entry in entries))
+        found: set[str] = set()
+        with suppress(Exception):  # Whatever is not foreseen is still heard.
+            owner = getattr(item, "cls", None)
+            for entry in (getattr(item, "function", None), getattr(owner, "setUp", None)):
+                found |= self._foresee(entry, owner)
         if self._asked:
             fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).values()
             askers = (*_files_above(path_of(item)), *(one for own in fixtures for one in own))
@@ -125,10 +129,18 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _files_above(path: str) -> Iterator[str]:
-    yield path
+def _file_of(frame: FrameType) -> str:
+    """Bytecode that pytest cached in another folder has that folder's path."""
+    return os.path.realpath(frame.f_globals.get("__file__") or frame.f_code.co_filename)
+
+
+@cache
+def _files_above(path: str) -> list[str]:
+    """A test's file, and each place where a conftest of it could be."""
+    files = [path]
     while path != (path := os.path.dirname(path)):
-        yield os.path.join(path, "conftest.py")
+        files.append(os.path.join(path, "conftest.py"))
+    return list(map(os.path.realpath, files))
 
 
 def _function_in(value: Any) -> FunctionType | None:
