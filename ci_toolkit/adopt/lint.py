@@ -33,6 +33,8 @@ _ARGUMENTS = (*KNOWN_ARGUMENTS, "labels", "in_process_group")
 #: A name that an expression or a variable completes is not judged.
 _NAME = r"""["']?(\w[\w.-]*)(?=["']?(?:\s|;|$))"""
 _PROGRAM = re.compile(r"[\w./-]+\.py\b|(?<= -m )\w+\.[\w.]+|\bci.toolkit\b|\bnox\b|\binvoke\b")
+_DEFINITION = re.compile(rb"(?m)^(?:def|class) ")
+_SIGN_OF_A_TEST = re.compile(rb"(?mi)\bdef test|^class .*test|^test|__main__|^assert\b|^[\w.]+\(")
 _NAMES_A_SUITE = re.compile(rf"(?:--suite[ =]+|ci-toolkit +(?:run|plan) +){_NAME}")
 _NAMES_A_SESSION = re.compile(rf"(?:--suite[ =]+|ci-toolkit +(?:run|plan) +|exec nox -s ){_NAME}")
 
@@ -70,7 +72,10 @@ def runs_nowhere(
     # The tests of a tool or of a vendored package are nobody's oversight.
     tops = {_top_folder(r.file) for r in found.registrations}
     for finding in groups.get("unregistered-file", ()) if tops else ():
-        if config.settings.registry.paths or _top_folder(finding.file) in tops:
+        source = read_bytes(config.root / finding.file)
+        only_helps = _DEFINITION.search(source) and not _SIGN_OF_A_TEST.search(source)
+        is_among_them = config.settings.registry.paths or _top_folder(finding.file) in tops
+        if is_among_them and not only_helps:
             yield finding
 
 

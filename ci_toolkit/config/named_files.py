@@ -12,6 +12,9 @@ from ci_toolkit.repo.paths import shown
 #: These keys name files only to leave them out or to sort them.
 _NOT_USED = ("paths", "ignore", "exclude", "exclusive", "locks", "memory_mb", "preload_exclude")
 _WORD = re.compile(r"""[^\s"'=:;&|<>()]+""")
+#: As in `-rneeds.txt` and `$PWD/setup.sh`.
+_FLAG_OR_VARIABLE = re.compile(r"^(?:-\w|\$\{?\w+\}?/)")
+_CD = re.compile(r"\bcd +([\w./-]+)")
 
 
 def named_files(config: Config, table: Runnable | Cloud) -> set[str]:
@@ -23,7 +26,11 @@ def named_files(config: Config, table: Runnable | Cloud) -> set[str]:
     workflow = config.settings.workflow
     texts = set(_texts_in(msgspec.to_builtins([table, container, workflow.before, workflow.after])))
     words = texts.union(*map(_WORD.findall, texts))
-    folders = {".", getattr(table, "cwd", ".")}
+    words |= {_FLAG_OR_VARIABLE.sub("", word) for word in words}
+    entered = (folder for text in texts for folder in _CD.findall(text))
+    folders = {
+        f"{cwd}/{one}" for one in (".", *entered) for cwd in (".", getattr(table, "cwd", "."))
+    }
     paths = {os.path.normpath(f"{folder}/{word}") for folder in folders for word in words}
     return paths | ({shown(config.file, config.root)} if config.file else set())
 

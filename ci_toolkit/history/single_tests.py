@@ -13,6 +13,7 @@ import msgspec
 from ci_toolkit.history.memory import rows
 from ci_toolkit.history.outcomes import is_excused
 from ci_toolkit.model.result import Case, Result, Run
+from ci_toolkit.model.test_ids import function_of
 
 KEPT_PER_TEST = 50
 _TABLES = (
@@ -47,7 +48,7 @@ def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> N
         database.execute(table)
     for result in worth_noting:
         if result.by_test:
-            _settle(database, result)
+            _settle(database, result, run.narrowed)
             _note_peaks(database, result)
         for case in filter(_is_watched, result.cases):
             key = TestKey(result.suite, case.test)
@@ -99,27 +100,30 @@ def _note_peaks(database: sqlite3.Connection, result: Result) -> None:
             database.execute("INSERT INTO test_memory_1 VALUES (?,?,?)", (*key, megabytes))
 
 
-def after(earlier: Unsettled, result: Result) -> Unsettled:
+def after(earlier: Unsettled, result: Result, is_narrowed: bool = False) -> Unsettled:
     """Only a test's own pass clears its failure.
 
     A test that was not collected is kept too, since options, markers and devices all decide that.
+    If the run `is_narrowed`, a function that is gone may have moved to a file that was left out.
     """
     skipped = {case.test for case in result.cases if case.status == "skipped"}
     ran = {case.test for case in result.cases}
+    functions = set(map(function_of, ran)) if earlier else set()
     is_whole = not (result.narrowed or result.unrun)
     tests: Unsettled = dict.fromkeys(result.unrun, "pending")
     for test, state in earlier.items():
         if (test in skipped and state != "pending") or (test not in ran and not is_whole):
             tests[test] = state
         elif test not in ran and test != result.id:  # The file itself has now been collected.
-            tests[test] = "absent"
+            may_have_moved = is_narrowed and function_of(test) not in functions
+            tests[test] = state if may_have_moved else "absent"
     return tests | {case.test: "failed" for case in result.cases if case.failing}
 
 
-def _settle(database: sqlite3.Connection, result: Result) -> None:
+def _settle(database: sqlite3.Connection, result: Result, is_narrowed: bool) -> None:
     key, where = (result.suite, result.id), "WHERE suite = ? AND job = ?"
     row = database.execute(f"SELECT tests FROM unsettled_tests_1 {where}", key).fetchone()
-    tests = after(_decoded(result.id, row[0]) if row else {}, result)
+    tests = after(_decoded(result.id, row[0]) if row else {}, result, is_narrowed)
     # A folder that could not be collected has been collected now.
     folders = () if result.narrowed else PurePosixPath(result.id).parents
     keys = [key, *((result.suite, str(folder)) for folder in folders)]

@@ -24,6 +24,8 @@ _OF_A_HOOK = """
 def _hook_variables() -> list[str]:
     in_a_hook = not os.environ.keys().isdisjoint(("GIT_PREFIX", "GIT_INDEX_FILE", "GIT_DIR"))
     names = (*_OF_A_REPOSITORY, *(_OF_A_HOOK if in_a_hook else ()))
+    if "GIT_COMMITTER_NAME" in os.environ:  # git never sets it, so the author is the user's too.
+        names = tuple(n for n in names if n not in ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL"))
     return [name for name in names if name in os.environ]
 
 

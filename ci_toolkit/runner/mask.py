@@ -6,9 +6,10 @@ import shlex
 from collections.abc import Collection, Iterable, Mapping
 
 from ci_toolkit.inside.masking.mask import Mask
-from ci_toolkit.inside.masking.secrets import is_secret, secrets_in
+from ci_toolkit.inside.masking.secrets import URL_LOGIN, secrets_in
 from ci_toolkit.model.job import Work
 
+_LOGIN = re.compile(URL_LOGIN)
 _REFERENCE = re.compile(r'"\$\{(\w+)\}"')
 
 
@@ -26,18 +27,23 @@ def mask_for(tables: Collection[Mapping[str, str]], names: Collection[str]) -> M
 
 
 def joined_without_secrets(words: Iterable[str], names: Collection[str]) -> str:
-    """As `shlex.join`, but an argument that is a secret refers to its variable."""
+    """As `shlex.join`, but a secret in an argument refers to its variable. Ids stay as they are."""
     variables = {
         value: name
         for name, value in os.environ.items()
-        if value and name.isidentifier() and (name in names or is_secret(name, value))
+        if value and name.isidentifier() and (name in names or secrets_in({name: value}))
     }
+    values = "|".join(map(re.escape, sorted(variables, key=len, reverse=True))) or "(?!)"
 
     def quoted(word: str) -> str:
-        flag, equals, value = ("", "", word) if word in variables else word.partition("=")
-        if value not in variables:
+        if not word or "::" in word:
             return shlex.quote(word)
-        return f'{flag and shlex.quote(flag)}{equals}"${{{variables[value]}}}"'
+        return "".join(
+            f'"${{{variables[piece]}}}"'
+            if n % 2
+            else piece and shlex.quote(_LOGIN.sub("://***@", piece))
+            for n, piece in enumerate(re.split(f"({values})", word))
+        )
 
     return " ".join(map(quoted, words))
 

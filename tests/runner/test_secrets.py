@@ -145,6 +145,20 @@ def test_a_rerun_line_names_the_variable_and_still_works(repo):
     assert "ZeroDivisionError" in repo.cli("-c", line, program="sh", env=SECRETS, status=1)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_secret_inside_an_argument_or_escaped_in_an_artifact_is_masked(repo, kind):
+    own = "artifacts = ['own.xml']\nargs = ['--junitxml=own.xml']"
+    repo.write("ci.toml", f"[suites.s]\nfiles = ['.']\nbackend = 'cpu'\n{own}\n[lanes.unit]\n{own}")
+    repo.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--auth')")
+    repo.write("test_a.py", "import os\ndef test_a(): raise ValueError(os.environ['DB_PASSWORD'])")
+    theirs = ["--auth", f"Bearer {TOKEN}", "--auth=https://me:Hj5Ty1@host.invalid"]
+    env = SECRETS | {"DB_PASSWORD": 'p&ss<word>"Qm41'}
+    output = repo.cli(*KINDS[kind], "--out", "out", "--", *theirs, env=env, status=1)
+    assert """'Bearer '"${HF_TOKEN}" """ in output
+    text = "".join([output, *written(repo / "out").values()])
+    assert [piece for piece in PIECES if piece in text] == []
+
+
 def test_binary_artifacts_and_the_targets_of_links_stay_whole(repo):
     body = """
     import zipfile

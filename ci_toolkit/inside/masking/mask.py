@@ -5,6 +5,7 @@ A colour code inside a secret does not hide it from the mask, since reports remo
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -104,6 +105,9 @@ def _forms_of(secrets: Iterable[str]) -> tuple[bytes, ...]:
     for secret in filter(None, map(str.strip, secrets)):
         lines = (line.strip() for line in secret.splitlines())
         forms |= {secret, repr(secret)[1:-1], *(x for x in lines if len(x) >= _SHORTEST_LINE)}
+        # As in the reports that pytest and its plugins write.
+        in_xml = secret.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        forms |= {in_xml, in_xml.replace('"', "&quot;"), json.dumps(secret)[1:-1]}
     encoded = (form.encode(errors="surrogateescape") for form in forms)
     return tuple(sorted(encoded, key=len, reverse=True))
 

@@ -20,11 +20,11 @@ _SHORTEST_BY_NAME = 12
 
 
 def secrets_in(env: Mapping[str, str]) -> set[str]:
-    found = {value for name, value in env.items() if is_secret(name, value)}
+    found = {value for name, value in env.items() if _is_secret(name, value)}
     return found.union(*(_logins_in(value) for value in env.values() if "://" in value))
 
 
-def is_secret(name: str, value: str) -> bool:
+def _is_secret(name: str, value: str) -> bool:
     value = value.strip()
     if name in WELL_KNOWN:
         return not _is_placeholder(value)

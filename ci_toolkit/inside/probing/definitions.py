@@ -55,17 +55,21 @@ def tests_below(line: int, statements: list[Any], variables: dict[str, Any]) -> 
     classes = [node for node in nodes if isinstance(node, _ast.ClassDef)]
     bases = {_dotted(base)[0] for node in classes for base in node.bases}
     cases: set[str] = set()
+    methods: dict[str, list[str]] = {}
     for node in nodes:
         if isinstance(node, _ast.ClassDef):
-            if any(
-                _dotted(b)[0] in cases or _is_a_case(_value_of(b, variables)) for b in node.bases
-            ):
+            names = [_dotted(base)[-1] for base in node.bases]
+            own = (name.partition("::")[2] for name in _tests_of_class(node, variables))
+            inherited = (method for name in names for method in methods.get(name, ()))
+            methods[node.name] = [*own, *tests_among(node.body, variables), *inherited]
+            # An import below that line has not run, so only its name tells what a base is.
+            is_a_case = any(name in cases or name.endswith("TestCase") for name in names)
+            if is_a_case or any(_is_a_case(_value_of(base, variables)) for base in node.bases):
                 cases.add(node.name)
             elif node.name in bases or not _named_as("classes", "Test", node.name):
                 continue
-            if any(_dotted(getattr(s, "targets", [s])[0]) == ["__test__"] for s in node.body):
-                continue
-            yield from (name for name in _tests_of_class(node, variables) if "::" in name)
+            if not any(_dotted(getattr(s, "targets", [s])[0]) == ["__test__"] for s in node.body):
+                yield from (f"{node.name}::{m}" for m in dict.fromkeys(methods[node.name]) if m)
         elif not any("fixture" in _dotted(getattr(d, "func", d))[-1] for d in node.decorator_list):
             yield from tests_among([node], variables)
 

@@ -250,6 +250,8 @@ class Recorder:
         elif accelerator.new_fault():
             self._has_spoilt = item
         has_raised = call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception)
+        if has_raised and item.get_closest_marker("xfail"):  # It may expect only what it raised.
+            has_raised = call.excinfo.errisinstance(RuntimeError)
         if self._has_spoilt is item and not (has_raised or self._has_failed):
             call.excinfo = pytest.CallInfo.from_call(_raise_fault, call.when).excinfo
 
@@ -389,6 +391,8 @@ def _exceptions_in(report: Any) -> list[tuple[list[str], str]]:
         return [([], "unexpected pass")] if hasattr(report, "wasxfail") else []
     if report.skipped:
         skip = report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected failure"
+        if getattr(report, "wasxfail", "").startswith("[NOTRUN]"):
+            skip = report.wasxfail
         return [([], failures.message_of(skip).replace("Skipped: ", "", 1))]
     if exceptions := getattr(report, "ci_toolkit_exceptions", None):
         return list(exceptions)

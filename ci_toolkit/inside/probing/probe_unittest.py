@@ -21,6 +21,8 @@ _NEVER_RUN = {
 }
 #: unittest and pytest leave the frames of a module with this name out of a traceback.
 __unittest = True
+#: The listener of each running test, by the test's `id`.
+_running: dict[int, _Listener] = {}
 
 
 class _Clock:
@@ -34,6 +36,7 @@ def watch(unittest: Any) -> None:
         kind.run = _as_session(kind.run)
     unittest.TestProgram.__init__ = _as_program(unittest.TestProgram.__init__)
     unittest.TestCase._callTestMethod = _with_body_check(unittest.TestCase._callTestMethod)
+    unittest.TestCase.doCleanups = _with_device_check(unittest.TestCase.doCleanups)
 
 
 def _as_program(main: Callable[..., None]) -> Callable[..., None]:
@@ -128,6 +131,18 @@ def _with_body_check(call: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _with_device_check(clean_up: Callable[..., Any]) -> Callable[..., Any]:
+    """Our clean-up is added only now, since a test may pickle itself with all that it holds."""
+
+    @wraps(clean_up)
+    def checked(test: Any) -> Any:
+        if "torch" in sys.modules and (listener := _running.get(id(test))):
+            test._cleanups.insert(0, (listener.wait_for_kernels, (test,), {}))  # It runs last.
+        return clean_up(test)
+
+    return checked
+
+
 class _Listener:
     """Hears each call on a result object. A test counts once, by its worst outcome."""
 
@@ -164,17 +179,15 @@ class _Listener:
     def _start(self, test: Any) -> None:
         self._id, self._began, self._worst = _id_of(test), _Clock.now(), ()
         record.write("test", self._id)
-        if hasattr(test, "addCleanup"):  # The first to be added is the last to run.
-            test.addCleanup(self._wait_for_kernels, test)
+        _running[id(test)] = self
 
-    def _wait_for_kernels(self, test: Any) -> None:
-        if "torch" in sys.modules:
-            from ci_toolkit.inside.probing import accelerator
+    def wait_for_kernels(self, test: Any) -> None:
+        from ci_toolkit.inside.probing import accelerator
 
-            has_failed = self._worst[:1] in (("failed",), ("error",))
-            was_expected = getattr(getattr(test, "_outcome", None), "expectedFailure", None)
-            if (fault := accelerator.new_fault()) and not (has_failed or was_expected):
-                raise fault
+        has_failed = self._worst[:1] in (("failed",), ("error",))
+        was_expected = getattr(getattr(test, "_outcome", None), "expectedFailure", None)
+        if (fault := accelerator.new_fault()) and not (has_failed or was_expected):
+            raise fault
 
     def _skip(self, test: Any, reason: object = "") -> None:
         if hasattr(test, "test_case"):
@@ -182,6 +195,7 @@ class _Listener:
         self._note("skipped", test, reason)
 
     def _stop(self, test: Any) -> None:
+        _running.pop(id(test), None)
         if self._id is not None and self._worst:
             self._write(test, _Clock.now() - self._began, *self._worst)
         elif self._id is not None:

@@ -110,6 +110,12 @@ def _after(code: CodeType, offset: int) -> Iterator[dis.Instruction]:
             yield one
 
 
+def name_assigned(module: FrameType) -> str | None:
+    """The name to which a module's top level is about to assign."""
+    following = _after(module.f_code, module.f_lasti)
+    return next((one.argval for one in following if one.opname == "STORE_NAME"), None)
+
+
 def importing_frame(frame: FrameType | None) -> FrameType | None:
     """The top level of the innermost module that is being imported, other than the script."""
     while frame and not (frame.f_code.co_name == "<module>" and _is_imported(frame)):

@@ -84,7 +84,9 @@ class Script:
         line, statements = sessions.unittest_main_line, self._statements
         too_late = list(definitions.tests_below(line, statements, self._namespace)) if line else []
         defined += too_late
-        unrun = [name for name in dict.fromkeys(defined) if not self._has_run(name)]
+        # If unittest.main() has left, a test of the same name that has run is another one.
+        unreached = too_late if self._left_at and self._left_at[0] == line else []
+        unrun = [n for n in dict.fromkeys(defined) if n in unreached or not self._has_run(n)]
         if not sessions.began:
             if unrun and not self.has_main_block and not self._left_at:
                 if not _is_forced():

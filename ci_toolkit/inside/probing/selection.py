@@ -25,9 +25,19 @@ class Selection:
         self._folder = os.getcwd()
         #: Files that an argument names a test of. pytest must collect them to find that test.
         self._named: set[str] = set()
+        #: The tests for lack of which pytest-dependency has skipped another.
+        self._missed: set[str] = set()
 
     def owns(self, path: str) -> bool:
         return all(part.owns(path, self._folder) for part in self._parts)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: Any) -> None:
+        """A call of `depends()` names its tests in no mark."""
+        if self._parts and call.excinfo and call.excinfo.errisinstance(pytest.skip.Exception):
+            modules = (entry.frame.f_globals.get("__name__") for entry in call.excinfo.traceback)
+            if "pytest_dependency" in modules:
+                self._missed.add(str(call.excinfo.value).partition(" depends on ")[2])
 
     def ties(self, items: Sequence[Any]) -> tuple[list[str], list[str]]:
         """For a part: the names that pytest-dependency has for its tests, and those it lacks."""
@@ -35,7 +45,7 @@ class Selection:
             return [], []
         marked = [(item, mark) for item in items for mark in item.iter_markers("dependency")]
         names = {str(mark.kwargs.get("name") or item.nodeid) for item, mark in marked}
-        needed = {target for _, mark in marked for target in targets_of(mark)}
+        needed = {target for _, mark in marked for target in targets_of(mark)} | self._missed
         return sorted(names), sorted(needed - names - {item.nodeid for item in items})
 
     @pytest.hookimpl(tryfirst=True)

@@ -169,6 +169,14 @@ def test_a_whole_run_on_an_accelerator_must_run_a_test(host, kind):
 def test_an_expected_failure_has_run(host):
     host.write("test_a.py", "import pytest\n@pytest.mark.xfail\ndef test_it(): assert 0")
     said(host, "pytest")
+    host.write("test_a.py", "import pytest\n@pytest.mark.xfail(run=False)\ndef test_it(): pass")
+    said(host, "pytest", status=1)
+
+
+def test_a_unittest_case_can_still_be_pickled(host):
+    test = "class T(unittest.TestCase):\n    def test_it(self): pickle.dumps(self._cleanups)"
+    host.write("test_a.py", f"import pickle, torch, unittest\n{test}{MAIN}unittest.main()")
+    host.run("s")
 
 
 LAUNCH = "torch.cuda.launch_faulty_kernel"
@@ -189,6 +197,8 @@ def test_3(): torch.empty(1)
 @pytest.mark.xfail
 def test_expected(): {LAUNCH}({CUBLAS!r}); torch.empty(1)
 def test_4(): torch.empty(1)
+@pytest.mark.xfail(raises=ValueError)
+def test_expects_another(): {LAUNCH}(); raise ValueError
 def test_in_its_teardown(late): pass
 def test_5(monkeypatch):
     torch.empty(1)
@@ -203,7 +213,9 @@ def test_a_fault_fails_the_test_that_caused_it_and_no_other(host, flags):
     outcomes = {k.partition("::test_")[2]: v for k, v in spread(host, *flags, status=1).items()}
     assert outcomes == {
         **dict.fromkeys("12345", "passed"),
-        **dict.fromkeys(["not_awaited", "from_cublas", "then_skips", "the_last"], "failed"),
+        **dict.fromkeys(
+            ["not_awaited", "from_cublas", "then_skips", "the_last", "expects_another"], "failed"
+        ),
         "expected": "skipped",
         "in_its_teardown": "error",
     }

@@ -225,7 +225,7 @@ def test_it_says_when_another_workflow_has_its_name(repo, line):
 
 
 def test_the_config_and_the_files_that_it_names_count_whatever_paths_says(repo):
-    lane = "paths = ['src/**']\ncwd = 'lib'\nsetup = ['sh ./prepare.sh && true -r ../needs.txt']\nignore = ['../README.md']"
+    lane = "paths = ['src/**']\ncwd = 'lib'\nsetup = ['sh $PWD/prepare.sh && cd .. && true -rneeds.txt']\nignore = ['../README.md']"
     repo.write("ci.toml", f"[lanes.unit]\n{lane}\n[lanes.other]\npaths = ['src/**']")
     for name in ("lib/prepare.sh", "needs.txt", "README.md"):
         repo.write(name, "")
@@ -252,6 +252,7 @@ MARKER = "from ci_toolkit import register_cpu_ci\nregister_cpu_ci(1, {!r}{})\n"
         ("", "test/unit/test_new.py", MARKER.format("unti", ""), (1, 1)),
         ("", "test/unit/test_new.py", MARKER.format("unit", ", nightly=True"), (0, 1)),
         ("suites = ['unit']", "test/unit/test_new.py", MARKER.format("results", ""), (1, 0)),
+        ("", "test/unit/test_utils.py", "def helper(): pass", (0, 0)),
         ("", "tools/test_own.py", "def test_it(): pass", (0, 0)),
         ("", "test/unit/test_new.py", MARKER.format("unit", ", nightlly=True"), (0, 0)),
         ("", "ci.toml", "[workflow]\nname = 'Another'\n[suites.gone]", (0, 0)),

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import inspect
 import os
+import re
 import sys
 from collections.abc import Collection, Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -23,10 +25,18 @@ from ci_toolkit.inside.probing.selection import path_of
 from ci_toolkit.inside.probing.spread import marks
 
 #: What these hooks of a conftest learn, they may keep for any test, as its top level may.
-_STARTING_HOOKS = ("pytest_configure", "pytest_sessionstart")
+_STARTING_HOOKS = ("pytest_addoption", "pytest_configure", "pytest_sessionstart")
 _RUNNERS = ("_pytest", "pluggy", "unittest", "ci_toolkit")
 #: `torch.cuda.memory.mem_get_info` has this many steps after its first name.
 _DEEPEST_NAME = 3
+
+
+class _Kept(NamedTuple):
+    """A module has asked during its import, and keeps the answer under this name."""
+
+    file: str
+    name: str
+    kind: str
 
 
 class Askers:
@@ -38,6 +48,8 @@ class Askers:
         #: The questions by who has asked them: a file's top level, a wide fixture or a function.
         self._asked: dict[Any, set[str]] = {}
         self._foreseen: dict[CodeType, set[str]] = {}
+        self._kept: set[_Kept] = set()
+        self._of_files: dict[str, set[str]] = {}
         self._item: Any = None
         self._stays = False
         questions.listen(kinds, self._hear)
@@ -81,18 +93,27 @@ class Askers:
         askers: list[Any] = []
         if importing := questions.importing_frame(frame):
             # A library's file is no test file and no conftest, so no test is under it.
-            askers = [_file_of(importing)]
+            called = takewhile(lambda one: one is not importing, _callers(frame))
+            askers = [_file_of(importing), *(one.f_code for one in called)]
+            if name := questions.name_assigned(importing):
+                self._kept.add(_Kept(_file_of(importing), name, kind))
+                self._of_files.clear()
         elif self._is_in_a_test:
             self._heard.add(kind)
             # A function may keep the answer, and then its next caller would not be heard.
             askers = [*self._wide_fixtures, *(one.f_code for one in _callers(frame))]
         else:
-            hooks = (one for one in _callers(frame) if one.f_code.co_name in _STARTING_HOOKS)
-            askers = list(map(_file_of, hooks))
+            for hook in _callers(frame):
+                if hook.f_code.co_name in _STARTING_HOOKS:
+                    askers.append(_file_of(hook))
+                elif hook.f_code.co_name == "pytest_generate_tests":
+                    test = _function_in(getattr(hook.f_locals.get("metafunc"), "function", None))
+                    askers += [test.__code__] if test else []
         for asker in askers:
             if kind not in self._asked.setdefault(asker, set()):
                 self._asked[asker].add(kind)
                 self._foreseen.clear()
+                self._of_files.clear()
 
     def _expected_of(self, item: Any) -> set[str]:
         found: set[str] = set()
@@ -102,9 +123,20 @@ class Askers:
                 found |= self._foresee(entry, owner)
         if self._asked:
             fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).values()
-            askers = (*_files_above(path_of(item)), *(one for own in fixtures for one in own))
-            found = found.union(*(self._asked.get(asker, ()) for asker in askers))
+            found = found.union(*(self._asked.get(one, ()) for own in fixtures for one in own))
+            found = found.union(*map(self._of_file, _files_above(path_of(item))))
         return found
+
+    def _of_file(self, path: str) -> set[str]:
+        """The questions of its top level, and those whose answer it takes from a test helper."""
+        if path not in self._of_files:
+            found = self._of_files[path] = set(self._asked.get(path, ()))
+            helpers = [kept for kept in self._kept if _is_a_helper(kept.file, path)]
+            if helpers and os.path.isfile(path):
+                with open(path, "rb") as source:
+                    words = set(re.findall(rb"\w+", source.read()))
+                found.update(kept.kind for kept in helpers if kept.name.encode() in words)
+        return self._of_files[path]
 
     def _foresee(self, entry: Any, owner: Any) -> set[str]:
         """The questions of a function, and of those in its own file that it names."""
@@ -127,6 +159,15 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
     while frame and str(frame.f_globals.get("__name__")).partition(".")[0] not in _RUNNERS:
         yield frame
         frame = frame.f_back
+
+
+def _is_a_helper(module: str, user: str) -> bool:
+    """Whether a module is no library, since it lies beside `user` or in a folder of tests."""
+    folder = os.path.dirname(module)
+    below = os.path.relpath(folder, os.path.dirname(user)).split("/")
+    shared = os.path.basename(os.path.commonpath([module, user]))
+    is_among_tests = any(name.startswith("test") for name in (shared, *below))
+    return "-packages/" not in module and (below == ["."] or is_among_tests)
 
 
 def _file_of(frame: FrameType) -> str:

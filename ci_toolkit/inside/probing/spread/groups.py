@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -48,6 +49,16 @@ def _label(item: Any, dist: str) -> str:
 def _tied_files(items: Sequence[Any], config: Any) -> Iterator[tuple[str, str]]:
     """Pairs of files that belong together. A file that must not be split is tied to itself."""
     marked = [(item, mark) for item in items for mark in item.iter_markers() if mark.name in _MARKS]
+    if "pytest_dependency" in sys.modules:
+        # While it runs, such a test may name any marked test, or with `automark_dependency` any.
+        callers = {path_of(item) for item in items if _may_call_depends(item)}
+        known = (
+            items
+            if getattr(sys.modules["pytest_dependency"], "_automark", False)
+            else [one for one, _ in marked]
+        )
+        for path in {*callers, *map(path_of, known)} if callers else ():
+            yield path, "@depends"
     files = {item.nodeid.partition("::")[0]: path_of(item) for item in items} if marked else {}
     named = {mark.kwargs["name"]: path_of(item) for item, mark in marked if "name" in mark.kwargs}
     is_ordered_apart = getattr(config.option, "order_scope", None) in ("module", "class")
@@ -61,6 +72,12 @@ def _tied_files(items: Sequence[Any], config: Any) -> Iterator[tuple[str, str]]:
         if mark.name != "dependency":
             has_ordinal = mark.args or "index" in mark.kwargs or "order" in mark.kwargs
             yield path, "@ordered" if has_ordinal and not is_ordered_apart else path
-        elif hasattr(getattr(item, "module", None), "depends"):
-            # It may name any marked test while it runs.
-            yield from ((path, other) for other in {path_of(one) for one, _ in marked})
+
+
+def _may_call_depends(item: Any) -> bool:
+    """In its own module, or in a fixture."""
+    names = getattr(getattr(item, "module", None), "__dict__", {})
+    fixtures = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {}).values()
+    codes = (getattr(one.func, "__code__", None) for own in fixtures for one in own)
+    in_a_fixture = any(code and "depends" in code.co_names for code in codes)
+    return in_a_fixture or "depends" in names or "pytest_dependency" in names

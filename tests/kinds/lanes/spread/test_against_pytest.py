@@ -153,6 +153,26 @@ def test_a_test_that_takes_as_many_ranks_as_it_sees(repo, flags):
     assert "set --devices-per-worker" in repo.output
 
 
+ELSEWHERE = {
+    "tests/common.py": "WORLD = torch.cuda.device_count()\n@functools.cache\ndef cached(): return jax.device_count()",
+    "tests/test_helper.py": "from common import WORLD\ndef test_it(): assert WORLD != 2",
+    "tests/test_a.py": "from common import cached\nN = cached()\ndef test_it(): assert N != 2",
+    "tests/test_imports_a.py": "from test_a import N\ndef test_it(): assert N != 2",
+    "tests/test_cached.py": "from common import cached\ndef test_it(): assert cached() != 2",
+    "tests/test_generated.py": "def pytest_generate_tests(metafunc): metafunc.parametrize('n', [jax.device_count()], ids='x')\ndef test_it(n): assert n != 2",
+    "tests/test_unconcerned.py": "import common\ndef test_it(): ran('unconcerned')",
+}
+
+
+def test_a_count_that_a_test_takes_from_another_file(repo):
+    gpus.install(repo, count=2)
+    repo.env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    for name, source in ELSEWHERE.items():
+        repo.write(name, HEAD + source)
+    assert list(same_as_pytest(repo).values()).count("failed") == 5
+    assert runs(repo)["unconcerned"] in (["0"], ["1"])
+
+
 def test_a_user_who_has_set_the_devices_is_left_alone(repo):
     gpus.install(repo, count=2)
     repo.write(
@@ -287,6 +307,21 @@ def test_files_that_pytest_dependency_ties_together(repo, command, first, second
     for n in (1, 2):
         repo.start(*command, "--part", f"{n}/2", "--out", f"parts/{n}").communicate()
     assert message in repo.cli("merge", "parts", status=1)
+
+
+@pytest.mark.parametrize("place", ["test_b.py", "conftest.py"])
+def test_a_dependency_that_is_named_while_the_test_runs(repo, place):
+    with_plugins(repo, "dependency")
+    repo.write(
+        "test_a.py", FIRST.format("name='built'").replace("pass", "__import__('time').sleep(1)")
+    )
+    repo.write("test_b.py", "def test_use(built): assert 0\ndef test_other(): pass\n")
+    with (repo / place).open("a") as file:
+        file.write("import pytest, pytest_dependency\n@pytest.fixture\ndef built(request): pytest_dependency.depends(request, ['built'], scope='session')")  # fmt: skip
+    assert spread(repo, "--jobs", "2", status=1)["test_b.py::test_use"] == "failed"
+    for n in (1, 2):
+        repo.start("pytest", "--part", f"{n}/2", "--out", f"parts/{n}").communicate()
+    repo.cli("merge", "parts", status=1)
 
 
 def test_failed_runs_what_a_failed_test_depends_on(repo):

@@ -73,6 +73,15 @@ def test_after_a_failed_test_is_renamed_or_moved_everything_runs(repo, file, sou
     assert len(run(repo, source, status=1)) == 3
 
 
+def test_a_run_of_only_its_old_file_does_not_clear_a_test_that_has_moved(repo):
+    repo.write("test_a.py", "def test_moves(): assert 0\ndef test_stays(): pass")
+    run(repo, status=1)
+    repo.write("test_a.py", "def test_stays(): pass")
+    repo.write("test_b.py", "def test_moves(): assert 0")
+    run(repo, "test_a.py")
+    assert "test_b.py::test_moves" in run(repo, "--failed", status=1)
+
+
 def test_a_deleted_file_is_forgotten_once_everything_has_passed(repo):
     repo.write("test_a.py", "def test_a(): assert 0")
     repo.write("test_b.py", "def test_b(): pass")
