@@ -52,7 +52,8 @@ def test_each_device_must_be_the_one_that_torch_sees(project, ids, start, status
     gpus.install(project)
     project.register("a.py", backend="cuda")
     project.write("torch.py", TORCH.format(ids=ids, start=start))
-    assert project.cli("doctor", "--try", status=status).count(words) == 2
+    output = project.cli("doctor", "--try", status=status, env={"STAND_IN_CPU_BUILDS": "jax"})
+    assert output.count(words) == 2
 
 
 @pytest.mark.parametrize(("coords", "status"), [("(0, 0)", 0), ("(n, 0)", 3)])

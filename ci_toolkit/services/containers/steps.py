@@ -174,8 +174,8 @@ class ContainerRunner:
         limits = [str(math.ceil(step.timeout)), str(max(container.stop_timeout, 1))]
         return (
             ENTRY,
-            *(word for folder in _writable_caches(container) for word in ("--cache", folder)),
             *(word for line in container.setup for word in ("--do", failing_before_tee(line))),
+            *(word for folder in _writable_caches(container) for word in ("--cache", folder)),
             *(() if self._in_place else ("--copy", container.source, container.workspace)),
             *("--cd", self.path(step.cwd)),
             # In `find`, * crosses folders, so this takes more than the glob. The helper sifts it.

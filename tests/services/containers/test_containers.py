@@ -379,6 +379,7 @@ def test_marins_tpu_container_field_by_field(engine, monkeypatch):
     assert do == "--do" and "command -v npx" in node and "export PATH=" in node
     names = ("audio", "new_cache", "hf_checkpoints", "hf_gpt2_serialize", "gdn_layer")
     assert rest == [
+        *("--cache", "/tmp/uv-cache"),
         *("--copy", "/workspace-src", "/workspace", "--cd", "/workspace", "--run", "890", "5"),
         *(
             "uv",

@@ -118,8 +118,15 @@ def pull_request(*labels, repository="o/r"):
     }
 
 
+def keep_only(repo, start):
+    """A suite that no job runs would make the check red."""
+    for file in repo.root.glob("*.py"):
+        if not file.name.startswith((start, "noxfile")):
+            file.unlink()
+
+
 def passed(*suites):
-    names = [*(f"suite-{name}" for name in suites), "changes", "ci-passed"]
+    names = [*(f"suite-{name}" for name in suites), "changes", "check", "ci-passed"]
     return dict.fromkeys(names + ["merge-suite-gpu"] * ("gpu" in suites), "success")
 
 
@@ -139,7 +146,7 @@ def test_a_red_first_stage_cancels_the_later_ones_even_past_one_that_is_not_due(
     ran, jobs, said = act("pull_request", pull_request(), BREAK=1, CHANGED="README.md")
     assert (ran, jobs) == (
         FIRST,
-        {"changes": "success", "suite-first": "failure", "ci-passed": "failure"},
+        passed() | {"suite-first": "failure", "ci-passed": "failure"},
     )
     assert "first failed" in said and "last was due, but did not run" in said
 
@@ -164,6 +171,7 @@ def test_labels_start_jobs_and_select_files_and_stay_text(act):
 
 def test_only_our_labels_start_anything_and_every_artifact_arrives(act, repo):
     repo.write("ci.toml", CONFIG.replace("[workflow]", "[workflow]\nsuites = ['costly']"))
+    keep_only(repo, "costly")
     names = ["memory cuda:0.json", "memory cuda_0.json", ".coverage"]
     saves = f"for name in {names}: mark(os.environ['CI_ARTIFACT_DIR'] + '/' + name, name)"
     repo.write("costly.py", f"{(repo / 'costly.py').read_text()}\n{saves}")
@@ -211,15 +219,17 @@ def test_a_job_installs_the_toolkit_and_leaves_the_tests_python_alone(act, repo,
     repo.write(
         "ci.toml", f"[workflow]\nsuites = ['costly']\nmerge_queue = true\ninstall = '{wheel}'"
     )
+    keep_only(repo, "costly")
     path = f"{sys.base_prefix}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
     need(
         str(BIN) not in path and not shutil.which("ci-toolkit", path=path),
         "PATH without the toolkit",
     )
     ran, jobs, _ = act("merge_group", path=path)
-    assert (ran, jobs) == ({"costly"}, {"suite-costly": "success", "ci-passed": "success"}), (
-        repo.output
-    )
+    assert (ran, jobs) == (
+        {"costly"},
+        dict.fromkeys(["suite-costly", "check", "ci-passed"], "success"),
+    ), repo.output
     assert (act.ran / "costly").read_text() == sys.base_prefix
     assert re.search(r"Running session costly", repo.output)
 
@@ -264,6 +274,7 @@ def test_another_runner_gets_jaxs_entries_and_each_files_pass_wherever_it_lands(
         ignore_env = ["JOB_*"]
         """,
     )
+    keep_only(repo, "gpu")
     compiles = (
         "import jax, jax.monitoring\nevents = []\n"
         "jax.monitoring.register_event_listener(lambda event, **_: events.append(event))\n"
@@ -321,9 +332,8 @@ def test_a_pull_request_on_a_red_main_is_told_which_failure_is_its_own(repo, act
 
 def test_a_test_file_that_would_run_nowhere_is_red(repo, act):
     repo.write("ci.toml", "[lanes.unit]\npaths = ['src/**']\ntests = ['test_lane.py']\n[suites.first]\nbefore = [{ run = 'touch before' }]")  # fmt: skip
+    keep_only(repo, "first")
     repo.write("test_lane.py", "import os\ndef test_it(): open(os.environ['RAN'] + '/lane', 'w')")
-    for name in ("gpu_1", "gpu_2", "gpu_big", "last", "night", "costly"):
-        (repo / f"{name}.py").unlink()
     forgets = partial(repo.write, "test_new.py", "def test_it(): assert 0")
     ran, jobs, said = act("pull_request", pull_request(), afterwards=forgets, CHANGED="ci.toml")
     assert ran == {"first", "lane"} and "::error::check failed" in said

@@ -225,7 +225,7 @@ def test_it_says_when_another_workflow_has_its_name(repo, line):
 
 
 def test_the_config_and_the_files_that_it_names_count_whatever_paths_says(repo):
-    lane = "paths = ['src/**']\ncwd = 'lib'\nsetup = ['sh $PWD/prepare.sh && cd .. && true -rneeds.txt']\nignore = ['../README.md']"
+    lane = "paths = ['src/**']\ncwd = 'lib'\nsetup = ['sh \"$PWD/prepare.sh\" && cd .. && true -rneeds.txt']\nignore = ['../README.md']"
     repo.write("ci.toml", f"[lanes.unit]\n{lane}\n[lanes.other]\npaths = ['src/**']")
     for name in ("lib/prepare.sh", "needs.txt", "README.md"):
         repo.write(name, "")
