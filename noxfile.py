@@ -37,7 +37,7 @@ def lowest(session):
     pinned = [requirement.replace(">=", "==") for requirement in declared]
     plugins = ["hypothesis", "pytest-cov", "pytest-xdist==3.6.1", "uv"]
     session.install("-q", "-e", ".", *pinned, *plugins)
-    tests = ["commands/test_front_ends.py", "kinds/suites", "plan", "repo", "config", "released"]
+    tests = ["commands/test_front_ends.py", "suites", "plan", "repo", "config", "released"]
     session.run("pytest", "-q", "-n", "4", *(f"tests/{path}" for path in tests), *session.posargs)
 
 

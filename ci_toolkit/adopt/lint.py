@@ -15,8 +15,7 @@ from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.reach import unreached
 from ci_toolkit.adopt.shortening import areas_of
 from ci_toolkit.inside.probing.id_patterns import matcher
-from ci_toolkit.kinds.lanes.items import expected_files
-from ci_toolkit.kinds.suites.jobs import time_limit
+from ci_toolkit.lanes.items import expected_files
 from ci_toolkit.model.config import Config, Lane, Registry, task_name
 from ci_toolkit.model.errors import Finding, InputError, nearest
 from ci_toolkit.model.registration import Registration
@@ -28,6 +27,7 @@ from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 from ci_toolkit.services.workflows.present import without_comments, workflow_texts
+from ci_toolkit.suites.jobs import time_limit
 
 _ARGUMENTS = (*KNOWN_ARGUMENTS, "labels", "in_process_group")
 #: A name that an expression or a variable completes is not judged.

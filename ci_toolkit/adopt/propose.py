@@ -14,12 +14,12 @@ from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.shortening import areas_of, covering_paths
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
-from ci_toolkit.kinds.suites.sizing import files_at_once, wall_time
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.candidates import python_files
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.pytest_config import PytestConfigs
+from ci_toolkit.suites.sizing import files_at_once, wall_time
 
 #: Most projects have a session or task of their own that is called `test` or `tests`.
 LANE = "unit"

@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from ci_toolkit.bundle import Entry, list_entries, write_zip
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.config import Bundle, BundleFile, Config
 from ci_toolkit.model.errors import InputError, named

@@ -8,8 +8,8 @@ import click
 
 from ci_toolkit.adopt.lint import in_test_areas, lint, runs_nowhere
 from ci_toolkit.adopt.register import registered
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import print_json, say, stdout_screen
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import print_json, say, stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.config import A_YEAR
 from ci_toolkit.model.errors import Finding, InputError, ToolkitError

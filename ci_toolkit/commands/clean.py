@@ -2,8 +2,8 @@ import shutil
 
 import click
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.repo.paths import STATE_FOLDER
 

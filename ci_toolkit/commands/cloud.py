@@ -4,13 +4,12 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands import bundle
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.execution import run_work
-from ci_toolkit.commands.wiring.out_folder import RunCommand
-from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.cloud.jobs import PROVIDERS, cloud_work
+from ci_toolkit.commands import bundle, options
+from ci_toolkit.commands.options.out_folder import RunCommand
+from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.running.execution import run_work
 from ci_toolkit.config import load_config
-from ci_toolkit.kinds.cloud.jobs import PROVIDERS, cloud_work
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.paths import state_folder
 

@@ -5,7 +5,7 @@ import click
 
 from ci_toolkit.adopt.diagnose import diagnose
 from ci_toolkit.adopt.trial import try_devices
-from ci_toolkit.commands.wiring.output import stdout_screen
+from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.registry.configured import scan_configured

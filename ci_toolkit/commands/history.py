@@ -8,9 +8,9 @@ from typing import Any
 import click
 import tomli_w
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.history import history_of
-from ci_toolkit.commands.wiring.output import print_json, stdout_screen
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import print_json, stdout_screen
+from ci_toolkit.commands.running.history import history_of
 from ci_toolkit.config import load_config
 from ci_toolkit.history import History, by_test
 from ci_toolkit.history.trends import (
@@ -22,12 +22,12 @@ from ci_toolkit.history.trends import (
     trends,
 )
 from ci_toolkit.inside.probing.id_patterns import matcher
-from ci_toolkit.kinds.suites.packing_savings import packing_savings
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import timestamp
 from ci_toolkit.reports.history import BY, tables_of
 from ci_toolkit.reports.text import columns
+from ci_toolkit.suites.packing_savings import packing_savings
 
 _IN_PYPROJECT = "tool.ci-toolkit.quarantine"
 _HOURS = {"h": 1, "d": 24, "w": 168}
@@ -72,7 +72,7 @@ def command(
     if (more_paths and not paths) or (paths and github):
         raise InputError("give one suite at most, and either --from DIR... or --github.")
     if paths or github:
-        from ci_toolkit.commands.wiring.history_sources import from_folders, from_github
+        from ci_toolkit.commands.running.history_sources import from_folders, from_github
 
         folders = [*paths, *more_paths]
         history = from_github(config, start) if github else from_folders(folders, config.root)

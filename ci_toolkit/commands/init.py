@@ -11,8 +11,8 @@ from ci_toolkit.adopt.config_text import config_text
 from ci_toolkit.adopt.lint import run_by_nothing
 from ci_toolkit.adopt.propose import Proposal, propose, propose_lane, savings
 from ci_toolkit.adopt.source import own_source
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.config.load import settings_of
 from ci_toolkit.devices import find_pool

@@ -6,12 +6,13 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands.wiring import lanes, options
-from ci_toolkit.commands.wiring.output import warn
-from ci_toolkit.commands.wiring.pytest_words import PytestCommand
+from ci_toolkit.commands import options
+from ci_toolkit.commands.options.pytest_words import PytestCommand
+from ci_toolkit.commands.output import warn
+from ci_toolkit.commands.running import lanes
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
-from ci_toolkit.kinds.lanes.steps import LaneRun, container_of
+from ci_toolkit.lanes.steps import LaneRun, container_of
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.services.containers.shell import shell_in

@@ -1,8 +1,8 @@
 import click
 import msgspec
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import print_json, stdout_screen, warn
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.registry.select import in_suite, of_one_backend, why_skipped

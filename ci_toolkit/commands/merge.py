@@ -2,10 +2,11 @@ from pathlib import Path
 
 import click
 
-from ci_toolkit.commands.wiring import options, out_folder
-from ci_toolkit.commands.wiring.known import with_what_is_known
-from ci_toolkit.commands.wiring.output import say, stdout_screen
-from ci_toolkit.commands.wiring.publishing import publish, results_folder
+from ci_toolkit.commands import options
+from ci_toolkit.commands.options import out_folder
+from ci_toolkit.commands.output import say, stdout_screen
+from ci_toolkit.commands.running.known import with_what_is_known
+from ci_toolkit.commands.running.publishing import publish, results_folder
 from ci_toolkit.config import load_config
 from ci_toolkit.merge import combine, gather
 from ci_toolkit.merge.coverage import with_coverage
@@ -65,10 +66,10 @@ def command(dirs: tuple[Path, ...], store: bool, out: Path | None, dry_run: bool
 
 
 def _store_durations(merged: Run, config: Config) -> None:
-    from ci_toolkit.kinds.lanes.durations import store_durations
-    from ci_toolkit.kinds.lanes.items import expected_files
-    from ci_toolkit.kinds.lanes.plain import PLAIN_NAME, plain_lane
-    from ci_toolkit.kinds.pipelines.durations import store_step_times
+    from ci_toolkit.lanes.durations import store_durations
+    from ci_toolkit.lanes.items import expected_files
+    from ci_toolkit.lanes.plain import PLAIN_NAME, plain_lane
+    from ci_toolkit.pipelines.durations import store_step_times
 
     if merged.kind == "pipeline":
         pipeline = named("pipeline", merged.name, config.settings.pipelines)

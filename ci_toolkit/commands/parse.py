@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import say, stdout_screen
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import say, stdout_screen
 from ci_toolkit.model.result import Case, Counts
 from ci_toolkit.parsers import Record, Timing, read_records
 

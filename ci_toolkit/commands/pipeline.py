@@ -4,22 +4,23 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands.wiring import caches, options, reuse, slurm
-from ci_toolkit.commands.wiring.history import history_of, recent_records
-from ci_toolkit.commands.wiring.options import setting
-from ci_toolkit.commands.wiring.out_folder import RunCommand
-from ci_toolkit.commands.wiring.output import say, warn
+from ci_toolkit.commands import options
+from ci_toolkit.commands.options import setting
+from ci_toolkit.commands.options.out_folder import RunCommand
+from ci_toolkit.commands.output import say, warn
+from ci_toolkit.commands.running import caches, reuse, slurm
+from ci_toolkit.commands.running.history import history_of, recent_records
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.kinds.pipelines.durations import check_can_store, store_step_times
-from ci_toolkit.kinds.pipelines.examples import find_examples
-from ci_toolkit.kinds.pipelines.items import cell_items, lay_out
-from ci_toolkit.kinds.pipelines.jobs import HOST_MODES, PipelineJobs
 from ci_toolkit.model.errors import named
 from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
+from ci_toolkit.pipelines.durations import check_can_store, store_step_times
+from ci_toolkit.pipelines.examples import find_examples
+from ci_toolkit.pipelines.items import cell_items, lay_out
+from ci_toolkit.pipelines.jobs import HOST_MODES, PipelineJobs
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.repo.durations import read_step_times

@@ -6,24 +6,24 @@ from typing import Any, NamedTuple
 
 import click
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import print_json, stdout_screen, warn
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import print_json, stdout_screen, warn
 from ci_toolkit.config import load_config
-from ci_toolkit.kinds.lanes.items import lane_items, parts_for, workers_on
-from ci_toolkit.kinds.pipelines.examples import find_examples
-from ci_toolkit.kinds.pipelines.items import cell_items, lay_out
-from ci_toolkit.kinds.suites.items import Targets, find_files
-from ci_toolkit.kinds.suites.sizing import fewest_parts, files_at_once, seconds_in, wall_time
+from ci_toolkit.lanes.items import lane_items, parts_for, workers_on
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.partition import Plan
+from ci_toolkit.pipelines.examples import find_examples
+from ci_toolkit.pipelines.items import cell_items, lay_out
 from ci_toolkit.plan import split
 from ci_toolkit.registry.configured import scan_configured
 from ci_toolkit.repo.durations import read_step_times
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import columns, duration
 from ci_toolkit.services.github import MATRIX_LIMIT
+from ci_toolkit.suites.items import Targets, find_files
+from ci_toolkit.suites.sizing import fewest_parts, files_at_once, seconds_in, wall_time
 
 
 class _Split(NamedTuple):

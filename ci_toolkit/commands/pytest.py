@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands.wiring import lanes, options
-from ci_toolkit.commands.wiring.output import stdout_screen
-from ci_toolkit.commands.wiring.pytest_words import INFORMING, PytestCommand, has_any
+from ci_toolkit.commands import options
+from ci_toolkit.commands.options.pytest_words import INFORMING, PytestCommand, has_any
+from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.running import lanes
 from ci_toolkit.config import load_config
-from ci_toolkit.kinds.lanes.plain import PLAIN_NAME, plain_lane
-from ci_toolkit.kinds.lanes.steps import LaneRun
+from ci_toolkit.lanes.plain import PLAIN_NAME, plain_lane
+from ci_toolkit.lanes.steps import LaneRun
 
 
 class _Command(PytestCommand):

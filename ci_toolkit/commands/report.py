@@ -2,9 +2,9 @@ from pathlib import Path
 
 import click
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import stdout_screen
-from ci_toolkit.commands.wiring.publishing import write_page
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.running.publishing import write_page
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run
 from ci_toolkit.parsers.results import load_run

@@ -5,21 +5,18 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands.wiring import caches, options, reuse, slurm
-from ci_toolkit.commands.wiring.history import earlier_run, history_of, recent_records
-from ci_toolkit.commands.wiring.options import setting
-from ci_toolkit.commands.wiring.out_folder import RunCommand
-from ci_toolkit.commands.wiring.output import stdout_screen, warn
+from ci_toolkit.commands import options
+from ci_toolkit.commands.options import setting
+from ci_toolkit.commands.options.out_folder import RunCommand
+from ci_toolkit.commands.output import stdout_screen, warn
+from ci_toolkit.commands.running import caches, reuse, slurm
+from ci_toolkit.commands.running.history import earlier_run, history_of, recent_records
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history.doubts import doubt_of, has_failed_outside_tests
 from ci_toolkit.history.records import records_in
-from ci_toolkit.kinds.suites.coverage import CoverageLimit
-from ci_toolkit.kinds.suites.items import Targets, find_files
-from ci_toolkit.kinds.suites.jobs import Host, SuiteJobs
-from ci_toolkit.kinds.suites.overrides import for_debugging, for_repeats
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
@@ -28,6 +25,10 @@ from ci_toolkit.repo.changes import Changes
 from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.reports.rates import failure_rates
 from ci_toolkit.rules.quarantine import in_force
+from ci_toolkit.suites.coverage import CoverageLimit
+from ci_toolkit.suites.items import Targets, find_files
+from ci_toolkit.suites.jobs import Host, SuiteJobs
+from ci_toolkit.suites.overrides import for_debugging, for_repeats
 
 #: These choose the files or say when to stop, and so do not matter to a rerun of one file.
 _CHOOSING = (

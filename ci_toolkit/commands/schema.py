@@ -1,6 +1,6 @@
 import click
 
-from ci_toolkit.commands.wiring.output import print_json
+from ci_toolkit.commands.output import print_json
 from ci_toolkit.config.descriptions import described_schema
 from ci_toolkit.model.config import Settings
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import click
 import msgspec
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.history import last_results
-from ci_toolkit.commands.wiring.output import print_json, say, stdout_screen
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import print_json, say, stdout_screen
+from ci_toolkit.commands.running.history import last_results
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run

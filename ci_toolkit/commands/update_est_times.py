@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.history import history_of
-from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
+from ci_toolkit.commands import options
+from ci_toolkit.commands.output import say, stdout_screen, warn
+from ci_toolkit.commands.running.history import history_of
 from ci_toolkit.config import load_config
 from ci_toolkit.est_time import Estimate, Samples, durations_files, estimate, rewritten
 from ci_toolkit.est_time.report import console_lines, pull_request_body
-from ci_toolkit.kinds.lanes.plain import PLAIN_NAME
+from ci_toolkit.lanes.plain import PLAIN_NAME
 from ci_toolkit.model.config import Config, EstTimes
 from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.result import SHARED

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import click
 
-from ci_toolkit.commands import NAMES_TAKEN
-from ci_toolkit.commands.wiring import options
-from ci_toolkit.commands.wiring.output import say, stdout_screen, warn
+from ci_toolkit.commands import NAMES_TAKEN, options
+from ci_toolkit.commands.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
 from ci_toolkit.model.config import Config, Workflow

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ci_toolkit.est_time.estimate import Estimate
 from ci_toolkit.est_time.samples import ANY_BACKEND, NEEDS_DEVICES, Samples
-from ci_toolkit.kinds.lanes.items import expected_files
+from ci_toolkit.lanes.items import expected_files
 from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.memory import MemoryProfile

@@ -316,5 +316,5 @@ class Work(Struct, frozen=True, kw_only=True):
 def __getattr__(name: str) -> Any:
     """`Cell` was released in this module, so programs still import it from here."""
     if name == "Cell":
-        return import_module("ci_toolkit.kinds.pipelines.cell").Cell
+        return import_module("ci_toolkit.pipelines.cell").Cell
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.inside.frameworks.facts import USED
 from ci_toolkit.inside.masking.mask import Mask
-from ci_toolkit.inside.probing.spread.messages import CaseEnded, Exceptions
+from ci_toolkit.inside.workers.messages import CaseEnded, Exceptions
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Step
 from ci_toolkit.model.result import (

@@ -15,7 +15,6 @@ from ci_toolkit.caches.table import CACHES
 from ci_toolkit.history.outcomes import name_of
 from ci_toolkit.inside import ASIDE_VARIABLE
 from ci_toolkit.inside.keeping.libc import end_with_parent
-from ci_toolkit.kinds.lanes.spread.rerun import REPLAY_SUFFIX, write_replay
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Cause, Result, Run, Status
 from ci_toolkit.model.test_ids import file_of
@@ -25,6 +24,7 @@ from ci_toolkit.rules.signature import signature_of
 from ci_toolkit.triage.copy import Copy
 from ci_toolkit.triage.findings import Seen, Setting, Untrusted
 from ci_toolkit.triage.subjects import Subject
+from ci_toolkit.workers.rerun import REPLAY_SUFFIX, write_replay
 
 #: An experiment is no part of the CI job that may have started the triage.
 _NOT_PASSED_ON = ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT", "CI_TOOLKIT_BASE_RESULTS")

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.history.outcomes import name_of
-from ci_toolkit.kinds.lanes.spread.rerun import REPLAY_SUFFIX, read_replay
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Case, Result, Run
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.repo.paths import slug
 from ci_toolkit.rules.signature import signature_of
 from ci_toolkit.runner.mask import split_with_secrets
+from ci_toolkit.workers.rerun import REPLAY_SUFFIX, read_replay
 
 
 class Command(NamedTuple):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.harness import CUES, alive, wait_until
-from tests.kinds.lanes.spread.driving import case, spread
+from tests.workers.driving import case, spread
 
 pytestmark = pytest.mark.xdist_group("card")
 SUITE = "[suites.s]\nfiles = ['test_*.py']\ndevices = 1\nenv.PYTHONPATH = '{}'"

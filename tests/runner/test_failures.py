@@ -1,7 +1,7 @@
 import pytest
 
-from ci_toolkit.kinds.suites.jobs import time_limit
 from ci_toolkit.model.config import Suite
+from ci_toolkit.suites.jobs import time_limit
 from tests.harness import overlap
 
 RETRY = ["--enable-retry", "--retry-wait-seconds", "0"]

@@ -11,8 +11,8 @@ import pytest
 
 from tests.environments import BUILDERS, packages_of
 from tests.harness import BIN, CUES, TASKS, alive, linux_only, wait_until
-from tests.kinds.lanes.spread.driving import with_plugins
 from tests.triage.planted import plant
+from tests.workers.driving import with_plugins
 
 
 def fail(repo, *command):

@@ -69,7 +69,7 @@ def _plugins() -> Iterator[object]:
 
         yield ReportsAside(aside)
     if "controller" in settings:
-        from ci_toolkit.inside.probing.spread.controller import Controller
+        from ci_toolkit.inside.workers.controller import Controller
 
         yield Controller()
         return
@@ -77,13 +77,13 @@ def _plugins() -> Iterator[object]:
     if "data_name" in settings:
         yield CoverageFiles(settings["data_name"][0])
     if "informs" in settings:
-        from ci_toolkit.inside.probing.spread.session import SpreadSession
+        from ci_toolkit.inside.workers.session import SpreadSession
 
         yield SpreadSession()
     if "worker" in settings:
-        from ci_toolkit.inside.probing.spread.askers import Askers
-        from ci_toolkit.inside.probing.spread.identity import Identity
-        from ci_toolkit.inside.probing.spread.worker import Worker
+        from ci_toolkit.inside.workers.askers import Askers
+        from ci_toolkit.inside.workers.identity import Identity
+        from ci_toolkit.inside.workers.worker import Worker
 
         yield (identity := Identity(talks="survey" not in settings))
         askers = Askers(settings["questions"]) if "questions" in settings else None

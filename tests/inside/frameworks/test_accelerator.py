@@ -8,8 +8,8 @@ import pytest
 
 from tests.environments import COMPILERS, packages_of
 from tests.harness import MAIN
-from tests.kinds.lanes.spread.driving import spread
 from tests.stand_ins import gpus
+from tests.workers.driving import spread
 
 CONFIG = """
 [defaults]

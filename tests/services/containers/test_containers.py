@@ -20,9 +20,9 @@ import pytest
 
 from ci_toolkit.config import load_config
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.kinds.lanes.items import lane_items
-from ci_toolkit.kinds.lanes.jobs import lane_work
-from ci_toolkit.kinds.lanes.steps import LaneRun
+from ci_toolkit.lanes.items import lane_items
+from ci_toolkit.lanes.jobs import lane_work
+from ci_toolkit.lanes.steps import LaneRun
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Device
 from ci_toolkit.plan import PlanRequest, plan
@@ -30,10 +30,10 @@ from ci_toolkit.services.containers import engine as sdk
 from ci_toolkit.services.containers.spec import Spec
 from tests.environments import packages_of
 from tests.harness import PROJECT, TASKS, wait_until
-from tests.kinds.lanes.spread.driving import check_reports, reporting_suite
-from tests.kinds.lanes.test_probed import ENDINGS, check_ending, source_of
+from tests.lanes.test_probed import ENDINGS, check_ending, source_of
 from tests.runner.test_output import read_until
 from tests.servers import IMAGE, image_registry
+from tests.workers.driving import check_reports, reporting_suite
 
 pytestmark = pytest.mark.xdist_group("docker")
 HANGS = "import signal, time\ndef test_hangs():\n    signal.signal(15, signal.SIG_IGN); print('hanging'); time.sleep(300)"

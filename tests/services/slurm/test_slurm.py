@@ -9,9 +9,9 @@ import subprocess
 import pytest
 
 from tests.harness import NOXFILE, wait_until
-from tests.kinds.lanes.spread.driving import check_reports, reporting_suite
 from tests.runner.test_output import read_until
 from tests.servers import slurm_cluster
+from tests.workers.driving import check_reports, reporting_suite
 
 pytestmark = pytest.mark.xdist_group("slurm")
 COUNTED = "open(__file__ + '.runs', 'a').write('x')\n"

@@ -1,0 +1,114 @@
+"""The flags for reuse, and what each kind of work tells a reuse session."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+from msgspec.structs import replace
+
+from ci_toolkit.commands import options
+from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.model.config import Config, Lane, Pipeline, Suite
+from ci_toolkit.model.errors import HostError
+from ci_toolkit.model.job import Work
+from ci_toolkit.model.shared_keys import ReuseMode
+from ci_toolkit.repo.paths import STATE_FOLDER, interpreter
+
+if TYPE_CHECKING:
+    from ci_toolkit.reuse.environment import JobSettings
+    from ci_toolkit.reuse.session import Session
+
+Table = Suite | Lane | Pipeline
+
+
+flags = options.together(
+    options.setting(
+        "--reuse",
+        type=click.Choice(["off", "exact", "traced"]),
+        help="Skip what has passed and is not affected by a change. `traced` is for suites.",
+    ),
+    click.option(
+        "--reuse-audit", is_flag=True, help="Run everything, and say what reuse would skip."
+    ),
+)
+
+
+def session(
+    config: Config,
+    kind: str,
+    tables: Mapping[str, Table],
+    pools: DevicePools,
+    out: Path | None,
+    audit: bool,
+    applies: bool,
+    arguments: Sequence[str] = (),
+) -> "Session | None":
+    """This run's reuse session, or None if reuse is off and no pass is stored.
+
+    Where reuse does not apply, as for a run of single tests, failures are still recorded.
+    """
+    modes = {name: _mode(table, audit) if applies else "off" for name, table in tables.items()}
+    has_store = (
+        os.environ.get("CI_TOOLKIT_PASSES") or (config.root / STATE_FOLDER / "passes").exists()
+    )
+    if not has_store and set(modes.values()) <= {"off"}:
+        return None
+    from ci_toolkit.reuse.session import Policy, Session
+
+    policies = {}
+    for name, table in tables.items():
+        job_settings = partial(job_settings_of, table, config, pools, arguments)
+        policies[name] = Policy(modes[name], False, job_settings)
+        if isinstance(table, Suite) and modes[name] != "off" and not table.container:
+            traces = "traced" in (modes[name], config.settings.suite(name).reuse)
+            lines = (*table.setup, *table.warmup, *table.after_each)
+            folder = str(config.root / table.cwd)
+            policies[name] = Policy(
+                modes[name], traces, job_settings, tuple((a, folder) for a in lines)
+            )
+    return Session(config, kind, policies, out, audit)
+
+
+def listening(work: Work, session: "Session | None") -> Work:
+    if not session:
+        return work
+    return replace(work, observer=session, warnings=(*work.warnings, *session.warnings))
+
+
+def _mode(table: Table, audit: bool) -> ReuseMode:
+    mode: ReuseMode = "traced" if audit and table.reuse == "off" else table.reuse
+    return "exact" if mode == "traced" and not isinstance(table, Suite) else mode
+
+
+def job_settings_of(
+    table: Table, config: Config, pools: DevicePools, arguments: Sequence[str], backend: str
+) -> "JobSettings":
+    from ci_toolkit.reuse.environment import JobSettings
+
+    container = config.settings.containers.get(table.container or "")
+    python: str | None = getattr(table, "python", None)
+    if python or not getattr(table, "uv", None):
+        python = interpreter(python or "python3", config.root, table.env)
+    return JobSettings(
+        settings=[table, container, arguments],
+        env=(container.env if container else {}) | table.env,
+        secrets=(*table.secrets, *(container.secrets if container else ())),
+        cwd=config.root / getattr(table, "cwd", "."),
+        python=python,
+        pool=pools.found(backend),
+        image=partial(_image, str(table.container), config) if container else None,
+    )
+
+
+def _image(name: str, config: Config) -> str:
+    from ci_toolkit.reuse.checkout import Unknown
+    from ci_toolkit.services.containers.steps import ContainerRunner
+
+    runner = ContainerRunner(name, config.settings.containers[name], config.root, None, False)
+    try:
+        return runner.image_id()
+    except HostError as error:
+        raise Unknown(str(error)) from error

@@ -1,1 +1,0 @@
-"""The kinds of work. Each turns its config into items, and planned items into jobs."""

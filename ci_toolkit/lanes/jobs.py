@@ -1,0 +1,122 @@
+"""Builds the job that runs an ordinary lane, or one part of it."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.lanes import commands
+from ci_toolkit.lanes.steps import LaneRun, LaneSteps, container_of
+from ci_toolkit.model.config import A_YEAR, Config
+from ci_toolkit.model.job import Evidence, Hooks, Job, Pool, Work
+from ci_toolkit.model.result import Cause, Result
+from ci_toolkit.plan import RunPlan
+from ci_toolkit.repo.git import head_commit
+from ci_toolkit.repo.pytest_config import PytestConfigs
+
+#: Each takes a range of ports, of which a host has some hundreds.
+_MOST_SHARES = 64
+
+
+def draft_work(run: LaneRun, plan: RunPlan, config: Config) -> Work:
+    """The work with no step yet. A part is one job in the plan, and `merge` counts those."""
+    whole = len(plan.planned) == 1
+    planned: dict[str, tuple[str, ...]] = {
+        part: (run.name if whole else f"{run.name}[{part}]",) if files else ()
+        for part, files in plan.planned.items()
+    }
+    est_time = plan.partition.est_times[plan.part]
+    jobs = [
+        Job(id=id, est_time=est_time, suite=run.name, backend="cpu") for id in planned[plan.part]
+    ]
+    if run.skip:
+        jobs = [replace(job, skip=run.skip.text, skip_cause=run.skip.cause) for job in jobs]
+    return Work(
+        name=run.name,
+        kind="lane",
+        root=str(config.root),
+        commit=head_commit(config.root),
+        jobs=tuple(jobs),
+        pools=(Pool.of_slots("cpu", 1),),
+        part=plan.part,
+        plan="" if whole else plan.partition.fingerprint,
+        planned=planned,
+        if_all_skipped="fail" if run.lane.fail_on_unrun else "warn",
+    )
+
+
+def other_files(plan: RunPlan) -> set[str]:
+    """The files of the other parts, as far as any are known."""
+    if plan.items[0].path == ".":
+        return set()
+    return {file for files in plan.planned.values() for file in files} - set(
+        plan.planned[plan.part]
+    )
+
+
+def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -> Work:
+    work, lane = draft_work(run, plan, config), run.lane
+    if not work.jobs or run.skip:
+        return work
+    container = container_of(lane, config)
+    backend = lane.backend or (container and container.backend) or "cuda"
+    width = lane.devices if isinstance(lane.devices, int) else None
+    pool = None
+    if lane.devices:
+        pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
+    elif container and container.backend:
+        pools.warnings.append(f"lane {run.name} has no `devices` key, so it leases no device.")
+    steps = LaneSteps(
+        run, config, pool, pools.hidden(backend) if lane.devices and not container else {}
+    )
+    test = steps.pytest(
+        (width or len(pool.devices)) if pool else 1, other_files(plan), part=steps.part_of(plan)
+    )
+    test = replace(test, est_time=work.jobs[0].est_time, shares=_shares(run, config))
+    if run.shell_name:
+        test = replace(test, name="shell", evidence=Evidence.NONE, timeout=A_YEAR, env=lane.env)
+    job = replace(
+        work.jobs[0],
+        steps=(steps.placed(test, lane.host_setup),)
+        if container
+        else (*steps.preparations(), test),
+        backend=backend if lane.devices else "cpu",
+        rerun=steps.rerun(),
+        narrowed=run.narrowed,
+        hooks=_LaneResult(steps.rerun),
+    )
+    return replace(
+        work,
+        jobs=(job,),
+        pools=(*([pool] if pool else []), *work.pools),
+        setup=(steps.container.image_job(),) if steps.container else (),
+        rules=steps.rules,
+        urls=steps.urls,
+        quarantine=steps.quarantine,
+        warnings=tuple(pools.warnings),
+    )
+
+
+def _shares(run: LaneRun, config: Config) -> int:
+    """The number of xdist workers, from each place where pytest takes its options."""
+    lane = run.lane
+    folder = os.path.normpath(f"{lane.cwd}/{lane.tests[0] if lane.tests else '.'}/file")
+    words = [
+        *PytestConfigs(config.root).names_for(folder).addopts,
+        lane.env.get("PYTEST_ADDOPTS", os.environ.get("PYTEST_ADDOPTS", "")),
+        *lane.args,
+        *run.pytest_args,
+    ]
+    return min(commands.xdist_workers(words, cpu_count()), _MOST_SHARES)
+
+
+class _LaneResult(Hooks):
+    def __init__(self, rerun: Callable[[Sequence[str]], str]) -> None:
+        self._rerun = rerun
+
+    def complete(self, result: Result) -> Result:
+        cases = tuple(replace(case, id=commands.junit_id(case.id)) for case in result.cases)
+        failed = [case.test for case in cases if case.red and result.cause is Cause.TESTS_FAILED]
+        return replace(result, cases=cases, rerun=self._rerun(failed))

@@ -1,0 +1,232 @@
+"""Keeps each test's outcome, and reports a spread lane as if each of its files were a job."""
+
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ci_toolkit.model import events
+from ci_toolkit.model.coordination import JobControl
+from ci_toolkit.model.item import Item
+from ci_toolkit.model.job import Job
+from ci_toolkit.model.result import (
+    Case,
+    Counts,
+    Reason,
+    Result,
+    Status,
+    StepResult,
+    Verdict,
+    verdict_of_skip,
+)
+from ci_toolkit.model.test_ids import file_of, without_copy
+from ci_toolkit.repo.paths import slug
+from ci_toolkit.repo.writing import writing
+from ci_toolkit.rules.verdict import PENDING, result_of, verdict_of
+from ci_toolkit.runner.log import Log
+from ci_toolkit.workers.settings import Spread
+
+
+class _File(Struct):
+    job: Job
+    #: The latest outcome of each test, in the order of collection.
+    cases: dict[str, list[Case]] = {}
+    #: The tests that are still to run, or to run again.
+    open: dict[str, None] = {}
+    steps: list[StepResult] = []
+    #: How many runs of it have begun. Each that has ended is a step.
+    runs: int = 0
+    is_split: bool = False
+    #: How a test's process ended, if it did.
+    ending: Verdict | None = None
+    notes: dict[str, None] = {}
+    replay: str | None = None
+    peaks: dict[str, float | None] = {}
+    #: None while something has changed since it was reported.
+    result: Result | None = None
+
+
+class FileRun(Struct):
+    """The tests of one file that one worker runs in a row. It is a step of that file's result."""
+
+    file: str
+    started: events.StepStarted
+    log: Log
+    began: float
+    #: The most workers that may have been on its devices.
+    sharers: int
+    cases: list[Case] = []
+
+
+class FileResults:
+    def __init__(self, spread: Spread, control: JobControl, out: Path, emit: events.Emit) -> None:
+        self._spread, self._control, self._out, self._emit = spread, control, out, emit
+        self._files: dict[str, _File] = {}
+        self._narrowed: set[str] = set()
+
+    def __contains__(self, test: str) -> bool:
+        file = self._files.get(file_of(test))
+        return bool(file and test in file.cases)
+
+    def narrow(self, names: Iterable[str]) -> None:
+        """Some tests of these files are left out."""
+        self._narrowed.update(names)
+
+    def add(self, items: Sequence[Item], seconds: Mapping[str, float]) -> None:
+        """Announces the files that are to run. One that is reused is reported at once."""
+        due = []
+        for item in items:
+            file = self._file(item.id, seconds.get(item.id, 0))
+            file.notes |= dict.fromkeys(item.notes)
+            if item.skip:
+                self._end(file, verdict_of_skip(item.skip))
+                continue
+            file.cases |= {test: file.cases.get(test, []) for test in item.tests}
+            file.open |= dict.fromkeys(item.tests)
+            file.result = None
+            due.append(file)
+        pending = tuple(self._result(file, PENDING) for file in due)
+        self._emit(events.JobsFound(self._spread.planned.id, tuple(f.job for f in due), pending))
+
+    def record(self, test: str, cases: list[Case], final: bool, *notes: str) -> None:
+        file = self._file(file_of(test))
+        file.cases[test], file.result = cases, None
+        if final:
+            file.open.pop(test, None)
+        for note in notes:
+            file.notes[note] = None
+
+    def is_open(self, test: str) -> bool:
+        return test in self._files[file_of(test)].open
+
+    def forget(self, test: str) -> None:
+        file = self._files[file_of(test)]
+        file.open.pop(test, None)
+        file.cases.pop(test, None)
+
+    def note_peak(self, test: str, megabytes: float | None) -> None:
+        file = self._files[file_of(test)]
+        file.peaks[without_copy(test)], file.result = megabytes, None
+
+    def add_replay(self, tests: list[str]) -> None:
+        """The last of `tests` has failed. A file's replay is that of its first failure."""
+        if (file := self._file(file_of(tests[-1]))).replay is None:
+            file.replay = self._spread.rerun.replay(self._out, file.job.id, tests)
+
+    def begin_run(self, name: str, worker: events.StepStarted, attempt: int) -> FileRun:
+        file = self._file(name)
+        if file.runs > len(file.steps) and not file.is_split:
+            file.is_split = True
+            self._emit(events.Notice(f"{name} is split among workers, and its time is their sum"))
+        file.runs += 1
+        path = f"logs/{slug(name)}.{file.runs}.log"
+        started = events.StepStarted(file.job, file.job.steps[0], worker.slots, attempt, path)
+        self._emit(started)
+
+        log = Log({self._out / path: False}, self._spread.mask, lambda _: None, self._control.fail)
+        sharers = worker.step.packing.sharers if worker.step.packing else 1
+        return FileRun(name, started, log, self._control.now(), sharers)
+
+    def end_run(self, run: FileRun, ending: Verdict | None = None) -> None:
+        """`ending` is how the worker's process ended in this file, if it did."""
+        run.log.close()
+        file, started, verdict = self._files[run.file], run.started, _verdict(run.cases, ending)
+        step = StepResult(
+            name="test",
+            attempt=started.attempt,
+            **verdict._asdict(),
+            exit_code=None,
+            start_s=round(run.began, 3),
+            duration_s=round(self._control.now() - run.began, 3),
+            wait_s=0,
+            pool=started.step.pool,
+            slots=started.slots,
+            log=started.log,
+            shared=run.sharers > 1,
+            seats=run.sharers,
+            cases=tuple(case for case in run.cases if case.failing),
+        )
+        file.steps.append(step)
+        file.result = None
+        if ending and ending.status.at_fault:
+            file.ending = file.ending or ending
+        self._emit(events.StepEnded(file.job, step))
+        self.report([run.file])
+
+    def report(self, names: Iterable[str], stopped: Reason | None = None) -> None:
+        """Reports those of the files that have nothing left to run, or all if the lane stopped."""
+        for file in map(self._files.__getitem__, names):
+            if file.result or (not stopped and (file.open or file.runs > len(file.steps))):
+                continue
+            cases = [case for listed in file.cases.values() for case in listed]
+            verdict = _verdict(cases, file.ending)
+            if stopped and file.open and not any(case.red for case in cases):
+                unrun = f"{len(file.open)} of its {len(file.cases)} test(s) not run"
+                verdict = Verdict(Status.CANCELLED, stopped.cause, f"{unrun}: {stopped.text}")
+            self._end(file, verdict, cases)
+
+    def results(self, stopped: Reason) -> list[Result]:
+        """`stopped` is why tests may have been left out."""
+        self.report(self._files, stopped)
+        return [file.result for file in self._files.values() if file.result]
+
+    def _file(self, name: str, seconds: float = 0) -> _File:
+        if name not in self._files:
+            planned = self._spread.planned
+            step = replace(planned.steps[-1], name="test", est_time=seconds)
+            job = replace(planned, id=name, file=name, est_time=round(seconds, 3), steps=(step,))
+            self._files[name] = _File(job)
+        return self._files[name]
+
+    def _end(self, file: _File, verdict: Verdict, cases: Sequence[Case] = ()) -> None:
+        file.result = self._result(file, verdict, cases)
+        self._emit(events.JobEnded(file.result))
+
+    def _result(self, file: _File, verdict: Verdict, cases: Sequence[Case] = ()) -> Result:
+        job, final = file.job, set(map(id, cases))
+        # A step keeps only the failures that another attempt followed.
+        steps = [
+            replace(step, cases=tuple(case for case in step.cases if id(case) not in final))
+            for step in sorted(file.steps, key=lambda step: step.start_s)
+        ]
+        return result_of(
+            job,
+            verdict,
+            steps,
+            [step for step in steps if step.attempt == 1],
+            cases,
+            devices=tuple(dict.fromkeys(d for s in steps if s.pool != "cpu" for d in s.slots)),
+            log=self._whole_log(job.id, steps),
+            rerun=self._spread.rerun.rerun([case.test for case in cases if case.red] or [job.id]),
+            replay=(file.replay or "") if verdict.status is not Status.PASSED else "",
+            unrun=tuple(map(without_copy, file.open)),
+            notes=tuple(file.notes),
+            parent=self._spread.planned.id,
+            by_test=True,
+            peaks=dict(file.peaks),
+            narrowed=self._spread.narrowed or job.id in self._narrowed,
+        )
+
+    def _whole_log(self, name: str, steps: Sequence[StepResult]) -> str | None:
+        """Failures come last, where reports look for them."""
+        if len(steps) < 2:
+            return steps[0].log if steps else None
+        path = f"logs/{slug(name)}.log"
+        with writing(self._out / path), (self._out / path).open("wb") as whole:
+            for step in sorted(steps, key=lambda step: step.status.at_fault):
+                with (self._out / step.log).open("rb") as piece:
+                    shutil.copyfileobj(piece, whole)
+        return path
+
+
+def _verdict(cases: Sequence[Case], ending: Verdict | None) -> Verdict:
+    """`ending` is how a process ended during one of these tests, or why it was stopped."""
+    verdict = verdict_of(cases)
+    if not ending:
+        return verdict
+    if verdict.status is not Status.FAILED:
+        return ending if ending.status is Status.CANCELLED else verdict
+    reason = f"{Counts.of(cases)}; {ending.reason}"
+    return ending._replace(reason=reason) if ending.status.at_fault else verdict

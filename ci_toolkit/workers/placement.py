@@ -1,0 +1,127 @@
+"""Decides how many workers a spread lane has, and whether they share devices."""
+
+import os
+from typing import NamedTuple
+
+from ci_toolkit.devices.discovery import ToolFailure
+from ci_toolkit.devices.host_limits import available_mb, cpu_count
+from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.lanes.commands import last_value, workers_asked
+from ci_toolkit.lanes.steps import LaneRun, container_of
+from ci_toolkit.model.config import Config
+from ci_toolkit.model.job import Pool
+from ci_toolkit.model.memory import RESERVE_MB
+from ci_toolkit.workers.room import CONTEXT_MB
+
+#: What `-n auto` expects a worker to need of the host, with a device and without, and of a device.
+_HOST_MB_WITH_A_DEVICE, _HOST_MB, _DEVICE_MB = 2048, 512, CONTEXT_MB + 1024
+#: The size of a device that does not tell its own, on which no test ever waits for room.
+_UNLIMITED_MB = 1e9
+_UNREAD = "workers share there without knowing whether their tests fit"
+
+
+class Placement(NamedTuple):
+    backend: str
+    #: None if the workers run on the cores.
+    pool: Pool | None
+    #: The usual devices of each worker, and the number of workers.
+    width: int
+    workers: int
+    #: The most workers on one device.
+    sharers: int = 1
+    #: The numbers of devices that one process can have, in ascending order.
+    widths: tuple[int, ...] = (1,)
+    #: Whether the user has said how many workers there are to be.
+    was_asked: bool = False
+    #: Why there are fewer than that.
+    why_fewer: str = ""
+
+    @property
+    def shares(self) -> bool:
+        return self.sharers > 1
+
+    def workers_of(self, width: int) -> int:
+        """How many workers can have this many devices to themselves at once."""
+        return min(len(self.pool.devices) // width, self.workers) if self.pool else 1
+
+    def describe(self) -> str:
+        where = f"with {self.width} {self.backend} device(s) each"
+        if not self.pool:
+            where = "on the cores, with no accelerator"
+        elif self.shares:
+            where = f"sharing {len(self.pool.devices)} {self.backend} device(s)"
+        return f"{self.workers} pytest worker(s) {where}" + (
+            self.why_fewer and f", {self.why_fewer}"
+        )
+
+
+def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
+    lane, backend = run.lane, _backend(run, config, pools)
+    width = lane.devices if isinstance(lane.devices, int) else 1
+    pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
+    words = [*lane.args, *run.pytest_args]
+    asked = workers_asked(words) or ("auto" if lane.pack_by_memory else None)
+    most = lane.jobs or 4096
+    if asked and (cap := last_value(words, "--maxprocesses") or "").isdecimal():
+        most = min(most, int(cap) or most)
+    wanted = asked if isinstance(asked, int) else 0
+    if asked == "auto":
+        given = {**os.environ, **lane.env}.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
+        room = int(available_mb() // (_HOST_MB_WITH_A_DEVICE if pool else _HOST_MB))
+        wanted = max(int(given) if given.isdecimal() else min(cpu_count(), room), 1)
+    if not pool:
+        workers = min(wanted, most) if asked else lane.jobs or cpu_count()
+        return Placement(backend, None, 1, workers, was_asked=bool(asked))
+    places, vendor = len(pool.devices) // width, pools.vendor(backend)
+    # A process can use only one MIG instance.
+    widest = width if pool.devices[-1].id.startswith("MIG-") else len(pool.devices)
+    widths = tuple(n for n in range(width, widest) if n in (vendor.block_sizes or [n]))
+    wanted = min(wanted if isinstance(asked, int) else max(wanted, places), most)
+    alone = Placement(backend, pool, width, min(wanted, places), 1, (*widths, widest), bool(asked))
+    if wanted <= places:
+        return alone
+    if why_not := why_not_shared(alone, run, pools):
+        return alone._replace(why_fewer=f"since {why_not}")
+    pool = pools.with_sizes(backend, _UNLIMITED_MB, _UNREAD)
+    usable = min(device.memory_mb for device in pool.devices) - RESERVE_MB
+    fitting = max(int(usable // (_DEVICE_MB if asked == "auto" else CONTEXT_MB)), 1)
+    needed = -(-wanted // places)
+    sharers = min(needed, fitting, lane.jobs_per_device or needed)
+    why_fewer = "as no more fit in the device's memory" if sharers == fitting < needed else ""
+    workers = min(wanted, sharers * places)
+    return alone._replace(pool=pool, workers=workers, sharers=sharers, why_fewer=why_fewer)
+
+
+def why_not_shared(placement: Placement, run: LaneRun, pools: DevicePools) -> str:
+    """The empty string if several workers could use each device."""
+    backend, vendor = placement.backend, pools.vendor(placement.backend)
+    if not (placement.pool and vendor.can_share(placement.pool.devices)):
+        mode = "" if vendor.block_sizes else " in exclusive compute mode"
+        return f"a {backend} device{mode} takes only one process"
+    if run.lane.container and vendor.node and not vendor.opens_all_nodes:
+        return f"a {backend} device takes only one container"
+    return ""
+
+
+def could_gain(placement: Placement, run: LaneRun, pools: DevicePools, peak_mb: float) -> bool:
+    """Whether `-n auto` would start more workers, for tests that need this much at most."""
+    if placement.was_asked or run.lane.jobs or not placement.pool:
+        return False
+    if cpu_count() < 2 * placement.workers or why_not_shared(placement, run, pools):
+        return False
+    try:
+        sizes = pools.vendor(placement.backend).sizes().values()
+    except ToolFailure:
+        return False
+    return all(peak_mb < size.memory_mb / 2 for size in sizes if size.memory_mb)
+
+
+def _backend(run: LaneRun, config: Config, pools: DevicePools) -> str:
+    lane, container = run.lane, container_of(run.lane, config)
+    if backend := lane.backend or (container and container.backend):
+        if backend != "cpu":
+            pools.check_tool(backend)
+        return backend
+    backend = "cpu" if container and not lane.devices else pools.accelerator(lane.env)
+    # If it has asked for devices, their absence is an error.
+    return "cuda" if backend == "cpu" and lane.devices else backend

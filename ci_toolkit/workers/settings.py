@@ -1,0 +1,97 @@
+"""All that the coordinator of a spread lane is told."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+
+from ci_toolkit.inside.masking.mask import Mask
+from ci_toolkit.model.config import Lane
+from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.job import Job
+from ci_toolkit.partition import Part
+from ci_toolkit.plan import PlanRequest
+from ci_toolkit.runner.probe_report import RootNames
+from ci_toolkit.workers.placement import Placement
+from ci_toolkit.workers.rerun import RerunLines
+from ci_toolkit.workers.worker import WorkerRequirements
+
+#: Given the tests by file, it has the seconds of those files and tests that have a known time.
+Times = Callable[[Mapping[str, Sequence[str]]], dict[str, float]]
+
+
+class Start(Enum):
+    """How the controller is started."""
+
+    USUAL = auto()
+    #: It sees a worker's device, since the conftests did not load without one.
+    WITH_A_DEVICE = auto()
+    WITHOUT_CONFTESTS = auto()
+
+
+class Processes(Protocol):
+    """Makes the jobs. `pipes` is the start of the names of a process's pipes."""
+
+    def worker(
+        self,
+        id: str,
+        kind: WorkerRequirements,
+        width: int | None,
+        pipes: Path,
+        crashes: Collection[str],
+    ) -> Job:
+        """`width` is given if it is not the usual one. `crashes` are the files not to import."""
+
+    def controller(self, id: str, start: Start, pipes: Path) -> Job: ...
+
+    def second_start(self) -> Start | None:
+        """What to try if the controller does not start in the usual way."""
+
+
+class Spread(Struct, frozen=True, kw_only=True):
+    lane: Lane
+    #: Stands for the lane in the plan. Its result appears only if no file can tell what happened.
+    planned: Job
+    placement: Placement
+    processes: Processes
+    #: Where the pipes must be, if not in the usual temporary folder.
+    pipes_under: Path | None
+    #: Where the reports go that the controller writes in a container.
+    reports_to: Path | None = None
+    names: RootNames
+    mask: Mask
+    estimates: Times
+    #: The times in the checkout, which alone may decide the parts.
+    durations: Times
+    #: Lets workers that need locks start before anything has been collected.
+    expected_files: Sequence[str]
+    quarantine: tuple[str, ...]
+    rerun: RerunLines
+    #: Selects among the tests that are collected, by --failed and by reuse.
+    request: PlanRequest
+    #: The tests of `request` run in the order in which it names them.
+    is_replay: bool = False
+    #: Other parts or Slurm tasks run some of the lane's tests.
+    is_part: bool = False
+    #: With `split_files`, the part and then the chunk to take from what is collected.
+    cuts: tuple[Part, ...] = ()
+    #: What selects tests beside pytest's own options, which all parts must agree on.
+    selection: str = ""
+    #: The arguments leave some tests out, of any file.
+    narrowed: bool = False
+    #: Gives the error for flags of ours that pytest knows too.
+    flag_clash: Callable[[Sequence[str]], InputError] = lambda flags: InputError(flags[0])
+    #: The device memory of the tests that are known to be large, in megabytes.
+    peaks: Mapping[str, float] = {}
+    #: Says whether `-n auto` would help, given the most memory that a worker has held.
+    could_gain: Callable[[float], bool] = lambda megabytes: False
+    #: Says whether a test's file is still there, and still has its name.
+    is_defined: Callable[[str], bool] = lambda test: True
+
+    @property
+    def widens(self) -> bool:
+        """Whether a last worker with the whole pool has more than the others had."""
+        placement = self.placement
+        return placement.shares or placement.widths[-1] > placement.width
