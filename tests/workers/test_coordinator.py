@@ -1,186 +1,11 @@
-"""The state machine, with no process: the test plays both the engine and pytest's processes."""
-
-import contextlib
-import os
-from pathlib import Path
+"""The coordinator with no process, for workers that run on the cores."""
 
 import pytest
 
 from ci_toolkit.inside.workers import messages
-from ci_toolkit.model import events
-from ci_toolkit.model.config import Lane
 from ci_toolkit.model.item import Decision
-from ci_toolkit.model.job import Job, Step
-from ci_toolkit.model.result import Cause, Result, Status
 from ci_toolkit.plan import PlanRequest
-from ci_toolkit.runner.mask import Mask
-from ci_toolkit.runner.probe_report import RootNames
-from ci_toolkit.workers.coordinator import SpreadCoordinator
-from ci_toolkit.workers.placement import Placement
-from ci_toolkit.workers.rerun import RerunLines
-from ci_toolkit.workers.settings import Spread
-
-STEP = Step(name="test", argv=(), cwd="/r", timeout=99, pool="cuda")
-TESTS = ("a.py::one", "a.py::two", "b.py::one")
-ASSERTION = [(["AssertionError"], "no")]
-
-
-class Engine:
-    halted = None
-
-    def __init__(self, out, workers=1, widens=False, request=None, maxfail=0, asked=False, **keys):
-        widths = (1, 4) if widens else (1,)
-        self.time, self.queued, self.expired, self._readers = 0.0, [], [], {}
-        self._reported = []
-        self.coordinator = SpreadCoordinator(
-            Spread(
-                lane=Lane(spread=True, **keys),
-                planned=Job(id="lane", est_time=0, steps=(STEP,)),
-                placement=Placement("cuda", None, 1, workers, widths=widths, was_asked=asked),
-                processes=self,
-                durations=lambda tests: {},
-                pipes_under=out,
-                names=RootNames(STEP, Path("/r")),
-                mask=Mask([]),
-                estimates=lambda tests: {},
-                expected_files=(),
-                quarantine=(),
-                rerun=RerunLines(lambda tests, paths: list(tests), "1"),
-                request=request or PlanRequest(),
-            )
-        )
-        self.coordinator.begin(self, out, lambda event: None)
-        self.coordinator.on_event(events.StepStarted(self.pytest.job, STEP, (), 1, ""))
-        self.pytest.send(messages.Ready(maxfail=maxfail))
-
-    def worker(self, id, kind, width, pipes, crashes):
-        self._newest = Worker(self, Job(id=id, est_time=0), kind, pipes, set(crashes))
-        self.queued.append(self._newest)
-        return self._newest.job
-
-    def controller(self, id, start, pipes):
-        self._newest = self.pytest = Process(self, Job(id=id, est_time=0), pipes)
-        return self.pytest.job
-
-    def now(self):
-        return self.time
-
-    def add(self, job):
-        self._newest.notify = self._readers.popitem()[1]
-
-    def watch(self, descriptor, on_readable):
-        self._readers[descriptor] = on_readable
-
-    def withdraw(self, id):
-        self.queued = [worker for worker in self.queued if worker.job.id != id]
-
-    def expire(self, id):
-        self.expired.append(id)
-
-    def usable(self, pool):
-        return 4
-
-    def flush(self, id):
-        pass
-
-    unwatch = fail = flush
-
-    def start(self, tests=TESTS, **options):
-        """Starts the next worker. Unless `tests` is None, it collects and asks for a test."""
-        worker = self.queued.pop(0)
-        self.coordinator.on_event(events.StepStarted(worker.job, STEP, ("0",), 1, ""))
-        self.pytest.send(messages.Configured(worker.pipes.name))
-        assert worker.received() == [messages.Begin()]
-        if tests is not None:
-            worker.tests = tests
-            collected = messages.Collected([f"/r/{test}" for test in tests], **options)
-            worker.send(messages.Importing("/r/a.py"), messages.Importing(), collected)
-            worker.send(messages.WantsTest())
-        return worker
-
-    def wait(self, seconds):
-        self.time += seconds
-        self.coordinator.on_event(events.Tick())
-
-    def reported(self):
-        """All that the controller has been sent."""
-        self.wait(0)
-        self._reported += self.pytest.received()
-        return self._reported
-
-    def results(self):
-        assert not self.queued and isinstance(self.reported()[-1], messages.Finish)
-        self.pytest.send(messages.Finished())
-        self.pytest.exits()
-        return self.coordinator.finish()
-
-    def statuses(self):
-        return {result.id: result.status for result in self.results()}
-
-
-class Process:
-    def __init__(self, engine, job, pipes):
-        self.engine, self.job, self.pipes = engine, job, pipes
-
-    def send(self, *sent):
-        pieces = (piece for message in sent for piece in messages.encode(message))
-        Path(f"{self.pipes}.up").write_bytes(b"".join(pieces))
-        self.notify()
-
-    def received(self):
-        descriptor, block = os.open(f"{self.pipes}.down", os.O_RDONLY | os.O_NONBLOCK), b""
-        with contextlib.suppress(BlockingIOError):
-            block = os.read(descriptor, 1 << 16)
-        os.close(descriptor)
-        return messages.Decoder().feed(block)
-
-    def exits(self, code=0):
-        cause = None if not code else Cause.CRASH if code < 0 else Cause.EXIT_STATUS
-        status = Status.FAILED if code else Status.PASSED
-        result = Result(id=self.job.id, status=status, cause=cause, exit_code=code)
-        self.engine.coordinator.on_event(events.JobEnded(result))
-
-
-class Worker(Process):
-    def __init__(self, engine, job, kind, pipes, not_imported):
-        super().__init__(engine, job, pipes)
-        self.kind, self.not_imported, self.test = kind, not_imported, None
-
-    def send(self, *sent):
-        super().send(*sent)
-        self.read_answer()
-
-    def read_answer(self):
-        self.test = None
-        for answer in self.received():
-            self.test = "exit" if isinstance(answer, messages.Exit) else self.tests[answer.position]
-
-    def ends_test(self, status="passed", raised=()):
-        """Returns its next test."""
-        case = messages.CaseEnded(self.test, f"/r/{self.test}", status, exceptions=raised)
-        self.send(case, messages.WantsTest(raised, f"{self.test} {status}".encode()))
-        return self.test
-
-    def runs_all(self):
-        ran = []
-        while self.test != "exit":
-            ran.append(self.test)
-            self.ends_test()
-        self.exits()
-        return ran
-
-
-@pytest.fixture
-def lane(tmp_path):
-    (tmp_path / "logs").mkdir()
-    with contextlib.ExitStack() as stack:
-
-        def make(**settings):
-            engine = Engine(tmp_path, **settings)
-            stack.callback(engine.coordinator.close)
-            return engine
-
-        yield make
+from tests.workers.simulated import ASSERTION, TESTS
 
 
 def test_workers_that_are_not_needed_never_start(lane):
@@ -236,8 +61,7 @@ def test_a_retry_waits_its_time_and_gets_a_worker_of_its_own(lane):
     assert not engine.queued
     engine.wait(1)
     assert engine.start().runs_all() == ["a.py::one"]
-    reports = [one.data for one in engine.reported() if isinstance(one, messages.Reports)]
-    assert reports == [b"a.py::two passed", b"b.py::one passed", b"a.py::one passed"]
+    assert engine.reports() == ["a.py::two passed", "b.py::one passed", "a.py::one passed"]
     assert engine.statuses() == {"a.py": "flaky", "b.py": "passed"}
 
 
@@ -321,3 +145,13 @@ def test_failed_tests_and_reuse_both_narrow_the_plan(lane):
     engine = lane(request=request)
     assert engine.start().runs_all() == ["a.py::two"]
     assert engine.statuses() == {"a.py": "passed", "b.py": "reused"}
+
+
+@pytest.mark.parametrize("runs_again", [True, False])
+def test_a_crash_waits_for_the_plugins_that_may_run_it_again(lane, runs_again):
+    engine = lane(handles_crashes=True)
+    engine.start(["a.py::one"]).exits(-11)
+    assert engine.reported()[-1].ask and not engine.queued
+    engine.pytest.send(messages.CrashHandled("a.py::one", runs_again))
+    assert len(engine.play(["a.py::one"])) == runs_again
+    assert engine.statuses() == {"a.py": "flaky" if runs_again else "failed"}
