@@ -1,6 +1,7 @@
 """Writes the tables of config.md from the config's types. `nox -s docs` runs it."""
 
 import json
+import re
 from pathlib import Path
 
 import msgspec
@@ -11,29 +12,30 @@ from ci_toolkit.model import config
 
 PAGE = Path(__file__).with_name("config.md")
 MARK = "<!-- `nox -s docs` writes the rest of this page from ci_toolkit/model/config.py. -->\n"
-#: Each heading, its table, and the table whose keys an earlier section has listed.
 SECTIONS = [
-    ("The tables", config.Settings, None),
-    ("`[registry]`", config.Registry, None),
-    ("Keys that suites, lanes and pipelines share", config.Staged, None),
-    ("`[suites.NAME]` and `[defaults]`", config.Suite, config.Staged),
-    ("`[lanes.NAME]`", config.Lane, config.Staged),
-    ("`[lanes.NAME.uv]`", config.Uv, None),
-    ("`[lanes.NAME.sync]`", config.Sync, None),
-    ("`[lanes.NAME.locked]`", config.Locked, None),
-    ("`[[quarantine]]`", config.Quarantine, None),
-    ("`[reuse]`", config.Reuse, None),
-    ("`[backends.NAME]`", config.Backend, None),
-    ("`[containers.NAME]`", config.Container, None),
-    ("`[pipelines.NAME]`", config.Pipeline, config.Staged),
-    ("`[[pipelines.NAME.steps]]`", config.PipelineStep, None),
-    ("An example's own `example.toml`", config.Example, None),
-    ("`[bundles.NAME]`", config.Bundle, None),
-    ("`[[bundles.NAME.files]]`", config.BundleFile, None),
-    ("`[cloud.NAME]`", config.Cloud, None),
-    ("`[est_times]`", config.EstTimes, None),
-    ("`[workflow]`", config.Workflow, None),
-    ("`[slurm]`", config.Slurm, None),
+    ("The tables", config.Settings),
+    ("`[registry]`", config.Registry),
+    ("Keys for the workflow", config.WorkflowJob),
+    ("Keys that suites, lanes and pipelines share", config.Runnable),
+    ("Keys that suites and lanes share", config.RunsTests),
+    ("`[suites.NAME]` and `[defaults]`", config.Suite),
+    ("`[lanes.NAME]`", config.Lane),
+    ("`[lanes.NAME.uv]`", config.Uv),
+    ("`[lanes.NAME.sync]`", config.Sync),
+    ("`[lanes.NAME.locked]`", config.Locked),
+    ("`[[quarantine]]`", config.Quarantine),
+    ("`[reuse]`", config.Reuse),
+    ("`[backends.NAME]`", config.Backend),
+    ("`[containers.NAME]`", config.Container),
+    ("`[pipelines.NAME]`", config.Pipeline),
+    ("`[[pipelines.NAME.steps]]`", config.PipelineStep),
+    ("An example's own `example.toml`", config.Example),
+    ("`[bundles.NAME]`", config.Bundle),
+    ("`[[bundles.NAME.files]]`", config.BundleFile),
+    ("`[cloud.NAME]`", config.Cloud),
+    ("`[est_times]`", config.EstTimes),
+    ("`[workflow]`", config.Workflow),
+    ("`[slurm]`", config.Slurm),
 ]
 _NAMES = {
     inspect.BoolType: "boolean",
@@ -51,23 +53,16 @@ def page() -> str:
     return introduction + MARK + "".join(_section(*section) for section in SECTIONS)
 
 
-def _section(heading: str, table: type, listed: type | None) -> str:
-    """A key that an earlier section has with the same words is only named."""
-    shared = _rows(config.Staged) if listed or table is config.Cloud else {}
-    own = {key: row for key, row in _rows(table).items() if shared.get(key) != row}
-    of_suites = _rows(config.Suite) if table in (config.Lane, config.Pipeline, config.Cloud) else {}
-    named = [key for key in _rows(table) if key not in own and not listed]
-    named += [key for key, row in own.items() if of_suites.get(key) == row]
-    notes = (
-        ["It has the [shared keys](#keys-that-suites-lanes-and-pipelines-share)."] if listed else []
-    )
-    if named:
-        notes.append(
-            f"These mean the same as in a suite: {', '.join(f'`{k}`' for k in sorted(named))}."
-        )
+def _section(heading: str, table: type) -> str:
+    """The keys that a table inherits are listed once, in the section of their own class."""
+    bases = {name: base for name, base in SECTIONS if base in table.__mro__[1:]}
+    inherited = {key for base in bases.values() for key in _rows(base)}
+    links = [f"[{name.lower()}](#{re.sub('[^a-z]+', '-', name.lower())})" for name in bases]
+    is_shared = heading.startswith("Keys")
+    note = [f"It also has the {' and the '.join(links)}."] if links and not is_shared else []
     head = "| Key | Type | Default | Meaning |\n|---|---|---|---|\n"
-    rows = "".join(row for key, row in own.items() if key not in named)
-    return "\n\n".join([f"\n## {heading}", *([" ".join(notes)] if notes else []), head + rows])
+    rows = "".join(row for key, row in _rows(table).items() if key not in inherited)
+    return "\n\n".join([f"\n## {heading}", *note, head + rows])
 
 
 def _rows(table: type) -> dict[str, str]:

@@ -171,7 +171,7 @@ def test_the_config_reference_is_current_and_has_every_table():
     reference = runpy.run_path(str(PROJECT / "docs/config_reference.py"))
     assert reference["page"]() == (PROJECT / "docs/config.md").read_text(), "run `nox -s docs`"
     _, tables = msgspec.json.schema_components([config.Settings, config.Example])
-    assert set(tables) <= {table.__name__ for _, table, _ in reference["SECTIONS"]}
+    assert set(tables) <= {table.__name__ for _, table in reference["SECTIONS"]}
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,8 @@ from ci_toolkit.model.registration import Registration
 from ci_toolkit.repo.paths import CACHE_VARIABLE, interpreter
 from ci_toolkit.repo.programs import output_of
 from ci_toolkit.reports.text import megabytes
+from ci_toolkit.runner.host.busy_devices import read_memory
 from ci_toolkit.runner.host.leases import FOLDER_VARIABLE, Leases
-from ci_toolkit.runner.host.memory import read_memory
 from ci_toolkit.services.containers import engine
 from ci_toolkit.services.github.address import PUBLIC, find_token
 

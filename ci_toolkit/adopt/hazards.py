@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ci_toolkit.adopt.imports import Code, Repository
+from ci_toolkit.adopt.imports import Repository, Statement
 
 _KILLS = re.compile(r"""(?<![\w.-])(pkill|killall\w*|ray['", ]+stop|fuser['", ]+-k)(?![\w-])""")
 _KILLS_IN_SOURCE = re.compile(rb"pkill|killall|ray\W+stop|fuser")
@@ -38,8 +38,8 @@ class Hazards(NamedTuple):
 def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
     kills: dict[tuple[str, str], list[str]] = {}
     ports: dict[int, list[str]] = {}
-    seen: dict[Code, tuple[list[str], list[str]]] = {}
-    watching: set[Code] = set()
+    seen: dict[Statement, tuple[list[str], list[str]]] = {}
+    watching: set[Statement] = set()
     watchers: set[str] = set()
     places: dict[int, Counter[str]] = {}
     for file in files:

@@ -20,7 +20,7 @@ _FOR_TESTS = re.compile(r"(^|[/_])(tests?|testing|ci|conftest|helpers?)([/_.]|$)
 _MOST_HELPERS = 40
 
 
-class Code(NamedTuple):
+class Statement(NamedTuple):
     """A top-level statement."""
 
     file: str
@@ -61,14 +61,14 @@ class Repository:
             for name in module_names(file):
                 self._by_name.setdefault(name, []).append(file)
 
-    def reached_by(self, file: str) -> list[Code]:
+    def reached_by(self, file: str) -> list[Statement]:
         """The file, the conftest.py files above it, and what they use of other modules.
 
         In the product, only functions of the same module are followed further. All of it hangs
         together, and a test runs very little of that.
         """
         found = {
-            Code(own, n): 0
+            Statement(own, n): 0
             for own in self._with_conftests(file)
             for n in self._module(own).statements
         }
@@ -88,7 +88,7 @@ class Repository:
         paths = (self._root / file for file in self._files)
         return any(pattern.search(read_bytes(path)) for path in paths if path.is_file())
 
-    def text_of(self, code: Code) -> bytes:
+    def text_of(self, code: Statement) -> bytes:
         first = min(node.lineno for node in (code.node, *getattr(code.node, "decorator_list", ())))
         return b"\n".join(self._module(code.file).lines[first - 1 : code.node.end_lineno])
 
@@ -119,16 +119,16 @@ class Repository:
         path = self._root / file
         return _Module(read_bytes(path) if path.is_file() else b"")
 
-    def _find_uses(self, code: Code, only_here: bool) -> list[Code]:
+    def _find_uses(self, code: Statement, only_here: bool) -> list[Statement]:
         own = self._module(code.file).named
         names = (n for n in _dotted_names(code.node) if not only_here or n.partition(".")[0] in own)
         used = (one for name in names for one in self._resolve(name, code.file))
         return list(dict.fromkeys(used))
 
-    def _resolve(self, name: str, file: str, depth: int = 0) -> Iterator[Code]:
+    def _resolve(self, name: str, file: str, depth: int = 0) -> Iterator[Statement]:
         """The statements behind a dotted name, as it is spelled in `file`."""
         module, (head, dot, rest) = self._module(file), name.partition(".")
-        yield from (Code(file, node) for node in module.named.get(head, ()))
+        yield from (Statement(file, node) for node in module.named.get(head, ()))
         stars = (path for alias, path in module.imported.items() if alias.startswith("*"))
         paths = (
             [module.imported[head] + dot + rest]
@@ -138,7 +138,7 @@ class Repository:
         for path in paths if depth < _MOST_HOPS and head not in module.named else ():
             target, inside = self._locate(path, file)
             if target:
-                yield from (Code(target, node) for node in self._module(target).at_import)
+                yield from (Statement(target, node) for node in self._module(target).at_import)
                 yield from self._resolve(inside, target, depth + 1) if inside else ()
 
     def _locate(self, path: str, importer: str) -> tuple[str | None, str]:

@@ -41,7 +41,7 @@ class Proposal(NamedTuple):
     reasons: dict[str, list[str]]
 
 
-class Saving(NamedTuple):
+class SideBySideSaving(NamedTuple):
     suite: str
     backend: str
     at_once: int
@@ -97,7 +97,7 @@ def propose_lane(root: Path, test_files: Sequence[str], has_gpu: bool) -> Propos
 
 def savings(
     settings: Settings, registrations: Sequence[Registration], devices: Mapping[str, int]
-) -> Iterator[Saving]:
+) -> Iterator[SideBySideSaving]:
     """Each suite's estimated time with one file at a time, and with files side by side.
 
     `devices` is the number of devices for each backend.
@@ -108,7 +108,7 @@ def savings(
             files = sorted((r for r in members if r.backend == backend), key=lambda r: -r.est_time)
             at_once = files_at_once(replace(suite, devices_per_host=devices[backend]))
             before = sum(file.est_time for file in files)
-            yield Saving(name, backend, at_once, before, wall_time(files, suite, at_once))
+            yield SideBySideSaving(name, backend, at_once, before, wall_time(files, suite, at_once))
 
 
 def _grouped(registrations: Sequence[Registration]) -> dict[str, list[Registration]]:

@@ -11,7 +11,7 @@ import msgspec
 _FIX = "Set [workflow] install to a git URL with a commit, or to a wheel that the jobs can reach."
 
 
-class Source(NamedTuple):
+class InstallSource(NamedTuple):
     requirement: str | None
     warning: str | None = None
 
@@ -25,17 +25,19 @@ class _Origin(msgspec.Struct):
     subdirectory: str = ""
 
 
-def own_source(root: Path) -> Source:
+def own_source(root: Path) -> InstallSource:
     try:
         text = metadata.distribution("ci-toolkit").read_text("direct_url.json") or ""
         origin = msgspec.json.decode(text, type=_Origin)
     except (metadata.PackageNotFoundError, msgspec.DecodeError):
         # On another index, anybody may own the name.
-        return Source(None, f"it is not known where this copy of ci-toolkit came from. {_FIX}")
+        return InstallSource(
+            None, f"it is not known where this copy of ci-toolkit came from. {_FIX}"
+        )
     return _requirement(origin, root)
 
 
-def _requirement(origin: _Origin, root: Path) -> Source:
+def _requirement(origin: _Origin, root: Path) -> InstallSource:
     url = urlsplit(origin.url)
     user, _, host = url.netloc.rpartition("@")
     # A token may be the user's name, the password or the query.
@@ -47,7 +49,9 @@ def _requirement(origin: _Origin, root: Path) -> Source:
     elif url.scheme == "file":
         path = Path(unquote(url.path), origin.subdirectory)
         shown = f"./{os.path.relpath(path, root)}" if path.is_relative_to(root) else str(path)
-        return Source(shown, f"the workflow would install from the local path {shown}. {_FIX}")
+        return InstallSource(
+            shown, f"the workflow would install from the local path {shown}. {_FIX}"
+        )
     elif isinstance(hashes := origin.archive_info.get("hashes"), dict) and "sha256" in hashes:
         details.insert(0, f"sha256={hashes['sha256']}")
     warning = None
@@ -57,4 +61,4 @@ def _requirement(origin: _Origin, root: Path) -> Source:
         warning = f"[workflow] install has no credentials. The jobs must be able to read {plain}."
     # The pip of Python 3.11 refuses a name before a git URL that has no host.
     name = "" if url.scheme == "file" else "ci-toolkit @ "
-    return Source(name + plain + (f"#{'&'.join(details)}" if details else ""), warning)
+    return InstallSource(name + plain + (f"#{'&'.join(details)}" if details else ""), warning)

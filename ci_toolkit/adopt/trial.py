@@ -1,7 +1,6 @@
 """`doctor --try`: leases each device as a test would, and asks the frameworks what they see."""
 
 import json
-import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,7 +21,6 @@ from ci_toolkit.repo.paths import interpreter
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.runner import execute
 
-_SCRIPT = os.path.join(os.path.dirname(START_SCRIPT), "try_device.py")
 _LIMIT, _LEASE_WAIT = 120, 10
 _REMEDY = "Check the driver, the framework's build and the visibility variables."
 
@@ -59,7 +57,7 @@ def _try_pool(pool: Pool, suite: Suite, root: Path, env: Mapping[str, str]) -> I
     ]
     step = Step(
         name="try",
-        argv=(python, _SCRIPT, pool.backend or ""),
+        argv=(python, START_SCRIPT, "try", pool.backend or ""),
         cwd=str(root / suite.cwd),
         env=suite.env,
         timeout=_LIMIT,

@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from ci_toolkit.caches.table import Cache
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.discovery import ToolFailure
+from ci_toolkit.inside.frameworks.cache import Cache
 from ci_toolkit.model.job import Pool
 from ci_toolkit.reuse.checkout import Checkout, Unknown, digest_of
 from ci_toolkit.reuse.environment import JobSettings, python_of

@@ -16,8 +16,9 @@ from typing import NamedTuple
 from ci_toolkit.caches.folder import Folder
 from ci_toolkit.caches.home import LIMIT_VARIABLE, MB, Home
 from ci_toolkit.caches.keys import Keys
-from ci_toolkit.caches.table import CACHES, Cache
-from ci_toolkit.inside.probing.compile_caches import VARIABLE as PROBES_VARIABLE
+from ci_toolkit.caches.table import CACHES
+from ci_toolkit.inside.frameworks import CACHE_VARIABLE
+from ci_toolkit.inside.frameworks.cache import Cache
 from ci_toolkit.model.caches import IN_CONTAINERS, Default, Offer
 from ci_toolkit.model.events import Emit, Notice
 from ci_toolkit.model.job import Job, Pool, Step
@@ -29,7 +30,7 @@ from ci_toolkit.reuse.environment import JobSettings
 _CMAKE_LAUNCHERS = [f"CMAKE_{name}_COMPILER_LAUNCHER" for name in ("C", "CXX", "CUDA", "HIP")]
 
 
-class Policy(NamedTuple):
+class CachePolicy(NamedTuple):
     #: Its entries are kept. Otherwise it only stores passes.
     keeps: bool
     settings: JobSettings
@@ -41,9 +42,13 @@ class _InUse(NamedTuple):
     shares: bool
 
 
-class Session:
+class CacheSession:
     def __init__(
-        self, root: Path, policies: Mapping[str, Policy], pools: Sequence[Pool], out: Path | None
+        self,
+        root: Path,
+        policies: Mapping[str, CachePolicy],
+        pools: Sequence[Pool],
+        out: Path | None,
     ) -> None:
         """`policies` has only the suites, lanes or pipelines that need anything of us."""
         self._root, self._policies, self._pools, self._out = root, policies, pools, out
@@ -136,7 +141,7 @@ class Session:
 
     def _settings_here(self, cache: Cache, step: Step, folder: Path) -> dict[str, str]:
         if cache.packages:
-            return {PROBES_VARIABLE: IN_CONTAINERS if step.workspace else str(folder.parent)}
+            return {CACHE_VARIABLE: IN_CONTAINERS if step.workspace else str(folder.parent)}
         # torch finds ccache by itself, and CMake must be told.
         is_installed = not step.workspace and shutil.which(cache.name, path=step.env.get("PATH"))
         launchers = dict.fromkeys(_CMAKE_LAUNCHERS, cache.name) if is_installed else {}

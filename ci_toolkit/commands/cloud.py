@@ -8,7 +8,7 @@ from ci_toolkit.cloud.jobs import PROVIDERS, cloud_work
 from ci_toolkit.commands import bundle, options
 from ci_toolkit.commands.options.out_folder import RunCommand
 from ci_toolkit.commands.output import stdout_screen
-from ci_toolkit.commands.running.execution import run_work
+from ci_toolkit.commands.running.execution import run_locally
 from ci_toolkit.config import load_config
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.paths import state_folder
@@ -71,4 +71,4 @@ def command(
         if entries and not dry_run:
             bundle.pack(entries, archive)
         work = cloud_work(name, settings, dict.fromkeys(wanted, resume), archive, config.root)
-        return run_work(work, config.root, out, dry_run)
+        return run_locally(work, config.root, out, dry_run)

@@ -7,9 +7,11 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands import options
+from ci_toolkit.commands.options.lanes import LaneFlags, configured, lane_flags
 from ci_toolkit.commands.options.pytest_words import PytestCommand
 from ci_toolkit.commands.output import warn
-from ci_toolkit.commands.running import lanes
+from ci_toolkit.commands.running.execution import Destination, with_destination
+from ci_toolkit.commands.running.lanes import run_lane
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
 from ci_toolkit.lanes.steps import LaneRun, container_of
@@ -28,13 +30,15 @@ from ci_toolkit.services.containers.shell import shell_in
 @click.option("--shell", is_flag=True, help="Open a shell in the container instead.")
 @options.setting("--timeout", type=float, help="Seconds for the tests.  [default: 1800]")
 @options.setting("--spread/--no-spread", help="Keep a pytest worker on each device.")
-@lanes.flags
+@lane_flags
+@with_destination
 def command(
     name: str,
     passed_on: tuple[str, ...],
     changed_since: str | None,
     image: str | None,
     shell: bool,
+    to: Destination,
     **flags: Any,
 ) -> int:
     """Run one pytest invocation, on the host or in a container.
@@ -43,7 +47,7 @@ def command(
     Example:
       ci-toolkit lane tpu-tests -- -k attention
     """
-    config, own = load_config(), lanes.LaneFlags.taken_from(flags)
+    config, own = load_config(), LaneFlags.taken_from(flags)
     keys = flags | {"spread": False} if shell else flags
     declared = named("lane", name, config.settings.lanes)
     # On the host, it still needs the kind of device that its container is for.
@@ -53,7 +57,7 @@ def command(
         and (usual := container_of(declared, config))
     ):
         declared = replace(declared, backend=usual.backend)
-    lane = lanes.configured(name, declared, keys)
+    lane = configured(name, declared, keys)
     if (shell or image) and not lane.container:
         raise InputError(f"lane {name} runs on the host. Add --container NAME.")
     if image and lane.container:
@@ -69,9 +73,8 @@ def command(
         ),
         shell_name=f"ci-toolkit-{os.urandom(8).hex()}" if shell else None,
         rerun=["ci-toolkit", "lane", name, *options.rerun_flags()],
-        narrowed=lanes.is_narrowed(passed_on, by=(*lanes.NARROWING, "-m")),
     )
     with ExitStack() as stack:
-        if run.shell_name and not own.dry_run:
+        if run.shell_name and not to.dry_run:
             stack.enter_context(shell_in(run.shell_name, sys.stdin.isatty()))
-        return lanes.run_lane(run, config, own)
+        return run_lane(run, config, own, to)

@@ -8,7 +8,8 @@ from ci_toolkit.commands import options
 from ci_toolkit.commands.options import setting
 from ci_toolkit.commands.options.out_folder import RunCommand
 from ci_toolkit.commands.output import say, warn
-from ci_toolkit.commands.running import caches, reuse, slurm
+from ci_toolkit.commands.running import caches, reuse
+from ci_toolkit.commands.running.execution import Destination, run_work, with_destination
 from ci_toolkit.commands.running.history import history_of, recent_records
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
@@ -52,12 +53,10 @@ from ci_toolkit.repo.paths import state_folder
     "--store-durations", "store", is_flag=True, help="Write the step times to its `durations` file."
 )
 @options.max_fail
-@reuse.flags
-@caches.flag
+@options.reuse
+@options.compile_cache
 @options.lease_timeout
-@slurm.flags
-@options.out
-@options.dry_run
+@with_destination
 def command(
     name: str,
     archs: tuple[str, ...],
@@ -69,9 +68,7 @@ def command(
     changed_since: str | None,
     device_ids: str | None,
     npu_slots: int | None,
-    out: Path | None,
-    dry_run: bool,
-    cluster: slurm.SlurmOptions,
+    to: Destination,
     reuse_audit: bool,
     store: bool,
     **flags: Any,
@@ -92,13 +89,15 @@ def command(
     )
     times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
     items = cell_items(name, cells, unchanged, times)
-    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting, config.settings)
+    pools = DevicePools(device_ids, os.environ, to.only_plans, config.settings)
     pools.warnings += without_effect(config, {name: pipeline}, options.typed_flags())
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):
         if npu_slots:
             pools.limit(mode, npu_slots)
-    applies = not (cluster.submitting or pipeline.keep_artifacts)
-    passes = reuse.session(config, "pipeline", {name: pipeline}, pools, out, reuse_audit, applies)
+    applies = not (to.submits or pipeline.keep_artifacts)
+    passes = reuse.session(
+        config, "pipeline", {name: pipeline}, pools, to.out, reuse_audit, applies
+    )
     request = PlanRequest(
         keyword=keyword,
         paths={os.path.normpath(folder) for folder in folders},
@@ -106,13 +105,13 @@ def command(
         part=own_part,
         failed=failed,
         doubts=history_of(config.root).doubts_about([name]) if failed else (),
-        chunk=cluster.chunk,
+        chunk=to.chunk,
         decide=passes.decide if passes else None,
     )
     again = options.rerun_flags("archs", "modes", "folders", "keyword", "part")
     jobs = PipelineJobs(name, pipeline, cells, config.root, pools, config.settings.containers)
     work = jobs.work(plan(items, request, recent_records(config.root, items), jobs.order), again)
-    if not dry_run:
+    if not to.dry_run:
         state_folder(config.root)
 
     def afterwards(ended: Run, folder: Path) -> None:
@@ -120,5 +119,5 @@ def command(
             say(store_step_times(pipeline, config.root, ended))
 
     work = reuse.listening(work, passes)
-    work = caches.added_to(work, config, {name: pipeline}, pools, out, passes)
-    return cluster.run_work(work, config, out, dry_run, npu_slots or 1, afterwards)
+    work = caches.added_to(work, config, {name: pipeline}, pools, to.out, passes)
+    return run_work(work, config, to, afterwards, npu_slots or 1)

@@ -6,9 +6,11 @@ from typing import Any
 import click
 
 from ci_toolkit.commands import options
+from ci_toolkit.commands.options.lanes import LaneFlags, configured, lane_flags
 from ci_toolkit.commands.options.pytest_words import INFORMING, PytestCommand, has_any
 from ci_toolkit.commands.output import stdout_screen
-from ci_toolkit.commands.running import lanes
+from ci_toolkit.commands.running.execution import Destination, with_destination
+from ci_toolkit.commands.running.lanes import run_lane
 from ci_toolkit.config import load_config
 from ci_toolkit.lanes.plain import PLAIN_NAME, plain_lane
 from ci_toolkit.lanes.steps import LaneRun
@@ -28,15 +30,16 @@ class _Command(PytestCommand):
     help="The kind of device, such as cuda, amd, tpu or cpu.  [default: what the host has]",
 )
 @options.setting("--python", help="The interpreter that runs pytest.")
-@lanes.flags
-def command(passed_on: tuple[str, ...], **flags: Any) -> int:
+@lane_flags
+@with_destination
+def command(passed_on: tuple[str, ...], to: Destination, **flags: Any) -> int:
     """Run pytest on every device at once, with no config. Other arguments go to pytest.
 
     \b
     Example:
       ci-toolkit pytest tests -m "not slow" --test-timeout 300
     """
-    config, own = load_config(), lanes.LaneFlags.taken_from(flags)
+    config, own = load_config(), LaneFlags.taken_from(flags)
     lane, source = plain_lane(config)
     if source and not has_any(passed_on, INFORMING):
         stdout_screen().line(source)
@@ -46,13 +49,12 @@ def command(passed_on: tuple[str, ...], **flags: Any) -> int:
         flags["python"] = flags["python"] or _default_python()
     run = LaneRun(
         name=PLAIN_NAME,
-        lane=lanes.configured(PLAIN_NAME, lane, flags),
+        lane=configured(PLAIN_NAME, lane, flags),
         pytest_args=passed_on,
         rerun=["ci-toolkit", "pytest", *options.rerun_flags()],
-        narrowed=lanes.is_narrowed(passed_on),
         as_program=True,
     )
-    return lanes.run_lane(run, config, own)
+    return run_lane(run, config, own, to)
 
 
 def _default_python() -> str:

@@ -9,7 +9,8 @@ from ci_toolkit.commands import options
 from ci_toolkit.commands.options import setting
 from ci_toolkit.commands.options.out_folder import RunCommand
 from ci_toolkit.commands.output import stdout_screen, warn
-from ci_toolkit.commands.running import caches, reuse, slurm
+from ci_toolkit.commands.running import caches, reuse
+from ci_toolkit.commands.running.execution import Destination, run_work, with_destination
 from ci_toolkit.commands.running.history import earlier_run, history_of, recent_records
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
@@ -81,9 +82,7 @@ class _Command(RunCommand):
     "--runner-label", envvar="CI_RUNNER_LABEL", help="This runner's label, for disabled_on_runners."
 )
 @options.device_ids
-@slurm.flags
-@options.out
-@options.dry_run
+@with_destination
 @setting(
     "--devices-per-file",
     "devices_per_file",
@@ -113,8 +112,8 @@ class _Command(RunCommand):
 @setting("--continue-on-error/--no-continue-on-error", help="Keep starting files after a failure.")
 @setting("--kill-on-failure/--no-kill-on-failure", help="Stop running files at the first failure.")
 @options.max_fail
-@reuse.flags
-@caches.flag
+@options.reuse
+@options.compile_cache
 @options.retry
 @setting(
     "--retry-timeouts/--no-retry-timeouts", help="With retry, also retry a file that timed out."
@@ -148,9 +147,7 @@ def command(
     repeat: int | None,
     runner_label: str | None,
     device_ids: str | None,
-    out: Path | None,
-    dry_run: bool,
-    cluster: slurm.SlurmOptions,
+    to: Destination,
     changed_since: str | None,
     auto_partition_id: int | None,
     auto_partition_size: int | None,
@@ -171,7 +168,7 @@ def command(
     config = options.with_durations_file(load_config(), durations_file, names or [""])
     arguments = click.get_current_context().meta.get("arguments", ())
     interactive = interactive or options.opens_a_debugger(arguments)
-    pools = DevicePools(device_ids, os.environ, dry_run or cluster.submitting, config.settings)
+    pools = DevicePools(device_ids, os.environ, to.only_plans, config.settings)
     wanted = Targets(
         suites=names,
         files=files,
@@ -191,9 +188,7 @@ def command(
     if repeat:
         settings = {name: for_repeats(name, suite) for name, suite in settings.items()}
     if interactive:
-        settings = {
-            name: for_debugging(suite, cluster.submitting) for name, suite in settings.items()
-        }
+        settings = {name: for_debugging(suite, to.submits) for name, suite in settings.items()}
     changes = Changes(config.root, changed_since, warn)
     unchanged = {
         name: changes.why_skip(suite.paths, named_files(config, suite))
@@ -201,14 +196,14 @@ def command(
     }
     items = found.items(runner_label, unchanged.get)
     # Under Slurm, each task decides on its own node.
-    is_whole = not (found.tests or arguments or interactive or repeat or cluster.submitting)
-    passes = reuse.session(config, "suite", settings, pools, out, reuse_audit, is_whole)
+    is_whole = not (found.tests or arguments or interactive or repeat or to.submits)
+    passes = reuse.session(config, "suite", settings, pools, to.out, reuse_audit, is_whole)
     request = PlanRequest(
         keyword=keyword,
         if_none=f"-k {keyword!r} matches no file of {found.name}. See `ci-toolkit list`.",
         part=own_part,
         failed=failed or bool(failed_from),
-        chunk=cluster.chunk,
+        chunk=to.chunk,
         decide=passes.decide if passes else None,
         edited=changes.recent() if len(items) > 1 else (),
     )
@@ -232,19 +227,19 @@ def command(
     request = replace(request, doubts=doubts)
     planned = plan(items, request, records, jobs.order)
     note = f"--failed: {len(planned.items)} file(s) did not pass last time"
-    work = jobs.work(planned, [note] if request.failed and not cluster.task else [])
+    work = jobs.work(planned, [note] if request.failed and not to.task else [])
     # Scrapers expect the block after the old runners' command lines.
     if suites and not files and flags["summary_block"] is None:
         work = replace(work, summary_block=True)
     width = max((settings[item.suite].devices or 1 for item in planned.items), default=1)
     pythons = [interpreter(suite.python, config.root, suite.env) for suite in settings.values()]
     has_all = not (files or keyword or arguments or request.failed or wanted.labels)
-    is_part = own_part.count > 1 or bool(cluster.task)
+    is_part = own_part.count > 1 or bool(to.task)
     work = replace(work, conclude=CoverageLimit(config.root, pythons, has_all, is_part))
     has_fewer = len(planned.items) < len(planned.planned[planned.part])
     work = replace(work, narrowed=bool(found.narrowed or keyword or arguments or has_fewer))
-    work = caches.added_to(reuse.listening(work, passes), config, settings, pools, out, passes)
-    return cluster.run_work(work, config, out, dry_run, width, _show_rates if repeat else None)
+    work = caches.added_to(reuse.listening(work, passes), config, settings, pools, to.out, passes)
+    return run_work(work, config, to, _show_rates if repeat else lambda run, folder: None, width)
 
 
 def _show_rates(run: Run, folder: Path) -> None:

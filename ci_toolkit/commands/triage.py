@@ -15,7 +15,7 @@ from ci_toolkit.repo.git import git
 from ci_toolkit.repo.paths import shown, state_folder
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.runner.execute import new_run_id
-from ci_toolkit.triage.findings import Finding
+from ci_toolkit.triage.findings import TriageFinding
 from ci_toolkit.triage.session import Request, triage
 
 
@@ -71,7 +71,7 @@ def command(
     return 0
 
 
-def _detail(finding: Finding, root: Path) -> str:
+def _detail(finding: TriageFinding, root: Path) -> str:
     if finding.commit:
         subject = git(root, "show", "-s", "--format=%s", finding.commit) or ""
         return f" first fails at {finding.commit[:12]} ({subject.strip()})"

@@ -17,7 +17,7 @@ from ci_toolkit.repo.reading import read_bytes, read_text
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.rules.verdict import some_of
 from ci_toolkit.services.workflows import est_times
-from ci_toolkit.services.workflows.entries import Entry, find_entries
+from ci_toolkit.services.workflows.entries import WorkflowEntry, find_entries
 from ci_toolkit.services.workflows.gate import is_hosted
 from ci_toolkit.services.workflows.present import files_named, job_ids
 from ci_toolkit.services.workflows.render import HEADER, as_yaml
@@ -83,7 +83,7 @@ def command(weekly: bool, check: bool, only_unrun: bool, dry_run: bool) -> int:
     return 0
 
 
-def _files_that_count(config: Config, listed: set[str], entry: Entry) -> list[str]:
+def _files_that_count(config: Config, listed: set[str], entry: WorkflowEntry) -> list[str]:
     """Only files that git would commit, so that every clone writes the same workflow."""
     own = [shown(config.file, config.root)] if config.file else []
     return sorted({*own, *(named_files(config, entry.settings) & listed)})
@@ -97,7 +97,7 @@ def _front_ends(root: Path) -> list[str]:
     ]
 
 
-def _without_install(entries: Sequence[Entry]) -> Iterator[str]:
+def _without_install(entries: Sequence[WorkflowEntry]) -> Iterator[str]:
     for entry in entries:
         ways = (
             getattr(entry.settings, key, None) for key in ("before", "setup", "uv", "container")
@@ -106,7 +106,7 @@ def _without_install(entries: Sequence[Entry]) -> Iterator[str]:
             yield entry.name
 
 
-def _doubts(entries: Sequence[Entry], workflow: Workflow, root: Path) -> Iterator[str]:
+def _doubts(entries: Sequence[WorkflowEntry], workflow: Workflow, root: Path) -> Iterator[str]:
     for other in files_named(workflow.name, root):
         if root / other != root / workflow.file:
             yield (

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ci_toolkit.model import config, shared_keys
+from ci_toolkit.model import config
 
 
 def description(table: type, field: str) -> str:
@@ -32,14 +32,9 @@ def described_schema(table: type) -> dict[str, Any]:
 
 @cache
 def _all() -> dict[tuple[str, str], str]:
-    shared = {
-        f"keys.{ast.unparse(key.targets[0])}": text
-        for key, text in _with_strings(ast.parse(inspect.getsource(shared_keys)).body)
-        if isinstance(key, ast.Assign)
-    }
     classes = (n for n in ast.parse(inspect.getsource(config)).body if isinstance(n, ast.ClassDef))
     return {
-        (table.name, ast.unparse(key.target)): text or shared.get(ast.unparse(key.annotation), "")
+        (table.name, ast.unparse(key.target)): text
         for table in classes
         for key, text in _with_strings(table.body)
         if isinstance(key, ast.AnnAssign)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from ci_toolkit.model.config import Cloud, Config, Runnable
+from ci_toolkit.model.config import Config, WorkflowJob
 from ci_toolkit.repo.paths import shown
 
 #: These keys name files only to leave them out or to sort them.
@@ -17,7 +17,7 @@ _FLAG_OR_VARIABLE = re.compile(r"^(?:-\w|\$\{?\w+\}?/)")
 _CD = re.compile(r"\bcd +([\w./-]+)")
 
 
-def named_files(config: Config, table: Runnable | Cloud) -> set[str]:
+def named_files(config: Config, table: WorkflowJob) -> set[str]:
     """The config, and each word of the table that could be a file, as a path from the root.
 
     That covers a Dockerfile, a lock file, and the scripts and requirements in shell lines.

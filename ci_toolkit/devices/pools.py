@@ -100,7 +100,7 @@ class DevicePools:
         self._found[backend] = replace(pool, devices=tuple(devices))
         return self._found[backend]
 
-    def accelerator(self, own_env: Mapping[str, str]) -> str:
+    def accelerator(self, own_env: Mapping[str, str], allow_cpu: bool = False) -> str:
         """The backend whose devices this host offers, or "cpu". `own_env` may hide them."""
         env = {**self._env, **own_env}
         offered = [b for b in _DETECTED if env.get(self.vendor(b).variable(env)) not in _HIDING]
@@ -108,14 +108,11 @@ class DevicePools:
             if self._pool(backend).on_host:
                 return backend
         for backend in offered if self._given not in _HIDING else ():
-            self.check_tool(backend)
+            # A host whose vendor tool fails must not be taken for one that has no device.
+            self._is_trusted(self._pool(backend), allow_cpu)
             if self._pool(backend).devices:  # Their ids were given, and there is no tool to ask.
                 return backend
         return "cpu"
-
-    def check_tool(self, backend: str) -> None:
-        """A host whose vendor tool fails must not be taken for one that has no device."""
-        self._is_trusted(self._pool(backend), allow_cpu=False)
 
     def limit(self, backend: str, count: int) -> None:
         """Use the backend's first `count` devices; where none is known, ids from 0."""

@@ -3,13 +3,9 @@
 import sqlite3
 from typing import NamedTuple
 
-from ci_toolkit.history.memory import rows
 from ci_toolkit.history.records import record_of
+from ci_toolkit.history.tables import rows
 from ci_toolkit.model.result import Run
-
-_TABLE = """CREATE TABLE IF NOT EXISTS device_time_1 (
-    suite TEXT NOT NULL, run_id TEXT NOT NULL, started TEXT NOT NULL, device_s REAL NOT NULL,
-    PRIMARY KEY (suite, run_id)) WITHOUT ROWID"""
 
 
 class Held(NamedTuple):
@@ -33,7 +29,6 @@ def note(database: sqlite3.Connection, run: Run) -> None:
         besides = max(sum(use.busy_s for use in uses) - in_files, 0)
         for suite, own in suites.items():
             seconds[suite] += own + besides * (own / in_files if in_files else 1 / len(suites))
-    database.execute(_TABLE)
     database.executemany(
         "INSERT OR REPLACE INTO device_time_1 VALUES (?,?,?,?)",
         (Held(suite, run.run_id, run.started, time) for suite, time in seconds.items()),

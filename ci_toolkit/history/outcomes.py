@@ -19,15 +19,12 @@ KEPT_PER_SUITE = 400
 #: One letter for each outcome. A whole job is entered like a test, with a capital letter.
 PASSED, FAILED, SKIPPED, FLAKY, REUSED, NOT_RUN = "pfskrn"
 _LETTERS = {"passed": PASSED, "failed": FAILED, "error": FAILED, "skipped": SKIPPED}
-_TABLE = """CREATE TABLE IF NOT EXISTS runs_by_test_1 (
-    suite TEXT NOT NULL, run_id TEXT NOT NULL, backend TEXT NOT NULL, started TEXT NOT NULL,
-    facts BLOB NOT NULL, PRIMARY KEY (suite, run_id, backend))"""
 _TRIM = f"""DELETE FROM runs_by_test_1 WHERE suite = ?1 AND run_id <= (
     SELECT run_id FROM runs_by_test_1 WHERE suite = ?1
     ORDER BY run_id DESC LIMIT 1 OFFSET {KEPT_PER_SUITE})"""
 
 
-class Failure(Struct, frozen=True, array_like=True):
+class StoredFailure(Struct, frozen=True, array_like=True):
     #: The test, or else the job that failed outside its tests.
     test: str
     signature: str
@@ -52,7 +49,7 @@ class RunOfTests(Struct, dict=True, kw_only=True):
     #: The seconds for which it held each device.
     busy: dict[str, float] = {}
     set_aside: tuple[str, ...] = ()
-    failures: list[Failure] = []
+    failures: list[StoredFailure] = []
     #: The names, compressed, and a letter and a time for each.
     packed_names: bytes = b""
     letters: str = ""
@@ -129,7 +126,6 @@ def summaries(run: Run) -> Iterator[RunOfTests]:
 
 
 def note(database: sqlite3.Connection, run: Run) -> None:
-    database.execute(_TABLE)
     for one in summaries(run):
         row = (one.suite, one.run_id, one.backend, one.started, msgspec.msgpack.encode(one))
         database.execute("INSERT OR REPLACE INTO runs_by_test_1 VALUES (?,?,?,?,?)", row)
@@ -140,8 +136,6 @@ def read(
     database: sqlite3.Connection, suites: Iterable[str] | None, since: str
 ) -> list[RunOfTests]:
     """Newest first."""
-    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'runs_by_test_1'").fetchone():
-        return []
     found, wanted = [], None if suites is None else set(suites)
     query = "SELECT suite, facts FROM runs_by_test_1 WHERE started >= ?"
     for suite, facts in database.execute(query, [since]):
@@ -153,7 +147,7 @@ def read(
 
 def _summary(run: Run, suite: str, backend: str, results: Sequence[Result]) -> RunOfTests:
     entries: dict[str, tuple[str, float]] = {}
-    failures, busy = list[Failure](), dict[str, float]()
+    failures, busy = list[StoredFailure](), dict[str, float]()
     for result in results:
         own = list(_failures(run, result))
         failures += own
@@ -206,7 +200,7 @@ def _letter_of(run: Run, result: Result) -> str:
     return REUSED if result.status is Status.REUSED else ""
 
 
-def _failures(run: Run, result: Result) -> Iterator[Failure]:
+def _failures(run: Run, result: Result) -> Iterator[StoredFailure]:
     """Those that a later attempt cleared too."""
     cases = result.reported_cases() if result.status.at_fault else result.cases
     failed = [case for case in cases if case.failing or case.flaky]
@@ -215,4 +209,6 @@ def _failures(run: Run, result: Result) -> Iterator[Failure]:
     for case in failed:
         device = case.device or (result.failed_on if case.id == result.id else "")
         signature = case.signature or (signature_of(case.message) if case.failing else "")
-        yield Failure(name_of(case, result), signature, device, is_excused(device, run, result))
+        yield StoredFailure(
+            name_of(case, result), signature, device, is_excused(device, run, result)
+        )

@@ -1,7 +1,4 @@
-"""What the history keeps about single tests. Its tables are beside that of the jobs.
-
-Each table's name ends in its format, and versions that do not know a table leave it alone.
-"""
+"""What the history keeps about single tests."""
 
 import sqlite3
 from collections.abc import Callable, Iterable
@@ -10,22 +7,12 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ci_toolkit.history.memory import rows
 from ci_toolkit.history.outcomes import is_excused
+from ci_toolkit.history.tables import rows
 from ci_toolkit.model.result import Case, Result, Run
 from ci_toolkit.model.test_ids import function_of
 
 KEPT_PER_TEST = 50
-_TABLES = (
-    """CREATE TABLE IF NOT EXISTS unsettled_tests_1 (
-        suite TEXT NOT NULL, job TEXT NOT NULL, tests TEXT NOT NULL, PRIMARY KEY (suite, job))""",
-    """CREATE TABLE IF NOT EXISTS test_runs_1 (
-        suite TEXT NOT NULL, test TEXT NOT NULL, run_id TEXT NOT NULL, outcome TEXT NOT NULL,
-        PRIMARY KEY (suite, test, run_id)) WITHOUT ROWID""",
-)
-_PEAKS = """CREATE TABLE IF NOT EXISTS test_memory_1 (
-    suite TEXT NOT NULL, test TEXT NOT NULL, peak_mb REAL NOT NULL,
-    PRIMARY KEY (suite, test)) WITHOUT ROWID"""
 _TRIM = f"""
 DELETE FROM test_runs_1 WHERE suite = :suite AND test = :test AND run_id <= (
     SELECT run_id FROM test_runs_1 WHERE suite = :suite AND test = :test
@@ -43,10 +30,7 @@ class TestKey(NamedTuple):
 
 def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> None:
     """Records the runs of flaky and quarantined tests only, since a lane may have 50,000 tests."""
-    worth_noting = [r for r in results if r.by_test or any(map(_is_watched, r.cases))]
-    for table in _TABLES if worth_noting else ():
-        database.execute(table)
-    for result in worth_noting:
+    for result in results:
         if result.by_test:
             _settle(database, result, run.narrowed)
             _note_peaks(database, result)
@@ -59,8 +43,6 @@ def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> N
 
 
 def unsettled(database: sqlite3.Connection, suite: str) -> Unsettled:
-    if not _exists(database):
-        return {}
     rows = database.execute("SELECT job, tests FROM unsettled_tests_1 WHERE suite = ?", [suite])
     return {test: state for job, tests in rows for test, state in _decoded(job, tests).items()}
 
@@ -79,7 +61,7 @@ def outcomes(database: sqlite3.Connection, since: str) -> dict[TestKey, list[str
     found: dict[TestKey, list[str]] = {}
     query = "SELECT suite, test, outcome FROM test_runs_1 WHERE run_id >= ? ORDER BY run_id DESC"
     first_id = since.replace("-", "").replace(":", "")  # A run's id begins with its time.
-    for suite, test, outcome in database.execute(query, [first_id]) if _exists(database) else ():
+    for suite, test, outcome in database.execute(query, [first_id]):
         found.setdefault(TestKey(str(suite), str(test)), []).append(str(outcome))
     return found
 
@@ -91,8 +73,6 @@ def peaks(database: sqlite3.Connection) -> dict[TestKey, float]:
 
 
 def _note_peaks(database: sqlite3.Connection, result: Result) -> None:
-    if result.peaks:
-        database.execute(_PEAKS)
     for test, megabytes in result.peaks.items():
         key = (result.suite, test)
         database.execute("DELETE FROM test_memory_1 WHERE (suite, test) = (?, ?)", key)
@@ -142,8 +122,3 @@ def _decoded(job: str, text: str) -> Unsettled:
 
 def _is_watched(case: Case) -> bool:
     return bool(case.test) and (case.flaky or (case.quarantined and case.status != "skipped"))
-
-
-def _exists(database: sqlite3.Connection) -> bool:
-    query = "SELECT 1 FROM sqlite_master WHERE name = 'test_runs_1'"
-    return bool(database.execute(query).fetchone())

@@ -11,26 +11,15 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from ci_toolkit.history import device_time, memory, outcomes, single_tests
+from ci_toolkit.history import device_time, figures, outcomes, single_tests, tables
 from ci_toolkit.history.doubts import Doubt, Doubts
+from ci_toolkit.history.figures import Figures
 from ci_toolkit.history.records import Key, Record, key_of, record_of
 from ci_toolkit.model.result import Result, Run, Status
 
 T = TypeVar("T")
 
-FORMAT = 1
 KEPT_PER_JOB = 50
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS runs (
-    job TEXT NOT NULL, suite TEXT NOT NULL, backend TEXT NOT NULL, run_id TEXT NOT NULL,
-    started TEXT NOT NULL, status TEXT NOT NULL, duration_s REAL NOT NULL,
-    device_s REAL NOT NULL, steps TEXT NOT NULL,
-    PRIMARY KEY (suite, backend, job, run_id)
-) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 _ADD = "INSERT OR REPLACE INTO runs VALUES (?,?,?,?,?,?,?,?,?)"
 #: A job ran, was skipped, or was not reached. Records of one class never push out another's.
 _CLASS = "CASE WHEN {0} = 'skipped' THEN 1 WHEN {0} IN ('cancelled', 'pending') THEN 2 ELSE 0 END"
@@ -91,12 +80,12 @@ class History:
     def test_peaks(self) -> dict[single_tests.TestKey, float]:
         return self._read(single_tests.peaks) or {}
 
-    def figures(self) -> memory.Figures:
-        return self._read(memory.figures) or {}
+    def figures(self) -> Figures:
+        return self._read(figures.figures) or {}
 
     def shared_runs(self) -> set[tuple[Key, str]]:
         """Each job with the id of a run in which it was packed beside others."""
-        return self._read(memory.shared_runs) or set()
+        return self._read(figures.shared_runs) or set()
 
     def device_time(self) -> list[device_time.Held]:
         return self._read(device_time.held) or []
@@ -131,7 +120,7 @@ class History:
             return True
 
         with closing(self):
-            return bool(self._use(write, again=True))
+            return bool(self._use(write, writes=True, again=True))
 
     def note(self, run: Run, results: Sequence[Result]) -> bool:
         """Record results while their run goes on, quickly. False if that could not be done."""
@@ -141,20 +130,19 @@ class History:
                 _write(database, run, results)
             return True
 
-        return bool(self._use(write, again=True))
+        return bool(self._use(write, writes=True, again=True))
 
     def sources(self) -> set[str]:
         """The files or artifacts that have been read into it, where it is made from such."""
-        return {name for (name,) in self._read(lambda db: memory.rows(db, "sources_1")) or ()}
+        return {name for (name,) in self._read(lambda db: tables.rows(db, "sources_1")) or ()}
 
     def note_source(self, name: str) -> None:
         def write(database: sqlite3.Connection) -> None:
             with database:
-                database.execute("CREATE TABLE IF NOT EXISTS sources_1 (name TEXT PRIMARY KEY)")
                 database.execute("INSERT OR IGNORE INTO sources_1 VALUES (?)", [name])
 
         with closing(self):
-            self._use(write)
+            self._use(write, writes=True)
 
     def close(self) -> None:
         if self._database:
@@ -171,11 +159,13 @@ class History:
 
     def _read(self, action: Callable[[sqlite3.Connection], T]) -> T | None:
         with closing(self):
-            return self._use(action) if self._path.exists() else None
+            return self._use(action, writes=False) if self._path.exists() else None
 
-    def _use(self, action: Callable[[sqlite3.Connection], T], again: bool = False) -> T | None:
+    def _use(
+        self, action: Callable[[sqlite3.Connection], T], writes: bool, again: bool = False
+    ) -> T | None:
         try:
-            self._database = self._database or self._open()
+            self._database = self._database or self._open(writes)
             return action(self._database) if self._database else None
         # sqlite3 fails to decode its own message, where that quotes a damaged schema.
         except (OSError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
@@ -189,10 +179,10 @@ class History:
                 self._path.replace(aside)
             self._warn(f"the timing history is damaged ({error}); it was set aside as {aside}.")
             if again:
-                return self._use(action)
+                return self._use(action, writes)
         return None
 
-    def _open(self) -> sqlite3.Connection | None:
+    def _open(self, writes: bool) -> sqlite3.Connection | None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             database = stack.enter_context(closing(sqlite3.connect(self._path, timeout=1.5)))
@@ -201,11 +191,10 @@ class History:
             # One file for all of a run's writes, in place of a new one for each job.
             database.execute("PRAGMA journal_mode = TRUNCATE")
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
+            if version > tables.FORMAT:
                 self._warn(f"{self._path} is from a newer ci-toolkit, so it is not used.")
                 return None
-            if version < FORMAT:
-                database.executescript(_SCHEMA)
+            tables.make_missing(database, writes)
             stack.pop_all()
         return database
 
@@ -222,7 +211,7 @@ def _write(database: sqlite3.Connection, run: Run, results: Sequence[Result]) ->
     recorded = _recorded(run, results)
     database.executemany(_ADD, (_row(run, result) for result in recorded))
     single_tests.note(database, run, results)
-    memory.note(database, run, results)
+    figures.note(database, run, results)
     return recorded
 
 

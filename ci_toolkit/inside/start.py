@@ -3,6 +3,7 @@
 start.py script|pytest FILE ARG…     runs a test file
 start.py lane -m|pytest ARG…         runs pytest
 start.py parent FD MODULE…           is a parent of keepers
+start.py try BACKEND                 tries the devices with each framework
 
 The test file takes this module over, so nothing here may be needed once `main` is called.
 """
@@ -19,6 +20,8 @@ del sys.path[0]
 
 if sys.argv[1] == "parent":
     from ci_toolkit.inside.keeping.parent import main
+elif sys.argv[1] == "try":
+    from ci_toolkit.inside.try_device import main
 else:
     from ci_toolkit.inside.probing.launch import main
 

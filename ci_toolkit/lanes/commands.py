@@ -14,8 +14,10 @@ from ci_toolkit.inside.probing.part import lies_in
 from ci_toolkit.model.config import Lane, Locked, Uv
 from ci_toolkit.model.errors import InputError
 
-#: Each takes a range of ports, of which a host has some hundreds.
+#: Each worker takes a range of ports, of which a host has some hundreds.
 _MOST_WORKERS = 256
+#: With these flags, pytest runs only some of a file's tests.
+_NARROWING = ("-k", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise")
 _TAKES_NO_VALUE = re.compile(r"|[^-].*|-[lqsvx]+|--.*=.*")
 
 
@@ -130,10 +132,13 @@ def given_paths(words: Sequence[str], cwd: str) -> list[str]:
     ]
 
 
-def xdist_workers(words: Sequence[str], cores: int) -> int:
-    """How many workers -n asks for. It only says how many shares to lease, so a guess will do."""
-    found = re.findall(r"(?:^| )(?:-n|--numprocesses)[ =]?(\d+|auto|logical)\b", " ".join(words))
-    return 1 if not found else max(int(found[-1]), 1) if found[-1].isdigit() else cores
+def narrows(lane: Lane, words: Sequence[str]) -> bool:
+    """Whether the user's arguments leave some of a file's tests out.
+
+    `-m` does so if it replaces the lane's `markers`. Otherwise it says what the whole run is.
+    """
+    flags = (*_NARROWING, "-m") if lane.markers else _NARROWING
+    return any(word.startswith(flags) or "::" in word for word in words)
 
 
 def last_value(words: Sequence[str], flag: str) -> str | None:

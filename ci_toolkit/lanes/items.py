@@ -118,8 +118,7 @@ def _with_ties(items: list[Item], folder: Path) -> list[Item]:
 
 
 def workers_on(lane: Lane, devices: int) -> int:
-    width = lane.devices if isinstance(lane.devices, int) else 1
-    return min(max(devices // width, 1), lane.jobs or devices) if lane.spread else 1
+    return min(max(devices // lane.width, 1), lane.jobs or devices) if lane.spread else 1
 
 
 def parts_for(items: Sequence[Item], lane: Lane, target: float, devices: int) -> int:

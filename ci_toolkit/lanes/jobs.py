@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.devices.pools import DevicePools
+from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes import commands
-from ci_toolkit.lanes.steps import LaneRun, LaneSteps, container_of
+from ci_toolkit.lanes.steps import LaneRun, LaneSteps, backend_of, container_of
 from ci_toolkit.model.config import A_YEAR, Config
+from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Evidence, Hooks, Job, Pool, Work
 from ci_toolkit.model.result import Cause, Result
 from ci_toolkit.plan import RunPlan
@@ -60,20 +63,14 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
     work, lane = draft_work(run, plan, config), run.lane
     if not work.jobs or run.skip:
         return work
-    container = container_of(lane, config)
-    backend = lane.backend or (container and container.backend) or "cuda"
+    container, backend = container_of(lane, config), backend_of(lane, config, pools)
     width = lane.devices if isinstance(lane.devices, int) else None
-    pool = None
-    if lane.devices:
-        pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
-    elif container and container.backend:
+    pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
+    if container and container.backend and not lane.devices:
         pools.warnings.append(f"lane {run.name} has no `devices` key, so it leases no device.")
-    steps = LaneSteps(
-        run, config, pool, pools.hidden(backend) if lane.devices and not container else {}
-    )
-    test = steps.pytest(
-        (width or len(pool.devices)) if pool else 1, other_files(plan), part=steps.part_of(plan)
-    )
+    steps = LaneSteps(run, config, pool, {} if container else pools.hidden(backend))
+    settings = ProbeSettings(role="lane", part=steps.part_of(plan))
+    test = steps.pytest((width or len(pool.devices)) if pool else 1, other_files(plan), settings)
     test = replace(test, est_time=work.jobs[0].est_time, shares=_shares(run, config))
     if run.shell_name:
         test = replace(test, name="shell", evidence=Evidence.NONE, timeout=A_YEAR, env=lane.env)
@@ -82,7 +79,7 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
         steps=(steps.placed(test, lane.host_setup),)
         if container
         else (*steps.preparations(), test),
-        backend=backend if lane.devices else "cpu",
+        backend=backend,
         rerun=steps.rerun(),
         narrowed=run.narrowed,
         hooks=_LaneResult(steps.rerun),
@@ -105,11 +102,14 @@ def _shares(run: LaneRun, config: Config) -> int:
     folder = os.path.normpath(f"{lane.cwd}/{lane.tests[0] if lane.tests else '.'}/file")
     words = [
         *PytestConfigs(config.root).names_for(folder).addopts,
-        lane.env.get("PYTEST_ADDOPTS", os.environ.get("PYTEST_ADDOPTS", "")),
+        *lane.env.get("PYTEST_ADDOPTS", os.environ.get("PYTEST_ADDOPTS", "")).split(),
         *lane.args,
         *run.pytest_args,
     ]
-    return min(commands.xdist_workers(words, cpu_count()), _MOST_SHARES)
+    with suppress(InputError):  # Here -n is pytest's, which will say what is wrong with it.
+        asked = commands.workers_asked(words)
+        return min(cpu_count() if asked == "auto" else asked or 1, _MOST_SHARES)
+    return 1
 
 
 class _LaneResult(Hooks):

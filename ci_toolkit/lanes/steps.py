@@ -9,10 +9,11 @@ from string import Template
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.devices.vendors import to_be_proven
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.part import part_setting
-from ci_toolkit.inside.probing.record import with_settings
+from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes import commands
 from ci_toolkit.model.config import Config, Container, HostRules, Lane, combined_rules
 from ci_toolkit.model.errors import InputError, named
@@ -40,12 +41,13 @@ class LaneRun(Struct, frozen=True, kw_only=True):
     #: The user has left some of its tests out.
     narrowed: bool = False
     interactive: bool = False
-    #: It stands in for the `pytest` program, and not for `python -m pytest`.
+    #: The run stands in for the `pytest` program, and not for `python -m pytest`.
     as_program: bool = False
-    #: The rest are for a spread lane. It runs no test, as with --collect-only or --version.
-    informs: bool = False
+    # The rest are for a spread lane.
+    #: The command runs no test, as with --collect-only or --version.
+    info_only: bool = False
     is_replay: bool = False
-    #: Its output goes to a terminal.
+    #: The output goes to a terminal.
     terminal: bool = False
     #: The folder of the Slurm task that this process is.
     task: Path | None = None
@@ -57,6 +59,20 @@ class LaneRun(Struct, frozen=True, kw_only=True):
 def container_of(lane: Lane, config: Config) -> Container | None:
     containers = config.settings.containers
     return named("container", lane.container, containers) if lane.container else None
+
+
+def backend_of(lane: Lane, config: Config, pools: DevicePools) -> str:
+    """The kind of device that a lane's tests get: the one that is named, or else the host's."""
+    container = container_of(lane, config)
+    if not (lane.spread or lane.devices):
+        return "cpu"
+    if backend := lane.backend or (container and container.backend):
+        return backend
+    if container and not lane.devices:
+        return "cpu"
+    backend = pools.accelerator(lane.env, lane.allow_cpu)
+    # If the lane has asked for devices, their absence is an error.
+    return "cuda" if backend == "cpu" and lane.devices else backend
 
 
 class LaneSteps:
@@ -93,36 +109,35 @@ class LaneSteps:
         indexes = filter(None, (locked.index, *locked.extra_indexes)) if locked else ()
         return tuple(Template(index).safe_substitute(env) for index in indexes)
 
-    def part_of(self, plan: RunPlan) -> list[str]:
+    def part_of(self, plan: RunPlan) -> tuple[str, ...]:
         """The probe's `part` setting. An empty part does not run, so it is given no file."""
         parts = {part: files for part, files in plan.planned.items() if files}
         index = list(parts).index(plan.part)
-        return [part_setting(list(parts.values()), index, self.cwd)] if len(parts) > 1 else []
+        return (part_setting(list(parts.values()), index, self.cwd),) if len(parts) > 1 else ()
 
-    def pytest(self, width: int, other_files: Collection[str], **settings: object) -> Step:
-        """The pytest step, as it would run on the host. `settings` are for the probe."""
+    def pytest(self, width: int, other_files: Collection[str], settings: ProbeSettings) -> Step:
+        """The pytest step, as it would run on the host."""
         run, lane, pool, more = self._run, self._lane, self._pool, self._run.pytest_args
         script = self.container.start_script if self.container else START_SCRIPT
         start = commands.probed_start(lane, self._python, script, run.as_program)
         typed = commands.typed_start(lane, self._python)
         typed += commands.typed_arguments(lane, more, other_files)
         top = self.container.path(str(self._root)) if self.container else self._root
-        runs_tests = not settings.keys() & {"controller", "informs"}
+        runs_tests = settings.role in ("lane", "worker")
         accelerator = to_be_proven(pool, lane.allow_cpu) if runs_tests else ()
-        probe = with_settings(
-            lane=True,
+        probe = settings | ProbeSettings(
+            top=str(top),
             accelerator=accelerator,
             exit_wait=lane.exit_wait,
             tests=lane.tests if more else (),
-            given=[word for word in more if not word.startswith("-") and "\t" not in word],
-            quarantine=[f"{top}/{pattern}" for pattern in self.quarantine],
-            **settings,
+            given=tuple(word for word in more if not word.startswith("-")),
+            quarantine=tuple(f"{top}/{pattern}" for pattern in self.quarantine),
         )
         return Step(
             name="test",
             argv=(*start, *commands.pytest_arguments(lane, more)),
             cwd=self.cwd,
-            env=(lane.env if pool else lane.env | self._hidden) | probe,
+            env=(lane.env if pool else lane.env | self._hidden) | probe.variable(),
             timeout=lane.timeout,
             pool=pool.name if pool else "cpu",
             width=width,

@@ -15,11 +15,19 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, convert, field
 from msgspec.structs import asdict
 
-from ci_toolkit.model import shared_keys as keys
-from ci_toolkit.model.failure_patterns import DEVICE_FAULTS
-from ci_toolkit.model.shared_keys import Count, Limit, Seconds, Steps, Text, Texts, default
+from ci_toolkit.model.failure_patterns import DEVICE_FAULTS, OUT_OF_MEMORY
 
-A_YEAR = keys.A_YEAR
+A_YEAR = 365 * 24 * 3600
+_NEVER_RETRIED = (r"^(SyntaxError|ImportError|ModuleNotFoundError|MemoryError):", *OUT_OF_MEMORY)
+
+Count = Annotated[int, Meta(ge=1, le=4096)]
+Seconds = Annotated[float, Meta(ge=0, le=A_YEAR)]
+Limit = Annotated[float, Meta(gt=0, le=A_YEAR)]
+Text = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
+Texts = tuple[Text, ...]
+Event = Literal["push", "pull_request", "merge_group", "schedule", "workflow_dispatch"]
+ReuseMode = Literal["off", "exact", "traced"]
+Steps = tuple[dict[str, Any], ...]
 Megabytes = Annotated[float, Meta(gt=0, le=1e9)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Environment = dict[Annotated[str, Meta(pattern=r"^[^=\x00]+$")], Text]
@@ -39,8 +47,33 @@ class Registry(Table, frozen=True):
     """Make a test file with no marker call an error."""
 
 
-class HostRules(Table, frozen=True):
-    """How a run shares its host with others."""
+class WorkflowJob(Table, frozen=True):
+    """The keys of everything that gets a job in the workflow."""
+
+    paths: Texts = ()
+    """Globs for the files that matter to it. `--changed-since` and the workflow skip it if none of
+    them has changed."""
+    runs_on: Texts = ("ubuntu-latest",)
+    """The labels of the runner for the workflow's job."""
+    timeout_minutes: Count | None = None
+    """The time limit of the workflow's job. Default: a lane's own limits added up, or else 360"""
+    needs: Texts = ()
+    """Names or globs of the earlier stages. The workflow's job runs only if none of them has
+    failed."""
+    events: tuple[Event, ...] | None = None
+    """The GitHub events on which the workflow's job is due. Default: all events"""
+    pr_label: Text | None = None
+    """For a pull request, the workflow's job is due only if it has this label."""
+    max_parallel: Count | None = None
+    """The most parts that the workflow runs at once."""
+    before: Steps = ()
+    """Workflow steps to run before the tests, each as a table."""
+    after: Steps = ()
+    """Workflow steps to run after the tests, each as a table."""
+
+
+class HostRules(WorkflowJob, frozen=True):
+    """The keys that say how a run shares its host with others."""
 
     lease_timeout: Seconds = 3600
     """How long to wait for a device or lock that another run holds."""
@@ -77,29 +110,55 @@ class Runnable(HostRules, frozen=True):
     """Run on the CPU if the host has no accelerator."""
     private_tmp: bool = True
     """Give each job a `TMPDIR` of its own."""
-    paths: keys.Paths = default(keys.Paths)
-    runs_on: keys.RunsOn = default(keys.RunsOn)
-    timeout_minutes: keys.TimeoutMinutes = default(keys.TimeoutMinutes)
+    container: str | None = None
+    """Run the tests or steps in this container."""
+    parts: Count | None = None
+    """The number of parts that `plan` and the workflow make. Default: 1"""
+    setup_timeout: Limit = 3600
+    """The time limit for each set-up command, and for each of a suite's `warmup` and
+    `after_each`."""
+    reuse: ReuseMode = "off"
+    """Skip the files or cells whose stored pass still holds. Only suites have `traced`."""
+    compile_cache: bool = False
+    """Keep what JAX, Triton, Inductor and ccache compile, for later runs."""
 
 
-class Staged(Runnable, frozen=True, kw_only=True):
-    """With the workflow's keys and the newer ones. As keywords, they move no public field."""
+class RunsTests(Runnable, frozen=True):
+    """The keys that suites and lanes share."""
 
-    needs: keys.Needs = default(keys.Needs)
-    events: keys.Events = default(keys.Events)
-    pr_label: keys.PrLabel = default(keys.PrLabel)
-    max_parallel: keys.MaxParallel = default(keys.MaxParallel)
-    before: keys.Before = default(keys.Before)
-    after: keys.After = default(keys.After)
-    compile_cache: keys.CompileCache = default(keys.CompileCache)
+    cwd: Text = "."
+    """The folder in which the tests run. A lane's paths are relative to it."""
+    args: Texts = ()
+    """Further arguments, for each of a suite's files or for a lane's pytest."""
+    enable_retry: bool = False
+    """Run a failed file or test again in a new process, if `retry_on` and `retry_never` allow
+    it."""
+    max_attempts: Count = 2
+    """The most attempts when retry is on, counting the first."""
+    retry_wait_seconds: Seconds = 60
+    """The pause before a retry."""
+    retry_on: Texts = (r"^(AssertionError|Failed|TimeoutError):",)
+    """Regular expressions for `Kind: message`. A failure is retried only if it matches one.
+    Default: assertions and `TimeoutError`"""
+    retry_never: Texts = _NEVER_RETRIED
+    """Regular expressions for the failures that are never retried. They win over `retry_on`.
+    Default: syntax and import errors, and out-of-memory"""
+    exclusive: Texts = ()
+    """Globs for the files that get the host to themselves."""
+    locks: dict[str, Texts] = {}
+    """Named locks, each with the globs of the files that hold it. Those files never overlap."""
+    fail_on_unrun: bool | None = None
+    """With `true`, fail if any test did not run or every test skipped. With `false`, only warn.
+    Default: fail if a test cannot run, or if a whole run on an accelerator skipped every test"""
+    exit_wait: Seconds = 120
+    """How long a process may take to exit once its tests have ended. 0 means no limit."""
+    artifacts: Texts = ()
+    """Globs for the files to keep with the results."""
 
 
-# The order of these fields is public, so a new one goes to the end.
-class Suite(Staged, frozen=True):
+class Suite(RunsTests, frozen=True):
     backend: str | None = None
     """The backend to run, where the suite is registered under several. The flag is `--device`."""
-    container: keys.InContainer = default(keys.InContainer)
-    parts: keys.Parts = default(keys.Parts)
     target_time: Text | Limit | None = None
     """Make the fewest parts that each end within this time, such as `"20m"`."""
     devices_per_host: Count = 1
@@ -116,34 +175,22 @@ class Suite(Staged, frozen=True):
     `devices` is set"""
     python: Text = "python3"
     """The interpreter that runs the files. A bare name is looked up on `PATH`."""
-    cwd: keys.Cwd = default(keys.Cwd)
-    args: keys.Args = default(keys.Args)
     timeout: Limit | None = None
     """The time limit for each file. Default: 1800, or twice the estimate if that is more"""
     continue_on_error: bool = False
     """Go on starting files after one has failed."""
     kill_on_failure: bool = False
     """End the running files when one fails, instead of letting them finish."""
-    enable_retry: keys.EnableRetry = default(keys.EnableRetry)
-    max_attempts: keys.MaxAttempts = default(keys.MaxAttempts)
-    retry_wait_seconds: keys.RetryWait = default(keys.RetryWait)
     retry_timeout_increase: Seconds = 600
     """Time that is added to each file's limit when retry is on."""
-    retry_on: keys.RetryOn = default(keys.RetryOn)
-    retry_never: keys.RetryNever = default(keys.RetryNever)
-    exclusive: keys.Exclusive = default(keys.Exclusive)
-    locks: keys.Locks = default(keys.Locks)
     setup: Texts = ()
     """Shell commands that run once, before the first file. They see no device."""
-    setup_timeout: keys.SetupTimeout = default(keys.SetupTimeout)
     preload: Texts = ()
     """Modules to import once, in a process from which each file is forked."""
     preload_exclude: Texts = ()
     """Globs for the files that start in a new interpreter even with `preload`."""
     fast_exit: bool = False
     """With `preload`, skip the teardown of modules when a file ends."""
-    fail_on_unrun: keys.FailOnUnrun = default(keys.FailOnUnrun)
-    exit_wait: keys.ExitWait = default(keys.ExitWait)
     files: Texts = ()
     """Folders, files or globs. The test files there that have no marker call join the suite."""
     est_time: Seconds = 60
@@ -161,7 +208,6 @@ class Suite(Staged, frozen=True):
     """Shell commands that run once, before the first file, with all the devices."""
     after_each: Texts = ()
     """Shell commands that run after each attempt at a file, on its devices."""
-    artifacts: keys.Artifacts = default(keys.Artifacts)
     pack_by_memory: bool = False
     """Let files share a device while their measured memory fits."""
     memory_mb: dict[str, Megabytes] = {}
@@ -171,7 +217,6 @@ class Suite(Staged, frozen=True):
     max_sharers: Count | None = None
     """The most files that packing puts on one device. Default: `jobs_per_device` if that is set, or
     else the cores"""
-    reuse: keys.ReusePasses = default(keys.ReusePasses)
     max_fail: Count | None = None
     """Start no more files after this many failures, whatever `continue_on_error` says."""
 
@@ -243,19 +288,17 @@ class Locked(Table, frozen=True):
     """uv's `--index-strategy`."""
 
 
-class Lane(Staged, frozen=True):
+class Lane(RunsTests, frozen=True):
     extends: str | None = None
     """Another lane, whose keys this one starts from. Tables merge, and lists replace."""
     template: bool = False
     """The lane exists only to be extended, so it gets no session, task or workflow job."""
-    cwd: keys.Cwd = default(keys.Cwd)
     tests: Texts = ()
     """The paths to give to pytest."""
     markers: Text | None = None
     """An expression for pytest's `-m`."""
     ignore: Texts = ()
     """Paths for pytest's `--ignore`."""
-    args: keys.Args = default(keys.Args)
     timeout: Limit = 1800
     """The time limit for all of the lane's tests."""
     python: Text | None = None
@@ -270,20 +313,15 @@ class Lane(Staged, frozen=True):
     """Shell commands that run first, on the host, in the root."""
     setup: Texts = ()
     """Shell commands that run before pytest, in the same place as pytest."""
-    setup_timeout: keys.SetupTimeout = default(keys.SetupTimeout)
-    container: keys.InContainer = default(keys.InContainer)
     backend: str | None = None
-    """The kind of device to lease. Default: the container's, or else `cuda`"""
+    """The kind of device to lease. Default: the container's, or else what the host has"""
     devices: Count | Literal["all"] | None = None
     """The devices to lease. With `spread`, it is the number for each worker."""
-    parts: keys.Parts = default(keys.Parts)
     durations: Text = ".test_durations"
     """A committed file of measured times, which balances the parts."""
     python_files: Texts = ("test_*.py", "*_test.py")
     """Globs for the names of test files, used to balance the parts. Default: those of pytest's
     config"""
-    fail_on_unrun: keys.FailOnUnrun = default(keys.FailOnUnrun)
-    exit_wait: keys.ExitWait = default(keys.ExitWait)
     spread: bool = False
     """Keep a pytest worker on each device, and share the tests out among them."""
     jobs: Count | None = None
@@ -293,15 +331,6 @@ class Lane(Staged, frozen=True):
     restart_on: Texts = DEVICE_FAULTS
     """With `spread`, regular expressions for `Kind: message`. After such an exception the worker is
     replaced. Default: the lasting faults of CUDA and HIP"""
-    enable_retry: keys.EnableRetry = default(keys.EnableRetry)
-    max_attempts: keys.MaxAttempts = default(keys.MaxAttempts)
-    retry_wait_seconds: keys.RetryWait = default(keys.RetryWait)
-    retry_on: keys.RetryOn = default(keys.RetryOn)
-    retry_never: keys.RetryNever = default(keys.RetryNever)
-    exclusive: keys.Exclusive = default(keys.Exclusive)
-    locks: keys.Locks = default(keys.Locks)
-    artifacts: keys.Artifacts = default(keys.Artifacts)
-    reuse: keys.ReusePasses = default(keys.ReusePasses)
     split_files: bool = False
     """With `spread`, cut a file that is longer than a part between the parts, by test."""
     pack_by_memory: bool = False
@@ -313,6 +342,11 @@ class Lane(Staged, frozen=True):
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))
+
+    @property
+    def width(self) -> int:
+        """The devices for each worker, or the fewest with which an ordinary lane can run."""
+        return self.devices if isinstance(self.devices, int) else 1
 
     @property
     def needs_devices(self) -> bool:
@@ -439,7 +473,7 @@ class Example(Table, frozen=True):
     """The estimate for each of its cells, which balances the parts."""
 
 
-class Pipeline(Staged, frozen=True):
+class Pipeline(Runnable, frozen=True):
     examples: Texts = ()
     """Globs for the examples' folders. Each must match one."""
     example_file: Text = "example.toml"
@@ -471,13 +505,8 @@ class Pipeline(Staged, frozen=True):
     """The time limit for a build or a check."""
     keep_artifacts: bool = False
     """Keep the build folders of the cells that pass."""
-    parts: Count | None = None
-    """The number of parts that the workflow makes. Default: 1"""
-    container: keys.InContainer = default(keys.InContainer)
     setup: Texts = ()
     """Shell commands that run before the first step. In a container, they run before every step."""
-    setup_timeout: keys.SetupTimeout = default(keys.SetupTimeout)
-    reuse: keys.ReusePasses = default(keys.ReusePasses)
     max_fail: Count | None = None
     """Start no more steps after this many cells have failed."""
     durations: Text | None = None
@@ -521,7 +550,7 @@ class Bundle(Table, frozen=True):
     """The value of each `<<KEY>>`, unless `--set` gives one."""
 
 
-class Cloud(Table, frozen=True):
+class Cloud(WorkflowJob, frozen=True):
     bundle: str | None = None
     """The bundle to upload. Default: the one of the same name"""
     provider: Literal["qdc", "local"] = "qdc"
@@ -572,15 +601,6 @@ class Cloud(Table, frozen=True):
     """The most tries at a call that fails for a temporary reason."""
     retry_wait: Seconds = 5
     """The first pause before a call is tried again. It doubles each time."""
-    paths: keys.Paths = default(keys.Paths)
-    runs_on: keys.RunsOn = default(keys.RunsOn)
-    timeout_minutes: keys.TimeoutMinutes = default(keys.TimeoutMinutes)
-    needs: keys.Needs = default(keys.Needs)
-    events: keys.Events = default(keys.Events)
-    pr_label: keys.PrLabel = default(keys.PrLabel)
-    max_parallel: keys.MaxParallel = default(keys.MaxParallel)
-    before: keys.Before = default(keys.Before)
-    after: keys.After = default(keys.After)
 
 
 class Slurm(Table, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ci_toolkit.model.errors import InputError, ToolkitError
+from ci_toolkit.model.errors import ToolkitError
 from ci_toolkit.model.events import Emit, Event
 from ci_toolkit.model.job import Job
 from ci_toolkit.model.result import PytestSession, Reason, Result
@@ -55,14 +55,11 @@ class JobControl(Protocol):
 
 
 class Coordinator(Protocol):
-    #: The error in the command line that has stopped the run, if one has.
-    wrong_usage: InputError | None
-
     @property
     def session(self) -> PytestSession | None:
         """What `merge` must know about the run."""
 
-    def begin(self, control: JobControl, out: Path, emit: Emit) -> None:
+    def begin(self) -> None:
         """Add the first jobs."""
 
     def on_event(self, event: Event) -> None:
@@ -72,3 +69,7 @@ class Coordinator(Protocol):
         """The run's results, which need not be those of the jobs."""
 
     def close(self) -> None: ...
+
+
+#: Makes a coordinator, given the folder for its logs and a way to reach the listeners.
+NewCoordinator = Callable[[JobControl, Path, Emit], Coordinator]

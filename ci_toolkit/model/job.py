@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -15,10 +14,10 @@ from ci_toolkit.model.memory import Packing
 from ci_toolkit.model.result import Cause, Result, Run, StepResult
 
 if TYPE_CHECKING:
-    from ci_toolkit.model.coordination import Coordinator
+    from ci_toolkit.model.coordination import NewCoordinator
     from ci_toolkit.model.events import Caches, Observer
 else:
-    Caches = Coordinator = Observer = Any  # Those modules import this one.
+    Caches = NewCoordinator = Observer = Any  # Those modules import this one.
 
 
 class Device(Struct, frozen=True):
@@ -223,10 +222,6 @@ class Hooks:
         """Called when the run ends, if `prepare` was. After a signal it must not wait."""
 
 
-class JobExtension(Protocol):
-    def applied_to(self, job: "Job") -> "Job": ...
-
-
 class Job(Struct, frozen=True, kw_only=True):
     id: str
     est_time: float
@@ -252,8 +247,6 @@ class Job(Struct, frozen=True, kw_only=True):
     awaited_steps: int | None = None
     group: Group | None = None
     hooks: Hooks | None = None
-    #: A pipeline's `Cell`, which `execute` turns into the four fields above.
-    cell: JobExtension | None = None
     #: Shown by --dry-run, and kept in its result.
     notes: tuple[str, ...] = ()
 
@@ -261,6 +254,32 @@ class Job(Struct, frozen=True, kw_only=True):
     def build_steps(self) -> int:
         """The number of steps up to the last one of the stage `build`."""
         return max((n + 1 for n, step in enumerate(self.steps) if step.stage == "build"), default=0)
+
+
+class Cell(Struct, frozen=True):
+    """One example of a pipeline, for one arch and one mode."""
+
+    example: str
+    arch: str
+    mode: str
+    #: Made before its first step, and removed after a pass unless it is to be kept.
+    build_folder: str | None = None
+    keep: bool = False
+    #: The cells whose builds it waits for.
+    after: tuple[str, ...] = ()
+    #: The most cells of its mode that may be building, or built and waiting to run.
+    ahead: int = 0
+    #: Its checks wait for the other cells' builds while the disk has more bytes free than this.
+    defer_checks_above: int | None = None
+
+    def applied_to(self, job: Job) -> Job:
+        """The job in the cell's place among the others."""
+        return replace(
+            job,
+            after=self.after,
+            awaited_steps=job.build_steps,
+            group=Group(self.mode, self.ahead, job.build_steps) if self.ahead else None,
+        )
 
 
 IfAllSkipped = Literal["pass", "warn", "fail"]
@@ -298,7 +317,7 @@ class Work(Struct, frozen=True, kw_only=True):
     #: Why it has no job, where that needs saying.
     why_empty: str = ""
     #: Runs in place of `jobs`, which then only say what is planned.
-    coordinator: Coordinator | None = None
+    coordinator: NewCoordinator | None = None
     #: A failure stops the other jobs only once there have been this many.
     max_fail: int = 1
     observer: Observer | None = None
@@ -311,10 +330,3 @@ class Work(Struct, frozen=True, kw_only=True):
     urls: tuple[str, ...] = ()
     #: The user has left some of its tests out, in another way than by `part`.
     narrowed: bool = False
-
-
-def __getattr__(name: str) -> Any:
-    """`Cell` was released in this module, so programs still import it from here."""
-    if name == "Cell":
-        return import_module("ci_toolkit.pipelines.cell").Cell
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,6 +8,8 @@ from msgspec import Struct
 _MARGIN, _MARGIN_MB = 1.05, 256
 #: This much of every device is never booked.
 RESERVE_MB = 1024
+#: The GPU memory of one CUDA context. PyTorch's own test runner allows as much.
+CONTEXT_MB = 850
 
 
 class TestsRun(NamedTuple):

@@ -1,4 +1,4 @@
-"""What a pipeline adds to a job: its place among the others, its build folder and its log lines."""
+"""What a pipeline adds to a job: its build folder and its log lines."""
 
 import shlex
 import shutil
@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ci_toolkit.model.job import Group, Hooks, Job, Step
+from ci_toolkit.model.job import Cell, Hooks, Step
 from ci_toolkit.model.result import Result, StepResult
 from ci_toolkit.repo.writing import writing
 
@@ -18,31 +17,7 @@ from ci_toolkit.repo.writing import writing
 RESTORE_VARIABLE = "CI_TOOLKIT_RESTORE"
 
 
-class Cell(Struct, frozen=True):
-    example: str
-    arch: str
-    mode: str
-    #: Made before its first step, and removed after a pass unless it is to be kept.
-    build_folder: str | None = None
-    keep: bool = False
-    #: The cells whose builds it waits for.
-    after: tuple[str, ...] = ()
-    #: The most cells of its mode that may be building, or built and waiting to run.
-    ahead: int = 0
-    #: Its checks wait for the other cells' builds while the disk has more bytes free than this.
-    defer_checks_above: int | None = None
-
-    def applied_to(self, job: Job) -> Job:
-        return replace(
-            job,
-            after=self.after,
-            awaited_steps=job.build_steps,
-            group=Group(self.mode, self.ahead, job.build_steps) if self.ahead else None,
-            hooks=_CellHooks(self),
-        )
-
-
-class _CellHooks(Hooks):
+class CellHooks(Hooks):
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
         #: Set once we have made it. No other folder is ever removed.

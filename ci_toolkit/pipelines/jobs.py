@@ -14,8 +14,8 @@ from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.model.config import Container, Pipeline, PipelineStep, combined_rules
 from ci_toolkit.model.errors import named
 from ci_toolkit.model.item import Item
-from ci_toolkit.model.job import Job, Pool, Step, Work, exporting
-from ci_toolkit.pipelines.cell import RESTORE_VARIABLE, Cell
+from ci_toolkit.model.job import Cell, Job, Pool, Step, Work, exporting
+from ci_toolkit.pipelines.cell import RESTORE_VARIABLE, CellHooks
 from ci_toolkit.pipelines.feed_order import feed_first
 from ci_toolkit.pipelines.items import LaidOutCell
 from ci_toolkit.plan import RunPlan
@@ -173,7 +173,7 @@ class PipelineJobs:
         pipeline, cell = self._pipeline, self._cells[item.id]
         job = item.bare_job()
         if item.skip:
-            return Cell(cell.folder, cell.arch, cell.mode).applied_to(job)
+            return replace(job, hooks=CellHooks(Cell(cell.folder, cell.arch, cell.mode)))
         source = str(self._root / cell.folder)
         apart = not cell.example.in_source and any(s.kind in _OUT_OF_SOURCE for s in cell.steps)
         build = str(self._build_root / slug(item.id)) if apart else source
@@ -181,7 +181,7 @@ class PipelineJobs:
         steps = tuple(self._draft_step(step, cell.mode, build, time) for step, time in timed)
         runners = len((self._devices.get(cell.mode) or self._host_runs).devices)
         queued = backlog.per_runner * runners
-        return Cell(
+        own = Cell(
             example=cell.folder,
             arch=cell.arch,
             mode=cell.mode,
@@ -190,7 +190,9 @@ class PipelineJobs:
             after=item.after,
             ahead=pipeline.build_ahead or len(self._builds.devices) + queued,
             defer_checks_above=backlog.defer_checks_above,
-        ).applied_to(replace(job, steps=steps, locks=() if apart else (f"folder {source}",)))
+        )
+        locks = () if apart else (f"folder {source}",)
+        return own.applied_to(replace(job, steps=steps, locks=locks, hooks=CellHooks(own)))
 
     def _draft_step(self, step: PipelineStep, mode: str, cwd: str, seconds: float) -> Step:
         pipeline, stage = self._pipeline, _STAGES.get(step.kind, "build")

@@ -14,7 +14,7 @@ from ci_toolkit.model.item import Item, Urgency
 from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.model.memory import RESERVE_MB
 from ci_toolkit.model.result import Status
-from ci_toolkit.runner.scheduler import Ready, Scheduler, Start
+from ci_toolkit.runner.scheduler import ReadyStep, Scheduler, StepStart
 
 #: With more jobs than this the order hardly matters, and trying several would be felt.
 MOST_TO_SIMULATE = 600
@@ -156,9 +156,9 @@ def simulate(
     scheduler = Scheduler(pools, limit)
     for rank, job in enumerate(jobs):
         if job.steps:
-            scheduler.submit(Ready(rank, job, 0))
+            scheduler.submit(ReadyStep(rank, job, 0))
     now = 0.0
-    running: list[tuple[float, float, Start]] = []
+    running: list[tuple[float, float, StepStart]] = []
     while True:
         while start := scheduler.next(now):
             scheduler.started(start, now)

@@ -9,9 +9,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from ci_toolkit.model.config import Seconds
 from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.memory import MemoryProfile
-from ci_toolkit.model.shared_keys import Seconds
 from ci_toolkit.model.test_ids import file_of
 from ci_toolkit.repo.reading import read_text
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 HEARTBEAT = 60.0
 #: When steps run side by side, each log is shown as its step ends, but at most this much of it.
 _MOST_REPLAYED = 4 * 2**20
-_LINES_ON_STOP = 100
+#: A stop shows this many of each step's last lines, and then this many bytes of what follows.
+_LINES_ON_STOP, _MOST_AFTER_STOP = 100, 2**14
 
 
 class Console:
@@ -38,7 +39,7 @@ class Console:
         self._run_id = ""
         self._serial = True
         self._stopping = False
-        #: By its log, each running step, when it began, and where in that log.
+        #: By its log, each running step, when it began, and where its unshown output starts.
         self._running: dict[str, tuple[events.StepStarted, float, int]] = {}
         self._live: LiveProgress | None = None
 
@@ -80,11 +81,14 @@ class Console:
 
             self._live = LiveProgress(self._screen, self._work)
 
-    def _step_started(self, started: events.StepStarted) -> None:
+    def _note_running(self, started: events.StepStarted) -> None:
         offset = 0
         with suppress(OSError):
             offset = (self._out / started.log).stat().st_size
         self._running[started.log] = (started, time.monotonic(), offset)
+
+    def _step_started(self, started: events.StepStarted) -> None:
+        self._note_running(started)
         if self._serial:
             self._screen.open_block(_title(started))
         elif not self._live:
@@ -94,14 +98,15 @@ class Console:
         started, _, offset = self._running.pop(ended.result.log)
         if self._serial:
             self._screen.close_block()
-        elif not self._live and not self._stopping:
+        elif not self._live:
+            most = _MOST_AFTER_STOP if self._stopping else _MOST_REPLAYED
             with suppress(OSError), (self._out / started.log).open("rb") as log:
                 end = log.seek(0, os.SEEK_END)
                 if end > offset:
                     with self._screen.block(_title(started)):
-                        if (cut := log.seek(max(offset, end - _MOST_REPLAYED)) - offset) > 0:
+                        if (cut := log.seek(max(offset, end - most)) - offset) > 0:
                             self._screen.line(f"(the first {cut} bytes are only in {started.log})")
-                        self._screen.raw(log.read(_MOST_REPLAYED))
+                        self._screen.raw(log.read(most))
 
     def _job_ended(self, result: Result) -> None:
         counted = result.id in self._ids
@@ -132,7 +137,8 @@ class Console:
         self._stopping = True
         self.close()
         self._screen.line(reason, "red")
-        for started, _, _ in () if self._serial else self._running.values():
+        for started, _, _ in () if self._serial else list(self._running.values()):
+            self._note_running(started)
             with self._screen.block(f"last lines of {_title(started)}", fold=False):
                 self._screen.raw(printable(tail(self._out / started.log, _LINES_ON_STOP)).encode())
 

@@ -41,7 +41,7 @@ def is_clean(result: Result) -> bool:
     return result.status is Status.PASSED and is_whole and not (has_flaw or result.coverage)
 
 
-class Recorder:
+class PassRecorder:
     def __init__(self, checkout: Checkout, store: Store, run: Run) -> None:
         self._checkout, self._store, self._run = checkout, store, run
         self._waiting: queue.SimpleQueue[Passed] = queue.SimpleQueue()

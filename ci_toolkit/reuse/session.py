@@ -10,23 +10,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.model import events
-from ci_toolkit.model.config import Config
+from ci_toolkit.model.config import Config, ReuseMode
 from ci_toolkit.model.item import Decision, Item
 from ci_toolkit.model.result import Result, Run, Status
-from ci_toolkit.model.shared_keys import ReuseMode
 from ci_toolkit.repo.paths import STATE_FOLDER, slug, state_folder
 from ci_toolkit.reuse.checkout import Checkout, Unknown
 from ci_toolkit.reuse.decide import READ_ONLY, Decider
 from ci_toolkit.reuse.differences import Rules
 from ci_toolkit.reuse.environment import Environment, JobSettings, describe
-from ci_toolkit.reuse.recorder import Passed, Recorder, is_clean
+from ci_toolkit.reuse.recorder import Passed, PassRecorder, is_clean
 from ci_toolkit.reuse.store import Store, folder_for
 from ci_toolkit.rules.whole_run import why_unproven
 
 _PATIENCE_AFTER_SIGNAL = 1.0
 
 
-class Policy(NamedTuple):
+class ReusePolicy(NamedTuple):
     """How one suite, lane or pipeline uses passes."""
 
     mode: ReuseMode
@@ -38,12 +37,12 @@ class Policy(NamedTuple):
     lines: tuple[tuple[str, str], ...] = ()
 
 
-class Session:
+class ReuseSession:
     def __init__(
         self,
         config: Config,
         kind: str,
-        policies: Mapping[str, Policy],
+        policies: Mapping[str, ReusePolicy],
         out: Path | None,
         audit: bool,
     ) -> None:
@@ -54,7 +53,7 @@ class Session:
         self._traces = config.root / STATE_FOLDER / "runs" / f"traces-{os.urandom(6).hex()}"
         self._checkout: Checkout | None = None
         self._decider: Decider | None = None
-        self._recorder: Recorder | None = None
+        self._recorder: PassRecorder | None = None
         self._decisions: dict[str, Decision] = {}
         self._suspects: set[str] = set()
         self._began: dict[str, int] = {}
@@ -108,7 +107,7 @@ class Session:
                 state_folder(self._config.root)
                 with suppress(OSError):  # The passes then have no trace, and say so.
                     self._traces.mkdir(0o700, parents=True)
-                self._recorder = Recorder(self._checkout, self._store, run)
+                self._recorder = PassRecorder(self._checkout, self._store, run)
             case events.StepStarted(job) if job.backend:  # A set-up job has no pass.
                 self._began.setdefault(job.id, time.time_ns())
             case events.RanBeforeFailure(files):

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside import tracing
 from ci_toolkit.inside.masking.mask import Mask
-from ci_toolkit.inside.probing.record import SETTINGS_VARIABLE, SHARES_VARIABLE
+from ci_toolkit.inside.probing.record import SHARES_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
+from ci_toolkit.inside.probing.settings import SETTINGS_VARIABLE, ProbeSettings, settings_in
 from ci_toolkit.model.caches import OFFER_VARIABLE
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Caches, Emit, Output
@@ -28,6 +29,7 @@ from ci_toolkit.model.job import (
     Job,
     Pool,
     Step,
+    WarmStart,
 )
 from ci_toolkit.model.result import Cause, Reason, Status, StepResult, Verdict
 from ci_toolkit.repo.paths import slug
@@ -42,7 +44,7 @@ from ci_toolkit.runner.judge import judge
 from ci_toolkit.runner.log import Log, stage_log
 from ci_toolkit.runner.mask import mask_for
 from ci_toolkit.runner.probe_report import ProbeReport, RootNames, add_junit, read_probe
-from ci_toolkit.runner.scheduler import Start
+from ci_toolkit.runner.scheduler import StepStart
 from ci_toolkit.runner.temp_caches import TempCaches
 
 #: A Unix socket's whole path must fit in about 100 bytes.
@@ -79,6 +81,12 @@ class RunContext(Struct, dict=True):
         is_watched = trace or tracing.ORIGINS_VARIABLE in self.env
         return tracing.variables(trace, python_path) if is_watched else {}
 
+    def for_parent(self, job: Job, step: Step, warm: WarmStart) -> dict[str, str]:
+        """The variables that a warm parent needs on top of its own, before it imports anything."""
+        added = self.exported_to(step)
+        added |= self.tracing(warm.trace, dict(warm.env) | added)
+        return added | self.caching(job, step, dict(warm.env) | added)
+
     @cached_property
     def scratch_parent(self) -> str:
         inherited = tempfile.gettempdir()
@@ -100,7 +108,7 @@ class RunContext(Struct, dict=True):
 
 class Attempt:
     def __init__(
-        self, start: Start, pool: Pool, number: int, times: tuple[float, float], run: RunContext
+        self, start: StepStart, pool: Pool, number: int, times: tuple[float, float], run: RunContext
     ) -> None:
         self.start = start
         self.job, self.step = start.ready.job, start.ready.step
@@ -154,7 +162,7 @@ class Attempt:
         if step.evidence is Evidence.PROBE or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
         if self.is_proven and SETTINGS_VARIABLE in own:
-            own[SETTINGS_VARIABLE] += "\tproven=True"
+            own |= (settings_in(own) | ProbeSettings(proven=True)).variable()
         if self._folder:
             env[ARTIFACTS_VARIABLE] = self._folder.path
         if step.shares > 1:

@@ -11,10 +11,19 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ci_toolkit.model.coordination import Coordinator
+from ci_toolkit.model.coordination import Coordinator, NewCoordinator
 from ci_toolkit.model.errors import HostError, ToolkitError
-from ci_toolkit.model.events import Emit, JobEnded, Notice, StepEnded, StepStarted, Stopping, Tick
-from ci_toolkit.model.job import Evidence, Hooks, Job, OnFailure, WarmStart, Work
+from ci_toolkit.model.events import (
+    Emit,
+    Event,
+    JobEnded,
+    Notice,
+    StepEnded,
+    StepStarted,
+    Stopping,
+    Tick,
+)
+from ci_toolkit.model.job import Hooks, Job, OnFailure, WarmStart, Work
 from ci_toolkit.model.result import (
     Cause,
     Reason,
@@ -29,17 +38,16 @@ from ci_toolkit.model.result import (
 from ci_toolkit.rules.retry import no_retry_note, why_not_retried
 from ci_toolkit.runner.attempt import Attempt, RunContext
 from ci_toolkit.runner.host.admission import Admission, StepLeases
+from ci_toolkit.runner.host.busy_devices import MemoryGuard
 from ci_toolkit.runner.host.leases import release
-from ci_toolkit.runner.host.memory import MemoryGuard
 from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.host.supervisor import Command, Ending, RunningStep, Supervisor
-from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.runner.packing.packer import Packer, alone
 from ci_toolkit.runner.progress import JobProgress
 from ci_toolkit.runner.proof import Proof
-from ci_toolkit.runner.scheduler import HOST, LeaseRequest, Ready, Scheduler, Start
-from ci_toolkit.runner.trials import Trials
+from ci_toolkit.runner.scheduler import HOST, LeaseRequest, ReadyStep, Scheduler, StepStart
+from ci_toolkit.runner.trials import JobTrials
 from ci_toolkit.stop import signal_name
 
 _TICK = 0.2
@@ -50,10 +58,6 @@ _TO_THE_FRONT, _TO_THE_BACK = 10**9, 10**8
 _READING_POLL = 0.003
 #: A cancelled workflow gives 7 s in all. A step that has not ended by now is left to its keeper.
 _STOP_PATIENCE = 5.0
-_WITHOUT_PROBE = (
-    "pytest is not installed for the Python that starts it, so it ran without the probe, and "
-    "without being split or narrowed. Its results come from JUnit. Install pytest there."
-)
 
 
 def reason_of(fault: ToolkitError) -> Reason:
@@ -72,7 +76,8 @@ class Engine:
         parent: ColdParent | None = None,
     ) -> None:
         self._began = time.monotonic()
-        self._emit = emit
+        self._listen = emit
+        self.coordinator: Coordinator | None = None
         self._pools = {pool.name: pool for pool in work.pools}
         self._device_pools = {pool.name for pool in work.pools if pool.backend}
         self._scheduler = Scheduler(work.pools, work.limit)
@@ -84,9 +89,8 @@ class Engine:
         self.packer.tell(self.proof.on_reading)
         self.ties: list[Ties] = []
         root, mask = Path(work.root).absolute(), mask_of(work, env)
-        self._context = RunContext(
-            root, out, env, mask, emit, self.fail, work.quarantine, work.rules.secrets, work.caches
-        )
+        own = (work.quarantine, work.rules.secrets, work.caches)
+        self._context = RunContext(root, out, env, mask, self._emit, self.fail, *own)
         self.mask = mask
         self._prepared: list[Hooks] = []
         self._awaited = {id for job in work.jobs for id in job.after}
@@ -98,7 +102,7 @@ class Engine:
         #: Attempts that must wait: when each is due, its job's rank and id, and its number.
         self._delayed: list[tuple[float, int, str, int]] = []
         self._results: dict[str, Result] = {}
-        self._trials = Trials(self._pools if work.tries_devices else {}, self, emit)
+        self._trials = JobTrials(self._pools if work.tries_devices else {}, self, emit)
         #: The jobs that have failed, which run again if their device is found to be bad.
         self._failed: dict[str, JobProgress] = {}
         #: Those of them whose failure stops the others, unless the trial under way clears it.
@@ -143,7 +147,7 @@ class Engine:
         # All are queued before any ends, so that an end reaches the jobs that wait for it.
         for rank, job in enumerate(jobs):
             if job.skip is None:
-                self._scheduler.submit(Ready(rank, job, 0))
+                self._scheduler.submit(ReadyStep(rank, job, 0))
         for job in jobs:
             if job.skip is not None:
                 self._end(self._open[job.id], verdict_of_skip(Reason(job.skip_cause, job.skip)))
@@ -151,15 +155,14 @@ class Engine:
         self._loop()
         return list(self._results.values())
 
-    def coordinate(self, coordinator: Coordinator, planned: Sequence[Job]) -> list[Result]:
-        """Run the workers that `coordinator` adds. The methods of `JobControl` are for it.
+    def coordinate(self, new: NewCoordinator, planned: Sequence[Job]) -> list[Result]:
+        """Run the workers that a coordinator adds. The methods of `JobControl` are for it.
 
         `planned` does not run. Its steps say in which pools the workers book memory.
         """
         self.packer.begin(planned, self._pools)
-        emit = self._emit
-        self._emit = self._context.emit = coordinator.on_event
-        coordinator.begin(self, self._context.out, emit)
+        self.coordinator = coordinator = new(self, self._context.out, self._listen)
+        coordinator.begin()
         self._loop()
         return coordinator.finish()
 
@@ -204,6 +207,9 @@ class Engine:
     def unwatch(self, descriptor: int) -> None:
         self._supervisor.unwatch(descriptor)
 
+    def _emit(self, event: Event) -> None:
+        (self.coordinator.on_event if self.coordinator else self._listen)(event)
+
     def _loop(self) -> None:
         tick_at = check_at = self._dispatch_at = 0.0
         while self._open:
@@ -230,15 +236,14 @@ class Engine:
         self._context.temp_caches.close()
         for hooks in self._prepared:
             hooks.close(wait=self.signal is None)
+        if self.coordinator:
+            self.coordinator.close()
 
     def _warm_up(self, jobs: Sequence[Job]) -> None:
         users = {step.warm: (job, step) for job in jobs for step in job.steps}
         for warm, (job, step) in users.items():
             if warm and not self.halted:
-                added = self._context.exported_to(step)
-                added |= self._context.tracing(warm.trace, dict(warm.env) | added)
-                added |= self._context.caching(job, step, dict(warm.env) | added)
-                obstacle = self._supervisor.warm_up(warm, added)
+                obstacle = self._supervisor.warm_up(warm, self._context.for_parent(job, step, warm))
                 if obstacle and not self.halted:
                     why = self._context.mask.text(obstacle)
                     self._emit(Notice(f"no warm start, so files run cold: {why}", warning=True))
@@ -246,7 +251,7 @@ class Engine:
     def _submit(self, progress: JobProgress, position: int) -> None:
         job = progress.job
         can_wait = job.hooks and job.hooks.can_wait(job.steps[position:])
-        ready = Ready(progress.rank + (_TO_THE_BACK if can_wait else 0), job, position)
+        ready = ReadyStep(progress.rank + (_TO_THE_BACK if can_wait else 0), job, position)
         if self._scheduler.fits(ready.step):
             progress.ready_at = self.now()
             self._scheduler.submit(ready)
@@ -312,7 +317,7 @@ class Engine:
                 self._scheduler.withdraw(ready)
                 self._end_unfit(ready)
 
-    def _start(self, start: Start, leases: StepLeases) -> None:
+    def _start(self, start: StepStart, leases: StepLeases) -> None:
         job, step = start.ready.job, start.ready.step
         progress = self._open[job.id]
         times = (progress.ready_at, self.now())
@@ -371,15 +376,8 @@ class Engine:
         self.proof.ended(attempt)
         self.ties += attempt.report.ties
         progress = self._open[job.id]
-        progress.memory = figure or progress.memory
-        progress.steps.append(result)
-        self.device_steps += [result] if result.pool in self._device_pools else []
-        progress.artifacts += attempt.artifacts
-        if attempt.step.evidence is not Evidence.NONE:
-            progress.report = attempt.report
-            if result.pool in self._device_pools and not result.status.succeeded:
-                label, cases = device_label(result.pool, result.slots), attempt.report.cases
-                cases[:] = [replace(one, device=label) if one.failing else one for one in cases]
+        progress.add_step(attempt, result, figure, on_devices := result.pool in self._device_pools)
+        self.device_steps += [result] if on_devices else []
         self._announce_stop()
         self._emit(StepEnded(job, result))
         following = attempt.start.ready.position + 1
@@ -427,8 +425,7 @@ class Engine:
         job = progress.job
         if not job.retry or not result.status.at_fault:
             return False
-        uncounted = len(progress.discounted) + progress.excused
-        retry = replace(job.retry, max_attempts=job.retry.max_attempts + uncounted)
+        retry = replace(job.retry, max_attempts=job.retry.max_attempts + progress.uncounted)
         why_not = why_not_retried(retry, result.attempt, attempt.end(result))
         if why_not := self.halted.text if self.halted else why_not:
             progress.notes.append(no_retry_note(why_not, result.attempt))
@@ -442,7 +439,7 @@ class Engine:
         self._emit(Notice(f"{job.id} failed ({result.reason}); {when}"))
         return True
 
-    def _end_unfit(self, ready: Ready) -> None:
+    def _end_unfit(self, ready: ReadyStep) -> None:
         step = ready.step
         reason = f"it needs {step.width} {step.pool} device(s), which the pool can no longer give"
         self._end(self._open[ready.job.id], Verdict(Status.ERROR, Cause.NO_DEVICE, reason))
@@ -458,12 +455,8 @@ class Engine:
         self._results[job.id] = result
         if status.at_fault and progress.steps and progress.steps[-1].status.at_fault:
             self._failed[job.id] = progress
-        if result.unrun and status.green:
-            self._emit(Notice(f"{job.id}: {unrun_text(result.unrun)}", warning=True))
-        for warning in progress.report.warnings:
+        for warning in progress.warnings(result):
             self._emit(Notice(f"{job.id}: {warning}", warning=True))
-        if progress.report.junit:
-            self._emit(Notice(f"{job.id}: {_WITHOUT_PROBE}", warning=True))
         # Narrower jobs may still fit a pool that has lost a device, so that stops no other job.
         stops_others = status.at_fault and verdict.cause is not Cause.NO_DEVICE
         if stops_others and job.on_failure is not OnFailure.CONTINUE:
@@ -499,6 +492,8 @@ class Engine:
     def _announce_stop(self) -> None:
         if self.halted and self._stopped_at is None and (self.signal or self.fault):
             self._stopped_at = self.now()
+            for process in self._processes.values():  # The console shows each one's last lines.
+                self._supervisor.flush(process)
             self._emit(Stopping(self.halted.text))
 
     def _wind_down(self, why: Reason) -> None:
@@ -512,9 +507,4 @@ class Engine:
         for ready in list(self._scheduler.waiting()):
             self._scheduler.withdraw(ready)
         for progress in [p for id, p in self._open.items() if id not in self._running]:
-            last = progress.steps[-1] if progress.steps else None
-            if last and last.status.at_fault and last.attempt not in progress.discounted:
-                note = no_retry_note(why.text, last.attempt)
-                self._end(progress, Verdict(last.status, last.cause, f"{last.reason}; {note}"))
-            else:
-                self._end(progress, Verdict(Status.CANCELLED, why.cause, f"not run: {why.text}"))
+            self._end(progress, progress.verdict_when_stopped(why))

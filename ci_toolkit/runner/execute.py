@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -39,6 +39,8 @@ from ci_toolkit.stop import on_stop_signal
 class Execution(Struct, frozen=True):
     run: Run
     exit_status: int
+    #: The error that ended the run, if one did.
+    fault: ToolkitError | None = None
 
 
 def new_run_id() -> str:
@@ -61,7 +63,6 @@ def execute(
     `host` is the name that the results give this host, if that is not its own. `parent` is a
     parent of keepers that has been started ahead, with the same `env`.
     """
-    work = replace(work, jobs=tuple(j.cell.applied_to(j) if j.cell else j for j in work.jobs))
     _check_dependencies(work.jobs)
     run = unstarted(work, run_id or new_run_id(), host)
     warnings = list(work.warnings)
@@ -85,10 +86,7 @@ def execute(
 
     engine = Engine(work, out.absolute(), dict(os.environ if env is None else env), relay, parent)
     with on_stop_signal(interrupt):
-        with ExitStack() as stack:
-            if work.coordinator:
-                stack.callback(work.coordinator.close)
-            stack.callback(engine.close)
+        with closing(engine):
             relay(RunStarted(run, _is_serial(work)))
             _set_up(engine, work.setup)
             setting_up = engine.now() if work.setup else 0.0
@@ -116,7 +114,7 @@ def execute(
             why = reason_of(engine.fault)
         steps = (step for result in results for step in result.steps)
         uses = device_use([*engine.device_steps, *steps], work.pools, wall)
-        session = work.coordinator.session if work.coordinator else None
+        session = engine.coordinator.session if engine.coordinator else None
         run = replace(
             run,
             finished=True,
@@ -145,7 +143,8 @@ def execute(
         emit(RunEnded(run))
     if engine.signal:
         return Execution(run, 128 + engine.signal)
-    return Execution(run, engine.fault.exit_status if engine.fault else exit_status(run))
+    fault = engine.fault
+    return Execution(run, fault.exit_status if fault else exit_status(run), fault)
 
 
 def exit_status(run: Run) -> int:

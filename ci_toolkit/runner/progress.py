@@ -5,13 +5,20 @@ from collections.abc import Collection
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ci_toolkit.model.job import Job
+from ci_toolkit.model.job import Evidence, Job
 from ci_toolkit.model.memory import MemoryProfile
-from ci_toolkit.model.result import Result, Status, StepResult, Verdict
-from ci_toolkit.rules.retry import after_retry
+from ci_toolkit.model.result import Reason, Result, Status, StepResult, Verdict, device_label
+from ci_toolkit.rules.retry import after_retry, no_retry_note
 from ci_toolkit.rules.verdict import result_of
+from ci_toolkit.runner.attempt import Attempt
+from ci_toolkit.runner.judge import unrun_text
 from ci_toolkit.runner.log import stage_log
 from ci_toolkit.runner.probe_report import ProbeReport
+
+_WITHOUT_PROBE = (
+    "pytest is not installed for the Python that starts it, so it ran without the probe, and "
+    "without being split or narrowed. Its results come from JUnit. Install pytest there."
+)
 
 
 class JobProgress(Struct):
@@ -30,6 +37,33 @@ class JobProgress(Struct):
     discounted: list[int] = []
     #: The attempts that failed on a bad device, and so use up no retry.
     excused: int = 0
+
+    @property
+    def uncounted(self) -> int:
+        return len(self.discounted) + self.excused
+
+    def add_step(
+        self, attempt: Attempt, step: StepResult, figure: MemoryProfile | None, on_devices: bool
+    ) -> None:
+        self.memory = figure or self.memory
+        self.steps.append(step)
+        self.artifacts += attempt.artifacts
+        if attempt.step.evidence is not Evidence.NONE:
+            self.report = attempt.report
+            if on_devices and not step.status.succeeded:
+                label, cases = device_label(step.pool, step.slots), self.report.cases
+                cases[:] = [replace(one, device=label) if one.failing else one for one in cases]
+
+    def warnings(self, result: Result) -> list[str]:
+        unrun = [unrun_text(result.unrun)] if result.unrun and result.status.green else []
+        return [*unrun, *self.report.warnings, *[_WITHOUT_PROBE] * self.report.junit]
+
+    def verdict_when_stopped(self, why: Reason) -> Verdict:
+        last = self.steps[-1] if self.steps else None
+        if last and last.status.at_fault and last.attempt not in self.discounted:
+            note = no_retry_note(why.text, last.attempt)
+            return Verdict(last.status, last.cause, f"{last.reason}; {note}")
+        return Verdict(Status.CANCELLED, why.cause, f"not run: {why.text}")
 
     def discount_attempt(self) -> None:
         self.discounted.append(self.attempt)

@@ -26,7 +26,7 @@ class LeaseRequest(NamedTuple):
     seats: int
 
 
-class Ready(NamedTuple):
+class ReadyStep(NamedTuple):
     """A step whose predecessors have passed. No two have the same rank."""
 
     rank: float
@@ -38,8 +38,8 @@ class Ready(NamedTuple):
         return self.job.steps[self.position]
 
 
-class Start(NamedTuple):
-    ready: Ready
+class StepStart(NamedTuple):
+    ready: ReadyStep
     devices: tuple[Device, ...]
 
     @property
@@ -75,7 +75,7 @@ class Scheduler:
         self._pools = {pool.name: pool for pool in pools}
         self._usable = {name: list(pool.devices) for name, pool in self._pools.items()}
         self._limit = limit or math.inf
-        self._ready: dict[str, list[Ready]] = {name: [] for name in self._pools}
+        self._ready: dict[str, list[ReadyStep]] = {name: [] for name in self._pools}
         self._leases: dict[str, list[_Lease]] = {HOST: []}
         self._locked: dict[str, str] = {}
         self._postponed = 0
@@ -89,19 +89,19 @@ class Scheduler:
         #: By pool, the ids of the devices that only a step that names them gets.
         self.reserved: dict[str, Collection[str]] = {}
 
-    def submit(self, ready: Ready) -> None:
+    def submit(self, ready: ReadyStep) -> None:
         if ready.job.awaited_steps is not None and ready.position >= ready.job.awaited_steps:
             self._delivered.add(ready.job.id)
         insort(self._ready[ready.step.pool], ready, key=lambda other: other.rank)
 
-    def waiting(self) -> Iterator[Ready]:
+    def waiting(self) -> Iterator[ReadyStep]:
         return heapq.merge(*self._ready.values(), key=lambda ready: ready.rank)
 
-    def withdraw(self, ready: Ready) -> None:
+    def withdraw(self, ready: ReadyStep) -> None:
         queue = self._ready[ready.step.pool]
         del queue[next(n for n, other in enumerate(queue) if other is ready)]
 
-    def postpone(self, ready: Ready) -> None:
+    def postpone(self, ready: ReadyStep) -> None:
         """Send a step to the back, where nothing is kept idle for it."""
         self.withdraw(ready)
         self._postponed += 1
@@ -120,7 +120,7 @@ class Scheduler:
         devices = self._open_to(step, usable, ()) if step.only else usable
         return _pick(self._pools[step.pool], devices, step.width) is not None
 
-    def next(self, now: float, refused: Collection[LeaseRequest] = ()) -> Start | None:
+    def next(self, now: float, refused: Collection[LeaseRequest] = ()) -> StepStart | None:
         """What should start now. `refused` are the requests that the host has turned down."""
         running = self._leases[HOST]
         head = next(self.waiting(), None)
@@ -132,7 +132,7 @@ class Scheduler:
         starts = (self._next_in(pool, now, horizon, refused) for pool in self._pools.values())
         return min(filter(None, starts), key=lambda start: start.ready.rank, default=None)
 
-    def started(self, start: Start, now: float) -> None:
+    def started(self, start: StepStart, now: float) -> None:
         job = start.ready.job
         self.withdraw(start.ready)
         if start.ready.step.controller:
@@ -150,7 +150,7 @@ class Scheduler:
             else:
                 members.discard(job.id)
 
-    def ended(self, start: Start) -> None:
+    def ended(self, start: StepStart) -> None:
         if start.ready.step.controller:
             return
         for name in (HOST, *(device.key for device in start.devices)):
@@ -172,7 +172,7 @@ class Scheduler:
 
     def _next_in(
         self, pool: Pool, now: float, horizon: float, refused: Collection[LeaseRequest]
-    ) -> Start | None:
+    ) -> StepStart | None:
         free_for: dict[int, list[Device]] = {}
         reservation = None
         for ready in self._ready[pool.name]:
@@ -193,7 +193,7 @@ class Scheduler:
             if reservation and end > reservation.at:
                 free = [device for device in free if self._leaves_room(step, device, reservation)]
             if (devices := _pick(pool, free, step.width)) is not None:
-                return Start(ready, devices)
+                return StepStart(ready, devices)
             reservation = reservation or self._reserve(pool, step, now, refused)
         return None
 
@@ -215,7 +215,7 @@ class Scheduler:
                 barred = (*barred, *step.avoids)
         return [device for device in devices if device.id not in barred] if barred else devices
 
-    def _may_start(self, ready: Ready, refused: Collection[LeaseRequest]) -> bool:
+    def _may_start(self, ready: ReadyStep, refused: Collection[LeaseRequest]) -> bool:
         job = ready.job
         if ready.position == 0:
             if job.group and len(self._groups.get(job.group.name, ())) >= job.group.limit:

@@ -6,10 +6,11 @@ A step's own TMPDIR is removed when it ends, and would take them along.
 import fcntl
 import getpass
 import os
-import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+
+from ci_toolkit.inside.frameworks import torch
 
 
 class TempCaches:
@@ -18,10 +19,10 @@ class TempCaches:
             user = getpass.getuser()
         except (KeyError, OSError):
             user = f"uid_{os.getuid()}"
-        self._name = "torchinductor_" + re.sub(r'[\\/:*?"<>|]', "_", user)
+        self._name = torch.temp_cache_name(user)
         self._inductor = os.path.join(tempfile.gettempdir(), self._name)
         places = {
-            "TORCHINDUCTOR_CACHE_DIR": self._inductor,
+            torch.CACHE.variable: self._inductor,
             "CUTE_DSL_CACHE_DIR": os.path.join(tempfile.gettempdir(), user, "cutlass_python_cache"),
         }
         self.variables = {name: path for name, path in places.items() if name not in env}

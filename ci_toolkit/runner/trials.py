@@ -14,7 +14,7 @@ from ci_toolkit.rules.retry import AttemptEnd
 from ci_toolkit.runner.packing.packer import alone
 
 
-class Trials:
+class JobTrials:
     def __init__(self, pools: Mapping[str, Pool], control: JobControl, emit: Emit) -> None:
         self._control, self._emit = control, emit
         self._devices = {

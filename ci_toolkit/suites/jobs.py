@@ -14,7 +14,7 @@ from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.devices.vendors import to_be_proven
 from ci_toolkit.history import Key
 from ci_toolkit.inside import START_SCRIPT
-from ci_toolkit.inside.probing.record import with_settings
+from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.item import Item
@@ -271,19 +271,19 @@ class _JobBuilder:
         names = self._pytest_configs.names_for(job.file)
         top = container.path(str(self._root)) if container else self._root
         accelerator = to_be_proven(self.pool, suite.allow_cpu)
-        settings = with_settings(
+        settings = ProbeSettings(
             exit_wait=suite.exit_wait,
             classes=names.classes or (),
             functions=names.functions or (),
-            only=asked.tests,
-            arguments=asked.arguments if mode == "script" else (),
-            forced=[True] if suite.launch == "script" else (),
-            quarantine=[f"{top}/{pattern}" for pattern in self._host.quarantine],
+            only=tuple(asked.tests),
+            arguments=tuple(asked.arguments) if mode == "script" else (),
+            forced=suite.launch == "script",
+            quarantine=tuple(f"{top}/{pattern}" for pattern in self._host.quarantine),
             data_name=slug(job.id),
-            top=top,
+            top=str(top),
             accelerator=accelerator,
-            free_memory=[True] if draft.packing else (),
-        )
+            shares_device=bool(draft.packing),
+        ).variable()
         step = replace(
             draft,
             evidence=Evidence.PROBE,

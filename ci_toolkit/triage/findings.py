@@ -32,7 +32,7 @@ class Setting(NamedTuple):
     after: tuple[str, ...] | None = None
 
 
-class Finding(Struct, omit_defaults=True, kw_only=True):
+class TriageFinding(Struct, omit_defaults=True, kw_only=True):
     test: str
     cause: Cause
     evidence: list[str]

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-from ci_toolkit.triage.findings import Cause, Finding, Seen, Setting, Untrusted
+from ci_toolkit.triage.findings import Cause, Seen, Setting, TriageFinding, Untrusted
 
 #: Failures in a row before other causes are sought, and outcomes for each side of a cause.
 _TO_GO_ON, _EACH_SIDE, _EACH_COMMIT = 6, 7, 4
@@ -32,7 +32,7 @@ class Commits(Protocol):
     def parents(self, commit: str) -> list[str]: ...
 
 
-class Failure(NamedTuple):
+class FailedTest(NamedTuple):
     test: str
     #: As it failed, but with no test before it.
     alone: Setting
@@ -50,7 +50,7 @@ class _Flaky(Exception):
 class Inquiry:
     def __init__(
         self,
-        failure: Failure,
+        failure: FailedTest,
         run: Callable[[Setting], Seen],
         commits: Commits,
         say: Callable[[str], None] = lambda text: None,
@@ -63,7 +63,7 @@ class Inquiry:
         #: How far a bisection had come, for an inquiry that ends before it is confirmed.
         self._progress: list[str] = []
 
-    def conclude(self) -> Finding:
+    def conclude(self) -> TriageFinding:
         try:
             return self._inquire()
         except _Flaky:
@@ -71,7 +71,7 @@ class Inquiry:
         except Untrusted as why:
             return self._finding("unknown", str(why), *self._progress)
 
-    def _inquire(self) -> Finding:
+    def _inquire(self) -> TriageFinding:
         alone = self._failure.alone
         if (seen := self._try(alone)) is Seen.PASS:
             return self._by_order()
@@ -86,7 +86,7 @@ class Inquiry:
                 return self._finding("device", device=self._failure.label(alone.devices))
         return self._by_commit()
 
-    def _by_order(self) -> Finding:
+    def _by_order(self) -> TriageFinding:
         alone, tests = self._failure.alone, self._failure.before
         if not tests or self._try(alone._replace(after=tests)) is not Seen.FAILURE:
             self._confirm(alone, Seen.PASS, _TO_SEE_A_FLAKE)
@@ -106,7 +106,7 @@ class Inquiry:
         self._confirm(imported, Seen.PASS, _EACH_SIDE - 1)
         return self._finding("order", after=tests[0])
 
-    def _by_commit(self) -> Finding:
+    def _by_commit(self) -> TriageFinding:
         commits, bad = self._commits, self._commits.head
         if not (bases := commits.bases()):
             raise Untrusted("no base to compare it with is known. Give --base")
@@ -126,7 +126,7 @@ class Inquiry:
             return self._finding("commit", "its cause is not yet committed", commit="")
         return self._bisect(bad, [base])
 
-    def _bisect(self, bad: str, good: list[str]) -> Finding:
+    def _bisect(self, bad: str, good: list[str]) -> TriageFinding:
         passed_over: set[str] = set()
         while left := [c for c in self._commits.between(bad, good) if c not in {bad, *passed_over}]:
             self._progress = [f"{len(left) + 1} commits were left, up to {bad[:12]}"]
@@ -187,7 +187,7 @@ class Inquiry:
             [order, *places, *([f"on {self._failure.label(devices)}"] if devices else [])]
         )
 
-    def _finding(self, cause: Cause, *why: str, **fields: str) -> Finding:
+    def _finding(self, cause: Cause, *why: str, **fields: str) -> TriageFinding:
         evidence = [
             f"{self._described(setting)}: "
             + ", ".join(
@@ -196,4 +196,6 @@ class Inquiry:
             )
             for setting, counts in self._seen.items()
         ]
-        return Finding(test=self._failure.test, cause=cause, evidence=[*evidence, *why], **fields)
+        return TriageFinding(
+            test=self._failure.test, cause=cause, evidence=[*evidence, *why], **fields
+        )

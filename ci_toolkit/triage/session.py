@@ -19,8 +19,8 @@ from ci_toolkit.rules.bad_devices import BadDevices
 from ci_toolkit.triage.commits import GitCommits
 from ci_toolkit.triage.copy import Copy
 from ci_toolkit.triage.experiments import Experiments
-from ci_toolkit.triage.findings import Finding, Setting
-from ci_toolkit.triage.inquiry import Failure, Inquiry
+from ci_toolkit.triage.findings import Setting, TriageFinding
+from ci_toolkit.triage.inquiry import FailedTest, Inquiry
 from ci_toolkit.triage.subjects import Subject, subjects_of
 
 
@@ -35,7 +35,7 @@ class Request(NamedTuple):
 
 def triage(
     request: Request, config: Config, say: Callable[[str], None]
-) -> Generator[Finding, None, None]:
+) -> Generator[TriageFinding, None, None]:
     root, subjects = config.root, list(subjects_of(request.run, request.results))
     if not subjects:
         return
@@ -54,7 +54,7 @@ def triage(
             say(f"[{number}/{len(subjects)}] {subject.test}")
             failure = _failure(subject, tested, request, config)
             if isinstance(failure, str):
-                yield Finding(test=subject.test, cause="unknown", evidence=[failure])
+                yield TriageFinding(test=subject.test, cause="unknown", evidence=[failure])
                 continue
             experiments.begin(subject, subjects[number:])
             run = partial(experiments.run, subject)
@@ -82,7 +82,7 @@ def _tested_code(request: Request, config: Config) -> tuple[str | None, GitCommi
 
 def _failure(
     subject: Subject, tested: str | None, request: Request, config: Config
-) -> Failure | str:
+) -> FailedTest | str:
     """Or else why no experiment can be made."""
     if not subject.command:
         return f"it cannot be run by itself. Its reason was: {subject.result.reason}"
@@ -98,4 +98,4 @@ def _failure(
         own = subject.devices if models.keys() >= {*subject.devices} else tuple(models)[:width]
         elsewhere = BadDevices[None](backend, models, pool.aligned).other_than(own) or ()
     label = partial(device_label, backend)
-    return Failure(subject.test, Setting(tested, own), tuple(subject.before), elsewhere, label)
+    return FailedTest(subject.test, Setting(tested, own), tuple(subject.before), elsewhere, label)

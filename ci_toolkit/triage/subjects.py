@@ -16,7 +16,7 @@ from ci_toolkit.runner.mask import split_with_secrets
 from ci_toolkit.workers.rerun import REPLAY_SUFFIX, read_replay
 
 
-class Command(NamedTuple):
+class RerunCommand(NamedTuple):
     """A rerun line, without the tests that it names."""
 
     env: dict[str, str]
@@ -40,7 +40,7 @@ class Subject(NamedTuple):
     #: The tests that ran before it in its process, in order.
     before: Sequence[str]
     #: None if it cannot be run again by itself.
-    command: Command | None
+    command: RerunCommand | None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -87,7 +87,7 @@ def _before(case: Case, result: Result, run: Run, folder: Path) -> list[str]:
     return tests[: tests.index(case.test)]
 
 
-def _command(case: Case, result: Result) -> Command | None:
+def _command(case: Case, result: Result) -> RerunCommand | None:
     try:
         words = split_with_secrets(result.rerun)
         start = words.index("ci-toolkit")
@@ -97,7 +97,7 @@ def _command(case: Case, result: Result) -> Command | None:
     end = words.index("--") if "--" in words else len(words)
     ours, theirs = words[start + 1 : end], words[end + 1 :]
     if ours[:1] in (["run"], ["pipeline"]):
-        return Command(env, [w for w in ours if file_of(w) != result.file], theirs, ".")
+        return RerunCommand(env, [w for w in ours if file_of(w) != result.file], theirs, ".")
     if ours[:1] not in (["pytest"], ["lane"]) or not (case.test or result.by_test):
         return None
     files, folder = {file_of(one.test) for one in result.cases} | {result.file}, "."
@@ -108,4 +108,4 @@ def _command(case: Case, result: Result) -> Command | None:
             folder = file.removesuffix(path) or "."
     if "--part" in ours:
         del ours[ours.index("--part") : ours.index("--part") + 2]
-    return Command(env, ours, theirs, os.path.normpath(folder))
+    return RerunCommand(env, ours, theirs, os.path.normpath(folder))

@@ -1,1 +1,4 @@
-"""Spread lanes: a pytest process for each device, all fed with tests by one coordinator."""
+"""Gives tests to long-lived pytest workers, for `ci-toolkit pytest` and spread lanes.
+
+`work.py` prepares a run, and `coordinator.py` routes its events. `inside/workers` is pytest's side.
+"""

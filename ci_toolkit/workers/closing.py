@@ -6,9 +6,8 @@ from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
 from ci_toolkit.model.result import Result
 from ci_toolkit.model.test_ids import without_copy
 from ci_toolkit.rules.verdict import some_of
-from ci_toolkit.workers.room import Room
+from ci_toolkit.workers.memory import DeviceMemory
 from ci_toolkit.workers.settings import Spread
-from ci_toolkit.workers.throttle import Throttle
 from ci_toolkit.workers.tracker import TestTracker
 
 #: A shorter run than this gains too little from more workers to speak of.
@@ -16,22 +15,22 @@ _LEAST_SECONDS = 10
 
 
 def lines(
-    spread: Spread, room: Room, throttle: Throttle, tests: TestTracker, results: Sequence[Result]
+    spread: Spread, memory: DeviceMemory, tests: TestTracker, workers: int, files: Sequence[Result]
 ) -> Iterator[str]:
-    placement = spread.placement
-    yield from _about_askers(tests, sum(len(result.cases) for result in results))
+    placement, throttle = spread.placement, memory.throttle
+    yield from _about_askers(tests, sum(len(result.cases) for result in files))
     if not placement.shares:
-        seconds = [case.duration_s for result in results for case in result.cases]
+        seconds = [case.duration_s for result in files for case in result.cases]
         is_long = sum(seconds) > max(
             _LEAST_SECONDS * placement.workers, 4 * max(seconds, default=0)
         )
-        if is_long and spread.could_gain(room.most_held):
+        if is_long and spread.could_gain(memory.most_held):
             yield "add -n auto to let several workers share each device, which should be faster"
         return
-    line = f"{tests.workers} workers shared the {placement.backend} device(s)"
+    line = f"{workers} workers shared the {placement.backend} device(s)"
     if throttle.fewest < placement.sharers:
         line += f", at times only {throttle.fewest} on each, since tests kept running short"
-    peaks = room.peaks_read().items()
+    peaks = memory.peaks_read().items()
     fullest = [f"{used / 1024:.1f} of {total / 1024:.1f} GB on {id}" for id, (used, total) in peaks]
     yield line + (f"; the peak was {', '.join(fullest)}" if fullest else "")
     if alone := list(map(without_copy, tests.shortages)):

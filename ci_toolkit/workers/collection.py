@@ -19,11 +19,12 @@ from ci_toolkit.model.test_ids import COPY, file_of, function_of
 from ci_toolkit.plan import plan
 from ci_toolkit.plan.failed import among_collected
 from ci_toolkit.plan.split_files import tests_of_part
+from ci_toolkit.rules.verdict import some_of
 from ci_toolkit.workers.settings import Spread
 
 
 class Selected(NamedTuple):
-    #: Those that are reused too.
+    #: All selected files, including reused ones.
     files: list[Item]
     #: The tests that are to run, in order.
     tests: list[str]
@@ -73,7 +74,7 @@ class TestCollection:
         for position, count, is_serial in message.needs:
             self.widths[names[position]] = count
             self.serial.update([names[position]] if is_serial else ())
-        # This saves memory where there are many workers.
+        # Workers that agree share one table, which saves memory where there are many.
         return self.first if self.first is not None and positions == self.first else positions
 
     def begin(self, collected: dict[str, int], ranks: list[int], reuse: bool) -> Selected:
@@ -96,14 +97,19 @@ class TestCollection:
             tests = [test for test in collected if test in ours]
         return self._select(collected, tests, reuse)
 
-    def newly_unstable(self, collected: dict[str, int]) -> set[str]:
-        """The files with a function that has as many tests as in the first worker, but others."""
+    def warning_of_unstable_ids(self, collected: dict[str, int]) -> str:
+        """Finds the functions that have as many tests as in the first worker, but others."""
         assert self.first is not None
         new = Counter(map(function_of, collected.keys() - self.first.keys()))
         lacking = Counter(map(function_of, self.first.keys() - collected.keys()))
         before = set(map(file_of, self._unstable))
         self._unstable |= {name for name, count in new.items() if lacking[name] == count}
-        return set(map(file_of, self._unstable)) - before
+        if not (files := set(map(file_of, self._unstable)) - before):
+            return ""
+        return (
+            f"the tests of {some_of(sorted(files))} differ from one process to the next, so only "
+            "some workers can run them. Give their parameters fixed ids."
+        )
 
     def add(self, collected: dict[str, int], all_ids: bool) -> Selected:
         """The tests that no earlier worker had, as on another device or with more devices.
@@ -114,7 +120,7 @@ class TestCollection:
         new = [test for test in unknown if all_ids or function_of(test) not in self._unstable]
         self._renamed.update(map(function_of, new if all_ids else ()))
         self.known |= dict.fromkeys(new)
-        # A pass of the file's other tests says nothing about these, but it included them.
+        # A reused file's pass included these tests too.
         wanted = [t for t in new if file_of(t) not in self._reused and self._is_ours(file_of(t))]
         return self._select(new, wanted, reuse=False)
 

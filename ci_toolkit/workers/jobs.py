@@ -3,27 +3,28 @@
 import os
 import random
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.inside.frameworks import jax
 from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
+from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import A_YEAR, Config
 from ci_toolkit.model.job import Job, Pool, Step
-from ci_toolkit.model.memory import Packing
+from ci_toolkit.model.memory import CONTEXT_MB, Packing
 from ci_toolkit.workers.placement import Placement
-from ci_toolkit.workers.room import CONTEXT_MB
-from ci_toolkit.workers.settings import Start
-from ci_toolkit.workers.worker import WorkerRequirements
+from ci_toolkit.workers.requirements import Mode, WorkerRequirements
+from ci_toolkit.workers.settings import ControllerStart
 
 #: Where a container sees the pipes.
 _PIPES = "/tmp/ci-workers"
 #: Without these, the first process on a device would take the memory that the others need.
-_NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+_NO_PREALLOCATION = {**jax.NO_PREALLOCATION, "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 #: Each of these pools would otherwise have as many threads or compilers as the host has cores.
 _THREAD_POOLS = (
     *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"),
@@ -43,12 +44,12 @@ class ProcessJobs:
         config: Config,
         steps: LaneSteps,
         placement: Placement,
-        parts: Sequence[str],
+        parts: tuple[str, ...],
         is_part: bool,
     ) -> None:
         """`parts` are the probe's settings for the files of this part, and of this chunk."""
         self._run, self._config, self._steps, self._placement = run, config, steps, placement
-        self._parts, self._is_part, lane = parts, is_part, run.lane
+        self._is_part, lane = is_part, run.lane
         # With one seed, a set of parameters has the same order, and so the same ids, everywhere.
         seed = lane.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
         drawn = 1 if lane.split_files and is_part else random.randrange(1, 2**32)
@@ -58,36 +59,30 @@ class ProcessJobs:
         if task:
             self._env["COVERAGE_FILE"] = str(task / ".coverage")
         self._vendor = vendor_of(config.settings.vendor(placement.backend))
-        self._settings = {
-            "guarded": () if placement.backend == "cpu" else self._vendor.variables,
-            "our_flags": run.our_flags,
-            "interactive": run.interactive or "",
-            "task": task or "",
-            "device_marks": [f"{name}={count}" for name, count in lane.device_marks.items()],
-        }
+        self._settings = ProbeSettings(
+            guarded=() if placement.backend == "cpu" else self._vendor.variables,
+            our_flags=tuple(run.our_flags),
+            interactive=run.interactive,
+            task=str(task or ""),
+            device_marks=tuple(lane.device_marks.items()),
+            part=parts,
+        )
 
     def worker(
-        self,
-        id: str,
-        kind: WorkerRequirements,
-        width: int | None,
-        pipes: Path,
-        crashes: Collection[str],
+        self, id: str, kind: WorkerRequirements, width: int, pipes: Path, crashes: Collection[str]
     ) -> Job:
         placement = self._placement
         shares = placement.shares and kind.is_usual
-        step = self._steps.pytest(
-            width or placement.width,
-            (),
-            worker=self._seen_as(pipes),
-            crashes=sorted(crashes),
-            part=self._parts,
-            ranks=self._run.lane.split_files or "",
+        settings = self._settings | ProbeSettings(
+            role="worker",
+            pipes=self._seen_as(pipes),
+            crashes=tuple(sorted(crashes)),
+            ranks=self._run.lane.split_files,
             questions=self._questions(kind, shares),
-            measures=placement.shares or "",
-            defaults=[f"{name}={value}" for name, value in self._defaults(kind, shares).items()],
-            **self._settings,
+            measures=placement.shares,
+            defaults=tuple(self._defaults(kind, shares).items()),
         )
+        step = self._steps.pytest(width or placement.width, (), settings)
         step = self._placed(self._steps, replace(step, worker=True), pipes)
         packing = self.packing if shares else None
         step = replace(step, packing=packing, only=kind.only, avoids=kind.avoids)
@@ -111,66 +106,53 @@ class ProcessJobs:
         sizes |= dict.fromkeys(_COMPILER_POOLS, str(max(cores, 1)))
         return sizes | _NO_SPINNING | (_NO_PREALLOCATION if shares else {})
 
-    def _questions(self, kind: WorkerRequirements, shares: bool) -> list[str]:
-        """Those to which this worker would give another answer than plain pytest."""
+    def _questions(self, kind: WorkerRequirements, shares: bool) -> tuple[str, ...]:
+        """The questions to which this worker would give another answer than plain pytest."""
         placement = self._placement
-        has_fewer = placement.widths[-1] > placement.width and not (kind.whole_pool or kind.only)
+        has_fewer = placement.widths[-1] > placement.width and kind.mode in (Mode.USUAL, Mode.OWN)
         has_chosen = isinstance(self._run.lane.devices, int)
-        return [DEVICE_COUNT] * (has_fewer and not has_chosen) + [FREE_MEMORY] * shares
+        return (DEVICE_COUNT,) * (has_fewer and not has_chosen) + (FREE_MEMORY,) * shares
 
-    def controller(self, id: str, start: Start, pipes: Path) -> Job:
+    def controller(self, id: str, start: ControllerStart, pipes: Path) -> Job:
         run, (backend, pool, width, workers, *_) = self._run, self._placement
-        steps, settings = self._steps, dict(self._settings)
-        is_hidden = bool(pool) and start is not Start.WITH_A_DEVICE
+        steps, is_hidden = self._steps, bool(pool) and start is not ControllerStart.WITH_A_DEVICE
+        settings = self._settings | ProbeSettings(
+            role="controller",
+            pipes=self._seen_as(pipes),
+            part=(),
+            workers=workers,
+            arguments_given=len(run.pytest_args),
+            is_part=self._is_part,
+            is_task=bool(run.task),
+            devices_hidden=is_hidden,
+            no_conftests=start is ControllerStart.WITHOUT_CONFTESTS,
+            has_second_start=is_hidden and start is ControllerStart.USUAL,
+        )
         if is_hidden:
             hidden = self._vendor.job_environment((), Pool(backend, ()), os.environ)
             on_cpu = replace(run, lane=replace(run.lane, allow_cpu=True))
-            steps, width, settings["guarded"] = (
-                LaneSteps(on_cpu, self._config, None, hidden),
-                1,
-                list(hidden),
-            )
-        root = str(self._config.root)
-        step = steps.pytest(
-            width,
-            (),
-            controller=self._seen_as(pipes),
-            top=steps.container.path(root) if steps.container else root,
-            workers=workers,
-            arguments_given=len(run.pytest_args),
-            is_part=self._is_part or "",
-            is_task=bool(run.task) or "",
-            devices_hidden=is_hidden or "",
-            no_conftests=start is Start.WITHOUT_CONFTESTS or "",
-            may_see_devices=(is_hidden and start is Start.USUAL) or "",
-            **settings,
-        )
-        env = step.env | (_NO_PREALLOCATION if start is Start.WITH_A_DEVICE else {})
-        if run.terminal:  # Its output is a pipe, on its way to our terminal.
+            steps, width = LaneSteps(on_cpu, self._config, None, hidden), 1
+            settings.guarded = tuple(hidden)
+        step = steps.pytest(width, (), settings)
+        env = step.env | (_NO_PREALLOCATION if start is ControllerStart.WITH_A_DEVICE else {})
+        if run.terminal:  # The controller's output is a pipe, on its way to our terminal.
             colour = {"PY_COLORS": "1"} if not {"PY_COLORS", "NO_COLOR"} & os.environ.keys() else {}
             env |= {"COLUMNS": str(shutil.get_terminal_size().columns), **colour}
-        # Its temporary folder holds the tests' `tmp_path`, which pytest keeps for some runs.
+        # This temporary folder holds the tests' `tmp_path`, which pytest keeps for some runs.
         own = {"timeout": A_YEAR, "private_tmp": False, "interactive": False, "artifacts": None}
         step = replace(step, env=env, controller=True, **own)
         return Job(id=id, est_time=0, steps=(self._placed(steps, step, pipes),))
 
-    def second_start(self) -> Start | None:
+    def second_start(self) -> ControllerStart | None:
         if not (pool := self._placement.pool):
             return None
         can_share = self._vendor.can_share(pool.devices)
-        return Start.WITH_A_DEVICE if can_share else Start.WITHOUT_CONFTESTS
+        return ControllerStart.WITH_A_DEVICE if can_share else ControllerStart.WITHOUT_CONFTESTS
 
-    def informing(self) -> Step:
+    def info_only(self) -> Step:
         """The one process of a command that only informs."""
-        step = self._steps.pytest(
-            self._placement.width,
-            (),
-            informs=True,
-            part=self._parts,
-            guarded=self._settings["guarded"],
-            device_marks=self._settings["device_marks"],
-        )
-        return self._steps.placed(step, ())
+        settings = self._settings | ProbeSettings(role="info_only")
+        return self._steps.placed(self._steps.pytest(self._placement.width, (), settings), ())
 
     def _seen_as(self, pipes: Path) -> str:
         return f"{_PIPES}/{pipes.name}" if self._steps.container else str(pipes)

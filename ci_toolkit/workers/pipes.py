@@ -30,7 +30,6 @@ class PipeFolder:
 
 class Pipes:
     def __init__(self, prefix: Path) -> None:
-        self.name = prefix.name
         self.up, self.down = _new_pipe(f"{prefix}.up"), _new_pipe(f"{prefix}.down")
         self._decoder = Decoder()
         self._unsent: deque[bytearray | memoryview] = deque()
@@ -52,7 +51,7 @@ class Pipes:
     def queue(self, message: Any) -> None:
         for piece in encode(message):
             last = self._unsent[-1] if self._unsent else None
-            if len(piece) > _BLOCK:  # It is not copied, since a test may print a great deal.
+            if len(piece) > _BLOCK:  # A test may print a great deal, so this is not copied.
                 self._unsent.append(memoryview(piece))
             elif isinstance(last, bytearray) and len(last) < _BLOCK:
                 last += piece

@@ -7,11 +7,10 @@ from ci_toolkit.devices.discovery import ToolFailure
 from ci_toolkit.devices.host_limits import available_mb, cpu_count
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.lanes.commands import last_value, workers_asked
-from ci_toolkit.lanes.steps import LaneRun, container_of
+from ci_toolkit.lanes.steps import LaneRun, backend_of
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.job import Pool
-from ci_toolkit.model.memory import RESERVE_MB
-from ci_toolkit.workers.room import CONTEXT_MB
+from ci_toolkit.model.memory import CONTEXT_MB, RESERVE_MB
 
 #: What `-n auto` expects a worker to need of the host, with a device and without, and of a device.
 _HOST_MB_WITH_A_DEVICE, _HOST_MB, _DEVICE_MB = 2048, 512, CONTEXT_MB + 1024
@@ -40,6 +39,11 @@ class Placement(NamedTuple):
     def shares(self) -> bool:
         return self.sharers > 1
 
+    @property
+    def needs_whole_pool_worker(self) -> bool:
+        """Whether a last worker with the whole pool would have more than the others had."""
+        return self.shares or self.widths[-1] > self.width
+
     def workers_of(self, width: int) -> int:
         """How many workers can have this many devices to themselves at once."""
         return min(len(self.pool.devices) // width, self.workers) if self.pool else 1
@@ -56,8 +60,7 @@ class Placement(NamedTuple):
 
 
 def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
-    lane, backend = run.lane, _backend(run, config, pools)
-    width = lane.devices if isinstance(lane.devices, int) else 1
+    lane, backend, width = run.lane, backend_of(run.lane, config, pools), run.lane.width
     pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
     words = [*lane.args, *run.pytest_args]
     asked = workers_asked(words) or ("auto" if lane.pack_by_memory else None)
@@ -114,14 +117,3 @@ def could_gain(placement: Placement, run: LaneRun, pools: DevicePools, peak_mb: 
     except ToolFailure:
         return False
     return all(peak_mb < size.memory_mb / 2 for size in sizes if size.memory_mb)
-
-
-def _backend(run: LaneRun, config: Config, pools: DevicePools) -> str:
-    lane, container = run.lane, container_of(run.lane, config)
-    if backend := lane.backend or (container and container.backend):
-        if backend != "cpu":
-            pools.check_tool(backend)
-        return backend
-    backend = "cpu" if container and not lane.devices else pools.accelerator(lane.env)
-    # If it has asked for devices, their absence is an error.
-    return "cuda" if backend == "cpu" and lane.devices else backend

@@ -1,7 +1,7 @@
 """All that the coordinator of a spread lane is told."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from enum import Enum, auto
+from enum import StrEnum
 from pathlib import Path
 from typing import Protocol
 
@@ -15,38 +15,31 @@ from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest
 from ci_toolkit.runner.probe_report import RootNames
 from ci_toolkit.workers.placement import Placement
+from ci_toolkit.workers.requirements import WorkerRequirements
 from ci_toolkit.workers.rerun import RerunLines
-from ci_toolkit.workers.worker import WorkerRequirements
 
 #: Given the tests by file, it has the seconds of those files and tests that have a known time.
 Times = Callable[[Mapping[str, Sequence[str]]], dict[str, float]]
 
 
-class Start(Enum):
-    """How the controller is started."""
-
-    USUAL = auto()
-    #: It sees a worker's device, since the conftests did not load without one.
-    WITH_A_DEVICE = auto()
-    WITHOUT_CONFTESTS = auto()
+class ControllerStart(StrEnum):
+    USUAL = "with no device"
+    #: These two are for conftests that did not load without a device.
+    WITH_A_DEVICE = "with a worker's device"
+    WITHOUT_CONFTESTS = "without conftests"
 
 
 class Processes(Protocol):
     """Makes the jobs. `pipes` is the start of the names of a process's pipes."""
 
     def worker(
-        self,
-        id: str,
-        kind: WorkerRequirements,
-        width: int | None,
-        pipes: Path,
-        crashes: Collection[str],
+        self, id: str, kind: WorkerRequirements, width: int, pipes: Path, crashes: Collection[str]
     ) -> Job:
-        """`width` is given if it is not the usual one. `crashes` are the files not to import."""
+        """A `width` of 0 is the usual one. `crashes` are the files not to import."""
 
-    def controller(self, id: str, start: Start, pipes: Path) -> Job: ...
+    def controller(self, id: str, start: ControllerStart, pipes: Path) -> Job: ...
 
-    def second_start(self) -> Start | None:
+    def second_start(self) -> ControllerStart | None:
         """What to try if the controller does not start in the usual way."""
 
 
@@ -89,9 +82,3 @@ class Spread(Struct, frozen=True, kw_only=True):
     could_gain: Callable[[float], bool] = lambda megabytes: False
     #: Says whether a test's file is still there, and still has its name.
     is_defined: Callable[[str], bool] = lambda test: True
-
-    @property
-    def widens(self) -> bool:
-        """Whether a last worker with the whole pool has more than the others had."""
-        placement = self.placement
-        return placement.shares or placement.widths[-1] > placement.width

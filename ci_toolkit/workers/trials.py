@@ -9,39 +9,54 @@ from ci_toolkit.model.coordination import JobControl
 from ci_toolkit.model.events import Emit, Notice
 from ci_toolkit.model.job import Pool
 from ci_toolkit.model.test_ids import file_of, without_copy
-from ci_toolkit.rules.bad_devices import BadDevices, Place, names_hardware
-from ci_toolkit.workers.tracker import TestRun, TestTracker
-from ci_toolkit.workers.worker import WorkerRequirements
+from ci_toolkit.rules.bad_devices import BadDevices, names_hardware
+from ci_toolkit.workers.attempt import TestAttempt
+from ci_toolkit.workers.requirements import Mode, WorkerRequirements
+from ci_toolkit.workers.state import WorkerState
+from ci_toolkit.workers.tracker import TestTracker
 
 
-class Trials:
+class TestTrials:
     def __init__(self, pool: Pool, tests: TestTracker, control: JobControl, emit: Emit) -> None:
         self._pool, self._tests, self._control, self._emit = pool.name, tests, control, emit
-        self._devices = BadDevices[TestRun](pool.name, models_of(pool), pool.aligned)
-        #: The last attempts of red tests, each with its notes.
-        self._held: list[tuple[TestRun, tuple[str, ...]]] = []
+        self._devices = BadDevices[TestAttempt](pool.name, models_of(pool), pool.aligned)
+        #: The last attempts of red tests.
+        self._held: list[TestAttempt] = []
         #: The worker that the trial waits for, and the devices that all others must leave.
         self.kind: WorkerRequirements | None = None
         self._reserved: set[str] = set()
-        #: pytest is to stop after some failures, so it cannot wait for them to gather.
-        self.only_for_hardware = False
-        tests.holds = self._holds
 
-    def wants(self, devices: Place) -> bool:
-        """Whether a worker that is no trial's must leave these devices."""
-        return self._devices.is_bad(devices) or not self._reserved.isdisjoint(devices)
+    def need_devices_of(self, worker: WorkerState) -> bool:
+        is_reserved = not self._reserved.isdisjoint(worker.devices)
+        is_trials = worker.kind.mode is Mode.TRIAL
+        return not is_trials and (is_reserved or self._devices.is_bad(worker.devices))
 
-    def note(self, run: TestRun) -> None:
-        if run.kind.only:
-            passed = any(case.status == "passed" for case in run.cases)
-            self.end_run(False if run.end else passed or None)
-        elif run.end and not run.shortage and any(case.red for case in run.cases):
-            seconds = sum(case.duration_s for case in run.cases)
-            self._devices.note_failure(run.devices, run, file_of(run.test), run.end, seconds)
-        elif not run.end and run.cases[0].status == "passed":
-            self._devices.note_pass(run.devices)
-        if self._devices.begin_trial(self.only_for_hardware):
+    def note(self, attempt: TestAttempt, has_maxfail: bool) -> None:
+        """With --maxfail, pytest cannot wait for failures to gather on a device."""
+        if attempt.kind.mode is Mode.TRIAL:
+            self.end_run(False if attempt.end else attempt.has_passed or None)
+        elif attempt.end and attempt.is_red and not attempt.shortage:
+            seconds, file = sum(case.duration_s for case in attempt.cases), file_of(attempt.test)
+            self._devices.note_failure(attempt.devices, attempt, file, attempt.end, seconds)
+        elif not attempt.end and attempt.cases[0].status == "passed":
+            self._devices.note_pass(attempt.devices)
+        if self._devices.begin_trial(only_for_hardware=has_maxfail):
             self._run()
+
+    def take_over(self, attempt: TestAttempt, has_maxfail: bool) -> bool:
+        """Holds a test's last attempt if its device may be to blame. Returns whether it does."""
+        if not (attempt.end and attempt.devices and attempt.is_red) or attempt.is_final:
+            return False
+        can_wait = not has_maxfail or names_hardware(attempt.end)
+        if self._devices.is_bad(attempt.devices):
+            self._tests.hold(attempt)
+            self._tests.run_elsewhere(attempt, self._devices.label(attempt.devices))
+        elif can_wait and self._devices.is_in_doubt(attempt.devices):
+            self._tests.hold(attempt)
+            self._held.append(attempt)
+        else:
+            return False
+        return True
 
     def end_run(self, passed: bool | None) -> None:
         """None means that the trial's test got no outcome."""
@@ -60,34 +75,18 @@ class Trials:
     def release(self, everything: bool = True) -> None:
         """Settles the failures whose device is no longer in doubt, or runs them again."""
         held, self._held = self._held, []
-        for run, notes in held:
-            if not self._tests.is_held(run.test):
-                continue
-            if self._devices.is_bad(run.devices):
-                self._tests.run_elsewhere(run, self._devices.label(run.devices))
-            elif everything or not self._devices.is_in_doubt(run.devices):
-                self._tests.settle_late(run, *notes)
+        for attempt in (attempt for attempt in held if self._tests.is_held(attempt.test)):
+            if self._devices.is_bad(attempt.devices):
+                self._tests.run_elsewhere(attempt, self._devices.label(attempt.devices))
+            elif everything or not self._devices.is_in_doubt(attempt.devices):
+                self._tests.settle_late(attempt)
             else:
-                self._held.append((run, notes))
-
-    def _holds(self, run: TestRun, notes: tuple[str, ...]) -> bool:
-        assert run.end
-        if self._devices.is_bad(run.devices):
-            self._tests.hold(run)
-            self._tests.run_elsewhere(run, self._devices.label(run.devices))
-            return True
-        can_wait = not self.only_for_hardware or names_hardware(run.end)
-        if holds := can_wait and self._devices.is_in_doubt(run.devices):
-            self._tests.hold(run)
-            self._held.append((run, notes))
-        return holds
+                self._held.append(attempt)
 
     def _run(self) -> None:
         trial = self._devices.trial
         assert trial
-        failure = trial.subject
         self._reserved = {*trial.suspect, *trial.place}
         self._control.reserve(self._pool, self._reserved)
-        # As a second attempt, it adds no test to the plan and no time to the file.
-        self.kind = failure.kind._replace(only=trial.place, avoids=(), attempt=2)
-        self._tests.run_aside(failure.test, self.kind)
+        self.kind = trial.subject.kind.on_trial(trial.place)
+        self._tests.run_uncounted(trial.subject.test, self.kind)

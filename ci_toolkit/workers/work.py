@@ -15,6 +15,7 @@ from ci_toolkit.history import Records
 from ci_toolkit.history.single_tests import TestKey
 from ci_toolkit.inside import ASIDE_VARIABLE
 from ci_toolkit.inside.probing.part import part_setting
+from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes.items import expected_files
 from ci_toolkit.lanes.jobs import draft_work, other_files
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps
@@ -30,7 +31,7 @@ from ci_toolkit.repo.reading import read_bytes
 from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.runner.probe_report import RootNames
 from ci_toolkit.workers.collection import items_of
-from ci_toolkit.workers.coordinator import SpreadCoordinator
+from ci_toolkit.workers.coordinator import WorkerCoordinator
 from ci_toolkit.workers.jobs import ProcessJobs
 from ci_toolkit.workers.placement import could_gain, place
 from ci_toolkit.workers.rerun import RerunLines
@@ -63,17 +64,18 @@ def spread_work(
     planned, others = work.jobs[0], other_files(part)
     names = [part.part, *([request.chunk.part] if request.chunk else [])]
     cuts = tuple(cut for cut in map(Part.parse, names) if cut.count > 1 and lane.split_files)
-    parts = [] if lane.split_files else steps.part_of(part)
+    parts = () if lane.split_files else steps.part_of(part)
     if chunk := request.chunk:
         own = Part.parse(chunk.part)
         chunks = list(split(part.items, own.count).parts.values())
-        parts += [] if lane.split_files else [part_setting(chunks, own.index - 1, steps.cwd)]
+        parts += () if lane.split_files else (part_setting(chunks, own.index - 1, steps.cwd),)
         planned = replace(planned, id=chunk.ids[0])
         work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
     is_part = bool(chunk) or len(part.planned) > 1
     processes = ProcessJobs(run, config, steps, placement, parts, is_part)
     rerun = RerunLines(steps.rerun_words, processes.hash_seed, steps.joined)
-    sample = replace(steps.placed(steps.pytest(width, others), ()), packing=processes.packing)
+    sample = steps.placed(steps.pytest(width, others, ProbeSettings(role="lane")), ())
+    sample = replace(sample, packing=processes.packing)
     narrowed = run.narrowed or bool(request.failed_tests)
     planned = replace(
         planned, backend=backend, steps=(sample,), rerun=rerun.rerun(), narrowed=narrowed
@@ -89,8 +91,8 @@ def spread_work(
         notes=(placement.describe(),),
         warnings=tuple(pools.warnings),
     )
-    if run.informs:
-        return replace(work, jobs=(replace(planned, steps=(processes.informing(),)),))
+    if run.info_only:
+        return replace(work, jobs=(replace(planned, steps=(processes.info_only(),)),))
     peaks = {}
     if placement.shares:  # The history is from this host, so it wins.
         peaks = read_peaks(config.root / lane.cwd / lane.durations)
@@ -134,10 +136,10 @@ def spread_work(
         said = ((f.id, [f"reused: {f.skip.text}"] if f.skip else f.notes) for f in files)
         lines = sorted(f"{file}: {note}" for file, notes in said for note in notes)
         work = replace(work, notes=(*work.notes, *lines))
-    return replace(work, coordinator=SpreadCoordinator(spread))
+    return replace(work, coordinator=partial(WorkerCoordinator, spread))
 
 
-def in_chunks(work: Work, part: RunPlan, split_files: bool, count: int) -> Work:
+def split_for_slurm(part: RunPlan, split_files: bool, work: Work, count: int) -> Work:
     """The work with a job for each Slurm task, which spreads its own files over its own devices."""
     (job,) = work.jobs
     times = split(part.items, min(count, len(part.items))).est_times.items()

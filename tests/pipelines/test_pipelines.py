@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ci_toolkit.model.job import Cell, Job, Step
+from ci_toolkit.model.job import Cell, Step
+from ci_toolkit.pipelines.cell import CellHooks
 from ci_toolkit.pipelines.jobs import fill_command
 from tests.harness import PROJECT, alive, need, overlap
 
@@ -275,7 +276,7 @@ def test_checks_stop_waiting_once_half_of_the_free_disk_is_used(tmp_path):
 
     def can_wait(name, floor, left=(check,)):
         cell = Cell("ex/a", "native", "cpu", str(tmp_path / name), defer_checks_above=floor)
-        hooks = cell.applied_to(Job(id="a", est_time=1, steps=left)).hooks
+        hooks = CellHooks(cell)
         hooks.prepare()
         return hooks.can_wait(left)
 

@@ -1,5 +1,6 @@
 """Compares what a release stored with what this version reads."""
 
+import gzip
 import json
 import shutil
 
@@ -7,7 +8,7 @@ import msgspec
 
 from ci_toolkit.model.result import Result, Run
 
-RELEASES = ("8980ecb", "3b2758a")
+RELEASES = ("8980ecb", "3b2758a", "366d1a0")
 
 
 def like(stored, now):
@@ -39,3 +40,21 @@ def assert_events_are_whole(folder, count):
     for line in lines:
         stored = json.loads(line)
         assert like(stored, read_back(line, Result) | {"format": 1}) == stored
+
+
+def use_passes(repo, stored):
+    """Puts a stored pass in place of the one that the repository has. Returns the id of its run.
+
+    A pass holds only for the version and host that made it, so it is given those of today.
+    """
+    store = repo / ".ci-toolkit/passes"
+    (new,) = store.rglob("*.pass")
+    today = json.loads(gzip.decompress(new.read_bytes()))
+    shutil.rmtree(store)
+    shutil.copytree(stored, store)
+    (old,) = store.rglob("*.pass")
+    released = json.loads(gzip.decompress(old.read_bytes()))
+    moved = released | {key: today[key] for key in ("environment", "variables")}
+    old.unlink()
+    new.write_bytes(gzip.compress(json.dumps(moved).encode()))
+    return released["run_id"]

@@ -1,12 +1,10 @@
-"""Describes the public interface of whichever ci_toolkit is imported, as plain values.
+"""Describes what the docs show of whichever ci_toolkit is imported, as plain values.
 
-`interfaces/` has this description of each release. To freeze another, run
-`python -m tests.released.interface > tests/released/interfaces/COMMIT.json` on that release.
+`interface.json` has this description of commit 366d1a0, which offers all that the releases before it
+did. `python -m tests.released.interface` prints it.
 """
 
-import enum
 import importlib
-import inspect
 import json
 import re
 from pathlib import Path
@@ -36,10 +34,11 @@ def commands():
                     "variable": option.envvar,
                 }
                 for option in options
+                if not option.hidden
                 for flag in (*option.opts, *option.secondary_opts)
             },
             "arguments": [
-                {"name": p.name, "many": p.nargs == -1, "required": p.required}
+                {"many": p.nargs == -1, "required": p.required}
                 for p in parameters
                 if p not in options
             ],
@@ -63,19 +62,7 @@ def documented_names():
         for module, listed in zip([first, *siblings], names.split(";"), strict=True):
             for name in re.findall(r"`(.*?)`", listed):
                 yield module, name.replace("<backend>", "cuda")
-    for name, value in vars(config).items():
-        if inspect.isclass(value) and issubclass(value, config.Table):
-            yield config.__name__, name
-
-
-def described(value):
-    if inspect.isclass(value) and issubclass(value, enum.Enum):
-        return {"values": {member.name: member.value for member in value}, **_members(value)}
-    if inspect.isclass(value) and issubclass(value, BaseException):
-        return {"exit status": value.exit_status, "bases": [k.__name__ for k in value.__mro__]}
-    if inspect.isclass(value):
-        return {"parameters": _parameters(value), **_members(value)}
-    return {"parameters": _parameters(value)} if callable(value) else {}
+    yield from ((config.__name__, table) for table in config_tables())
 
 
 def lookup(dotted):
@@ -83,35 +70,8 @@ def lookup(dotted):
     return getattr(importlib.import_module(module), name)
 
 
-def _members(kind):
-    own = (base for base in kind.__mro__ if base.__module__.startswith("ci_toolkit"))
-    names = sorted({name for base in own for name in vars(base) if not name.startswith("_")})
-    return {
-        "members": {
-            name: _parameters(member) if inspect.isroutine(member) else None
-            for name in names
-            for member in [getattr(kind, name)]
-        }
-    }
-
-
-def _parameters(function):
-    return [
-        {"name": p.name, "kind": p.kind.name, "default": _default(p.default)}
-        for p in inspect.signature(function).parameters.values()
-    ]
-
-
-def _default(value):
-    if value is inspect.Parameter.empty:
-        return "required"
-    plain = value is None or isinstance(value, bool | int | float | str | tuple)
-    return repr(value) if plain else "optional"
-
-
 if __name__ == "__main__":
-    names = (f"{module}.{name}" for module, name in documented_names())
-    api = {name: described(lookup(name)) for name in names}
+    api = {"names": [f"{module}.{name}" for module, name in documented_names()]}
     sections = {"commands": commands(), "config": config_tables(), "api": api}
     lines = (
         f' "{section}": {{\n'

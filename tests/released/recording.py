@@ -1,6 +1,7 @@
-"""The projects from which commit 3b2758a wrote `stored/3b2758a`, and the runs that it made in them.
+"""The projects from which commits 3b2758a and 366d1a0 wrote their folders in `stored`.
 
-`python -m tests.released.recording FOLDER` makes these runs with whichever toolkit is installed.
+`python -m tests.released.recording FOLDER` makes the runs of `stored/366d1a0`, with whichever toolkit is
+installed.
 """
 
 import shutil
@@ -57,14 +58,38 @@ def pipeline_project(repo):
     repo.write("ci.toml", f"[pipelines.p]\nexamples = ['examples/*']\ndurations = 'steps.json'\nsteps = {steps}")  # fmt: skip
 
 
+COMPILES = """
+import os, pathlib
+def test_compiles():
+    entry = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"], "kernel-cache")
+    if not entry.exists():
+        pathlib.Path("compiled").touch()
+        entry.write_text("machine code")
+    assert entry.read_text() == "machine code"
+"""
+SHARING_FLAGS = ("-n", "2", "--enable-retry", "--retry-wait-seconds", "0")
+
+
+def sharing_project(repo):
+    gpus.install(repo, count=1)
+    repo.write(".gitignore", "out\n__pycache__\ntried\n.pytest_cache\n")
+    repo.write(
+        "test_a.py", f"import os\ndef test_flaky(): {FIRST_TRY_FAILS}\ndef test_fails(): 1/0"
+    )
+    repo.write("test_b.py", "import torch\ndef test_large(): torch.empty(30720)")
+    repo.commit()
+
+
+def compiling_project(repo):
+    repo.write(".gitignore", "out\n__pycache__\ncompiled\n.pytest_cache\n")
+    repo.write("test_a.py", COMPILES)
+
+
 def record(scratch, stored):
     def project(make):
         (scratch / make.__name__).mkdir()
         repo = Repo(scratch / make.__name__ / "repo", scratch / "leases")
-        repo.env |= {
-            "SLURMD_NODENAME": "runner",
-            "CI_TOOLKIT_HISTORY": str(stored / "history.sqlite"),
-        }
+        repo.env["SLURMD_NODENAME"] = "runner"
         make(repo)
         return repo
 
@@ -73,40 +98,20 @@ def record(scratch, stored):
         for file in ("results.json", "events.jsonl"):
             shutil.copy(repo / "out" / file, stored / name)
 
-    repo = project(spread_project)
-    repo.run("unit", command="lane", status=1)
-    keep(repo, "spread")
-    repo.run(
-        "--jobs",
-        "1",
-        "--part",
-        "1/2",
-        "--store-durations",
-        "test_a.py",
-        "test_b.py",
-        command="pytest",
-    )
-    keep(repo, "pytest-part-1")
-    shutil.copytree(repo / ".ci-toolkit/durations", stored / "waiting-durations")
+    repo = project(sharing_project)
+    for _ in range(2):
+        repo.run(*SHARING_FLAGS, command="pytest", status=1)
+    keep(repo, "shared")
+    shutil.copy(repo / ".ci-toolkit/history.sqlite", stored)
+    (stored / "history.json").write_text(repo.cli("history", "--json"))
 
-    repo = project(packed_project)
-    repo.run("packed")
-    keep(repo, "measured")
-    repo.run("packed")
-    keep(repo, "packed")
-    repo.cli("update-est-times", "--local", "--min-samples", "1")
-    shutil.copy(repo / "times.json", stored)
-
-    repo = project(reused_project)
-    repo.run("s", status=1)
-    repo.run("s", status=1)
+    repo = project(compiling_project)
+    for _ in range(2):
+        repo.run("--compile-cache", "--reuse", "exact", command="pytest")
     keep(repo, "reused")
     shutil.copytree(repo / ".ci-toolkit/passes", stored / "passes")
-
-    repo = project(pipeline_project)
-    repo.run("p", "--store-durations", command="pipeline")
-    shutil.copy(repo / "steps.json", stored)
-    (stored / "history.sqlite-journal").unlink(missing_ok=True)
+    # As an archive, since the folder has a .gitignore.
+    shutil.make_archive(stored / "compile-cache", "gztar", repo.env["CI_TOOLKIT_CACHE"])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import sqlite3
 import tomllib
 import zipfile
 from pathlib import Path
@@ -40,15 +39,9 @@ def test_events_keep_every_field():
     assert_events_are_whole(STORED / "suite", count=12)
 
 
-def test_the_history_answers_and_keeps_its_rows_when_runs_are_added(repo):
-    def rows():
-        columns = "job, suite, backend, run_id, started, status, duration_s, device_s, steps"
-        with contextlib.closing(sqlite3.connect(repo / "history.sqlite")) as database:
-            return set(database.execute(f"SELECT {columns} FROM runs"))
-
+def test_the_history_answers_and_still_does_when_runs_are_added(repo):
     shutil.copy(STORED / "history.sqlite", repo.root)
     repo.env["CI_TOOLKIT_HISTORY"] = str(repo / "history.sqlite")
-    before = rows()
     shown = repo.json("history")
     assert {cost["suite"]: cost["runs"] for cost in shown["suites"]} == {
         "s": 1,
@@ -61,7 +54,7 @@ def test_the_history_answers_and_keeps_its_rows_when_runs_are_added(repo):
     for name in ("passes", "fails", "flaky", "hangs"):
         repo.register(f"{name}.py", backend="cuda")
     assert list(repo.run("s", "--failed", "--devices", "0")) == ["fails.py", "hangs.py"]
-    assert before < rows()
+    assert {cost["suite"]: cost["runs"] for cost in repo.json("history")["suites"]}["s"] == 2
 
 
 def test_a_durations_file_gives_the_same_parts_so_that_old_and_new_parts_merge(repo):

@@ -95,7 +95,7 @@ HAZARDS = {
     "new_test": Hazard({}, "def test_it(): pass  # end", ("test/new_test/test_new_test.py", "# end", "\ndef test_more(): assert 0")),
     "preloaded": Hazard({"heavy.py": ONE + "X = f()"}, "import heavy\nassert heavy.X < 2", ("heavy.py", "1", "2")),
     "made_by_setup": Hazard({"maker.py": ONE + "open('local/built', 'w').write(str(f()))"}, "assert open('local/built').read() == '1'", ("maker.py", "1", "2")),
-    "installed_copy": Hazard({"src/product/__init__.py": ONE, "list.txt": "src/product"}, "import product\nassert product.f() == 1", ("src/product/__init__.py", "1", "2")),
+    "installed_copy": Hazard({"src/product/__init__.py": ONE, "list.txt": "src/product"}, "import product\nassert product.f() == 1", ("src/product/__init__.py", "1", "22")),
     "sitecustomize": Hazard({"site/sitecustomize.py": "import sys\nsys.own = 1"}, "assert sys.own == 1", ("site/sitecustomize.py", "1", "2"), runs_all=True),
     "coverage": in_module("covered", ONE, "import coverage\nc = coverage.Coverage(data_file=None)\nc.start()\nassert covered.f() == 1\nc.stop()"),
 }  # fmt: skip

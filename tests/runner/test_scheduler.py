@@ -6,7 +6,7 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Group, Job, Pool, Step, Work
 from ci_toolkit.plan.order import longest_first, simulate
 from ci_toolkit.runner import execute
-from ci_toolkit.runner.scheduler import Ready, Scheduler
+from ci_toolkit.runner.scheduler import ReadyStep, Scheduler
 
 
 def job(id, est, width=1, seats=1, **more):
@@ -20,7 +20,7 @@ def play(jobs, pool, actual, check=lambda now, running, waiting: None):
     """(start time, devices) by id."""
     scheduler = Scheduler([pool])
     for rank, one in enumerate(jobs):
-        scheduler.submit(Ready(rank, one, 0))
+        scheduler.submit(ReadyStep(rank, one, 0))
     now, running, started = 0, [], {}
     while True:
         while start := scheduler.next(now):

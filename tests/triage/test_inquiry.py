@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from ci_toolkit.triage.findings import Seen, Setting, Untrusted
-from ci_toolkit.triage.inquiry import Failure, Inquiry
+from ci_toolkit.triage.inquiry import FailedTest, Inquiry
 
 
 class Line:
@@ -30,7 +30,7 @@ class Line:
 
 def inquire(fails, suspects=()):
     runs = count()
-    failure = Failure("t", Setting(None, ("0",)), tuple(map(str, range(200))), ("1",), str)
+    failure = FailedTest("t", Setting(None, ("0",)), tuple(map(str, range(200))), ("1",), str)
 
     def run(setting):
         return Seen.FAILURE if fails(setting, next(runs)) else Seen.PASS

@@ -13,10 +13,10 @@ from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.model.result import Cause, Reason, Result, Status
 from ci_toolkit.plan import PlanRequest
 from ci_toolkit.runner.probe_report import RootNames
-from ci_toolkit.workers.coordinator import SpreadCoordinator
+from ci_toolkit.workers.coordinator import WorkerCoordinator
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.rerun import RerunLines
-from ci_toolkit.workers.settings import Spread, Start
+from ci_toolkit.workers.settings import ControllerStart, Spread
 
 STEP = Step(name="test", argv=(), cwd="/r", timeout=99, pool="cuda")
 TESTS = ("a.py::one", "a.py::two", "b.py::one")
@@ -50,7 +50,7 @@ class Engine:
         self.ids, self.reserved, self.bad, self.controllers = ids, (), [], []
         self._sharers, self._readers, self._reported, self._on_reading = sharers, {}, [], None
         self._placement = Placement("cuda", pool, 1, workers, sharers, widths, asked)
-        self.coordinator = SpreadCoordinator(
+        self.coordinator = WorkerCoordinator(
             Spread(
                 lane=Lane(spread=True, **keys),
                 planned=Job(id="lane", est_time=0, steps=(STEP,)),
@@ -66,9 +66,12 @@ class Engine:
                 rerun=RerunLines(lambda tests, paths: list(tests), "1"),
                 request=request or PlanRequest(),
                 peaks=peaks or {},
-            )
+            ),
+            self,
+            out,
+            self._hear,
         )
-        self.coordinator.begin(self, out, self._hear)
+        self.coordinator.begin()
         self.start_controller()
         if ready:
             self.pytest.send(messages.Ready(maxfail=maxfail, handles_crashes=handles_crashes))
@@ -85,7 +88,7 @@ class Engine:
         return self.pytest.job
 
     def second_start(self):
-        return Start.WITH_A_DEVICE
+        return ControllerStart.WITH_A_DEVICE
 
     def now(self):
         return self.time
@@ -161,7 +164,8 @@ class Engine:
             may_share = all(one.kind.is_usual for one in (worker, *others))
             return len(others) < (self._sharers if may_share else 1)
 
-        barred = (*self.bad, *self.reserved, *worker.kind.avoids)
+        can_avoid = len({*self.ids} - {*self.bad, *worker.kind.avoids}) >= worker.width
+        barred = (*self.bad, *self.reserved, *(worker.kind.avoids if can_avoid else ()))
         allowed = worker.kind.only or [id for id in self.ids if id not in barred]
         free = tuple(filter(has_seat, allowed))[: worker.width]
         return free if len(free) == worker.width else ()
@@ -261,7 +265,8 @@ class Worker(Process):
             return self.exits(exit_code)
         case = messages.CaseEnded(self.test, f"/r/{self.test}", status, exceptions=raised)
         report = f"{self.test} {status}".encode()
-        self.send(case, messages.WantsTest(raised, report, usage, asks=asks))
+        ended = messages.TestEnded(report, raised, asks=asks)
+        self.send(case, ended, *filter(None, [usage]), messages.WantsTest())
         return self.test
 
     def runs_all(self):

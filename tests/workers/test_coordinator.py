@@ -5,6 +5,7 @@ import pytest
 from ci_toolkit.inside.workers import messages
 from ci_toolkit.model.item import Decision
 from ci_toolkit.plan import PlanRequest
+from ci_toolkit.workers.requirements import WHOLE_POOL
 from tests.workers.simulated import ASSERTION, TESTS
 
 
@@ -72,7 +73,7 @@ def test_the_whole_pool_comes_last_for_skipped_tests_and_new_ones(lane):
     assert not engine.queued
     worker.runs_all()
     last = engine.start([*TESTS, "c.py::wide"])
-    assert last.kind.whole_pool and last.runs_all() == ["a.py::one", "c.py::wide"]
+    assert last.kind == WHOLE_POOL and last.runs_all() == ["a.py::one", "c.py::wide"]
     assert set(engine.statuses().values()) == {"passed"}
 
 

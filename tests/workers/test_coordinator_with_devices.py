@@ -1,9 +1,12 @@
 """The coordinator with no process, for workers that have a pool of devices."""
 
+import random
+
 import pytest
 
 from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
 from ci_toolkit.inside.workers import messages
+from ci_toolkit.workers.settings import ControllerStart
 from tests.workers.simulated import ASSERTION, CARD_MB, TESTS, Ending
 
 MANY = [f"{file}.py::{n}" for file in "abcd" for n in range(3)]
@@ -58,6 +61,13 @@ def test_a_trial_whose_worker_cannot_start_shows_nothing(lane):
     engine.play(["a.py::one"])
     assert (engine.bad, engine.reserved) == ([], ())
     assert engine.statuses()["a.py"] == "failed"
+
+
+def test_the_trial_of_an_exclusive_file_does_not_wait_for_a_worker_that_needs_its_card(lane):
+    engine = lane(workers=2, cards=2, exclusive=("b.py",))
+    endings = {"a.py::one": Ending("skipped"), "b.py::one": ECC}
+    engine.play(["a.py::one", "b.py::one"], lambda test, worker: endings[test])
+    assert engine.statuses() == {"a.py": "skipped", "b.py": "failed"}
 
 
 def test_a_lone_failure_gets_no_trial_and_is_reported_at_the_end(lane):
@@ -152,3 +162,34 @@ def test_a_worker_that_runs_out_in_an_import_beside_another_fails_nothing(lane):
     engine.play(TESTS)
     assert engine.statuses() == {"a.py": "passed", "b.py": "passed"}
     assert any("at times only 1 on each" in notice for notice in engine.notices)
+
+
+def test_a_second_controller_starts_only_once_the_first_workers_have_left_their_devices(lane):
+    engine = lane(workers=2, cards=2, ready=False)
+    worker = engine.admit()
+    engine.pytest.exits(4)
+    assert worker.received() == [messages.Exit()] and len(engine.controllers) == 1
+    worker.exits()
+    assert engine.controllers[1:] == [ControllerStart.WITH_A_DEVICE]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_whatever_happens_the_lane_ends_and_reports_each_test_once(lane, seed):
+    chance = random.Random(seed)
+    cards, sharers = chance.choice([1, 2, 4]), chance.choice([1, 1, 3])
+    engine = lane(
+        workers=cards * sharers,
+        cards=cards,
+        sharers=sharers,
+        enable_retry=chance.random() < 0.4,
+        retry_wait_seconds=2,
+        exclusive=chance.choice([(), ("b.py",)]),
+        locks=chance.choice([{}, {"port": ("a.py", "c.py")}]),
+    )
+    endings = [Ending()] * 8 + [Ending("skipped"), FAILS, ECC, NO_MEMORY, Ending(exit_code=-11)]
+    groups = [chance.choice(["", "", "", "group"]) for _ in MANY]
+    needs = [(chance.randrange(len(MANY)), 2, False)]
+    engine.play(MANY, lambda test, worker: chance.choice(endings), groups=groups, needs=needs)
+    crashes = [one.test for one in engine.reported() if isinstance(one, messages.Failure)]
+    assert sorted([*crashes, *(report.split()[0] for report in engine.reports())]) == MANY
+    assert sorted(case.test for result in engine.results() for case in result.cases) == MANY

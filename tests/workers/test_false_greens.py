@@ -41,10 +41,11 @@ def test_a_flag_that_both_know_stops_the_run_and_both_forms_work(repo):
     assert "put it after --" in repo.dispatch("pytest", "--backend", "eager", status=3)
 
 
-def test_a_new_flag_that_both_know_goes_to_pytest(repo):
-    repo.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--split-files')")
-    repo.write("test_a.py", "def test_it(request): assert request.config.option.split_files == '4'")
-    assert spread(repo, "--split-files", 4, "--jobs", 1) == {"test_a.py::test_it": "passed"}
+@pytest.mark.parametrize("flag", ["--split-files", "--compile-cache"])
+def test_every_flag_of_ours_follows_that_rule(repo, flag):
+    repo.write("conftest.py", f"def pytest_addoption(parser): parser.addoption('{flag}', action='store_true')")  # fmt: skip
+    write_tests(repo, "test_a.py", "pass")
+    assert f"both ci-toolkit and this pytest have {flag}" in repo.cli("pytest", flag, status=2)
 
 
 def test_a_long_file_with_dependencies_is_not_split(repo):

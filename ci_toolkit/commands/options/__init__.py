@@ -199,6 +199,20 @@ retry = together(
     setting("--max-attempts", type=int, help="The most attempts, with retry.  [default: 2]"),
     setting("--retry-wait-seconds", type=float, help="The pause before a retry.  [default: 60]"),
 )
+reuse = together(
+    setting(
+        "--reuse",
+        type=click.Choice(["off", "exact", "traced"]),
+        help="Skip what has passed and is not affected by a change. `traced` is for suites.",
+    ),
+    click.option(
+        "--reuse-audit", is_flag=True, help="Run everything, and say what reuse would skip."
+    ),
+)
+compile_cache = setting(
+    "--compile-cache/--no-compile-cache",
+    help="Keep what JAX, Triton, Inductor and ccache compile, for later runs.",
+)
 only_unrun = click.option(
     "--only-unrun",
     is_flag=True,

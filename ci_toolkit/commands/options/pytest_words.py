@@ -9,26 +9,16 @@ import click
 from ci_toolkit.commands.options.out_folder import RunCommand
 from ci_toolkit.model.errors import HostError, InputError, ToolkitError
 
-#: With these, pytest only informs. It imports no test file for the first few.
+#: With these flags, pytest only informs. For those of the first set, it imports no test file.
 NEED_NO_DEVICE = {"--version", "-V", "-VV", "--help", "-h", "--markers", "--cache-show"}
 INFORMING = {
     *NEED_NO_DEVICE,
     *("--co", "--collect-only", "--collectonly", "--setup-plan", "--setup-only"),
     *("--fixtures", "--funcargs", "--fixtures-per-test"),
 }
-#: These came after the releases. A pytest that knows one gets it, so its command keeps working.
-_NEW_FLAGS = {"--split-files", "--compile-cache", "--no-compile-cache"}
 #: pytest-split has this flag too, and we write that plugin's format.
 _SHARED = {"--store-durations"}
 _LINE = "ci_toolkit.command_line"
-
-
-class FlagIsTheirs(InputError):
-    """The command is to run again, with these arguments for pytest."""
-
-    def __init__(self, flags: Collection[str], pytest_args: Sequence[str]) -> None:
-        super().__init__(f"pytest has {', '.join(flags)} too. Put it before or after --.")
-        self.flags, self.pytest_args = flags, pytest_args
 
 
 class CommandLine(NamedTuple):
@@ -43,10 +33,16 @@ class CommandLine(NamedTuple):
 
     def clash(self, flags: Sequence[str]) -> InputError:
         """The error for flags of ours that pytest knows too."""
-        if not (released := [flag for flag in flags if flag not in _NEW_FLAGS]):
-            return FlagIsTheirs(flags, self._divided(flags)[1])
+
+        def form(given_away: Collection[str]) -> str:
+            ours, theirs = list[str](), list[str]()
+            for flag, words in self.pieces:
+                (ours if flag and flag not in given_away else theirs).extend(words)
+            return shlex.join([*self.start, *ours, "--", *theirs])
+
         return InputError(
-            f"both ci-toolkit and this pytest have {' and '.join(released)}. {self._forms(flags)}"
+            f"both ci-toolkit and this pytest have {' and '.join(flags)}. Say whose it is:\n"
+            f"  pytest's:     {form(flags)}\n  ci-toolkit's: {form(())}"
         )
 
     def with_advice(self, error: ToolkitError) -> ToolkitError:
@@ -57,19 +53,6 @@ class CommandLine(NamedTuple):
         if not flags or type(error) not in (InputError, HostError) or " -- " in str(error):
             return error
         return type(error)(f"{error} If {flags[0]} is pytest's, put it after --.")
-
-    def _forms(self, flags: Sequence[str]) -> str:
-        def form(given_away: Sequence[str]) -> str:
-            ours, theirs = self._divided(given_away)
-            return shlex.join([*self.start, *ours, "--", *theirs])
-
-        return f"Say whose it is:\n  pytest's:     {form(flags)}\n  ci-toolkit's: {form(())}"
-
-    def _divided(self, given_away: Collection[str]) -> tuple[list[str], list[str]]:
-        sides: tuple[list[str], list[str]] = [], []
-        for flag, words in self.pieces:
-            sides[not flag or flag in given_away].extend(words)
-        return sides
 
 
 class PytestCommand(RunCommand):

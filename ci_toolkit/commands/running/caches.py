@@ -1,4 +1,4 @@
-"""The flag for compile caches, and what a run tells their session."""
+"""What a run tells the session of its compile caches."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,19 +6,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from ci_toolkit.commands import options
 from ci_toolkit.commands.running import reuse
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.job import Work
 
 if TYPE_CHECKING:
-    from ci_toolkit.reuse.session import Session as Passes
-
-flag = options.setting(
-    "--compile-cache/--no-compile-cache",
-    help="Keep what JAX, Triton, Inductor and ccache compile, for later runs.",
-)
+    from ci_toolkit.reuse.session import ReuseSession
 
 
 def added_to(
@@ -27,9 +21,9 @@ def added_to(
     tables: Mapping[str, reuse.Table],
     pools: DevicePools,
     out: Path | None,
-    passes: "Passes | None" = None,
+    passes: "ReuseSession | None" = None,
 ) -> Work:
-    """A pass that rests on a stale entry would outlast it, so `passes` need the safeguards too."""
+    """A stale kernel could store a false pass, so `passes` need the caches' safeguards too."""
     concerned = {
         name: table
         for name, table in sorted(tables.items())
@@ -37,10 +31,12 @@ def added_to(
     }
     if not concerned:
         return work
-    from ci_toolkit.caches.session import Policy, Session
+    from ci_toolkit.caches.session import CachePolicy, CacheSession
 
     policies = {
-        name: Policy(table.compile_cache, reuse.job_settings_of(table, config, pools, (), "cpu"))
+        name: CachePolicy(
+            table.compile_cache, reuse.job_settings_of(table, config, pools, (), "cpu")
+        )
         for name, table in concerned.items()
     }
-    return replace(work, caches=Session(config.root, policies, work.pools, out))
+    return replace(work, caches=CacheSession(config.root, policies, work.pools, out))

@@ -1,5 +1,6 @@
 """What every command that runs jobs does once it has them: show the plan, run, report."""
 
+import functools
 import math
 import os
 import sys
@@ -8,17 +9,22 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import click
+from msgspec.structs import replace
 
+from ci_toolkit.commands import options
 from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.commands.running.history import history_listener, note_last_results
+from ci_toolkit.commands.running.known import explaining
 from ci_toolkit.commands.running.publishing import results_folder, summarise, write_page
+from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError, Interrupted
 from ci_toolkit.model.events import Emit, Event, Notice, Output, RunEnded
 from ci_toolkit.model.job import Work
 from ci_toolkit.model.result import Cause, Run
+from ci_toolkit.plan import Chunk
 from ci_toolkit.repo.paths import state_folder
 from ci_toolkit.reports.console import HEARTBEAT, Console
 from ci_toolkit.reports.plan import show_plan
@@ -31,14 +37,71 @@ from ci_toolkit.runner.execute import new_run_id
 from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.host.terminal import terminal_restored
 from ci_toolkit.runner.mask import mask_of
-from ci_toolkit.services.slurm import node_name
+from ci_toolkit.services.slurm import TASK_VARIABLE, node_name
 
 #: After a stop signal, a console that nobody reads is given up on after this long.
 _CONSOLE_PATIENCE = 5.5
 _PARENT = "ci_toolkit.parent"
 
 
-def start_parent() -> None:
+class Destination(NamedTuple):
+    """Where a command's work runs, and where its results go."""
+
+    out: Path | None
+    dry_run: bool
+    #: The work is submitted to Slurm, and with `detach` nobody waits for it.
+    submits: bool
+    detach: bool
+    #: The folder of the Slurm task that this process is.
+    task: Path | None
+
+    @property
+    def only_plans(self) -> bool:
+        return self.dry_run or self.submits
+
+    @property
+    def chunk(self) -> Chunk | None:
+        """What this process is to run, if it is a Slurm task."""
+        if not self.task:
+            return None
+        from ci_toolkit.services.slurm.state import chunk_of
+
+        return chunk_of(self.task)
+
+
+def with_destination(command: Callable[..., int]) -> Callable[..., int]:
+    """Adds the flags that make a `Destination`, which the command gets as `to`."""
+
+    @click.option("--slurm", is_flag=True, help="Submit the work as Slurm job arrays.")
+    @click.option("--detach", is_flag=True, help="With --slurm, do not wait for the jobs.")
+    @click.option("--resume", type=Path, metavar="DIR", help="Wait for this Slurm run again.")
+    @options.out
+    @options.dry_run
+    @functools.wraps(command)
+    def with_flags(
+        slurm: bool, detach: bool, resume: Path | None, out: Path | None, dry_run: bool, **rest: Any
+    ) -> int:
+        # Taken out, so that a run nested in a job is not a task too.
+        task = os.environ.pop(TASK_VARIABLE, None)
+        if resume:
+            from ci_toolkit.commands.running.slurm import resume as resume_run
+
+            if dry_run:
+                raise InputError("--resume has no dry run. Read the folder's slurm.json instead.")
+            return resume_run(resume, detach)
+        if (detach and not slurm) or (slurm and rest["device_ids"] is not None):
+            raise InputError(
+                "--detach needs --slurm, and --slurm takes no --devices: Slurm grants them."
+            )
+        to = Destination(out, dry_run, slurm and not task, detach, Path(task) if task else None)
+        if not to.only_plans:
+            _start_parent()
+        return command(to=to, **rest)
+
+    return with_flags
+
+
+def _start_parent() -> None:
     """The keepers' parent takes as long to start as a run takes to plan, so both happen at once."""
     context = click.get_current_context()
     context.meta[_PARENT] = ColdParent(os.environ)
@@ -51,12 +114,37 @@ def start_parent() -> None:
 
 def run_work(
     work: Work,
+    config: Config,
+    to: Destination,
+    then: Callable[[Run, Path], None] = lambda run, folder: None,
+    width: int = 1,
+    in_chunks: Callable[[Work, int], Work] | None = None,
+) -> int:
+    """Gives `then` the results and their folder, and returns the exit status.
+
+    The rest is for Slurm: the most devices that one job needs, and how to split the work into a
+    job for each task, where it is not split yet.
+    """
+    if to.task:
+        # One chunk may well skip all of its files. The driver looks at the whole run.
+        work = replace(explaining(work, config, to.task, False), if_all_skipped="pass")
+        with RunOutput() as output:
+            return _execute(work, config.root, to.task, new_run_id(), output).exit_status
+    if to.submits and any(job.skip is None for job in work.jobs):
+        from ci_toolkit.commands.running.slurm import submit
+
+        return submit(work, config, to.out, to.dry_run, to.detach, then, width, in_chunks)
+    work = work if to.dry_run else explaining(work, config, to.out)
+    return run_locally(work, config.root, to.out, to.dry_run, then)
+
+
+def run_locally(
+    work: Work,
     root: Path,
     out: Path | None,
     dry_run: bool,
     then: Callable[[Run, Path], None] = lambda run, folder: None,
 ) -> int:
-    """Run `work` here, and give `then` the results and their folder. Returns the exit status."""
     hide = mask_of(work, os.environ).text
     if dry_run:
         show_plan(work, stdout_screen(), True, hide)
@@ -73,7 +161,7 @@ def run_work(
 
         note_last_results(root, folder)
         show_plan(work, output.screen, False, hide)
-        execution = run_here(work, root, folder, run_id, output, record)
+        execution = _execute(work, root, folder, run_id, output, record)
         if out and execution.exit_status < 128:
             write_page(execution.run, folder)
     then(execution.run, folder)
@@ -135,7 +223,7 @@ class RunOutput:
         self._deadline = min(self._deadline, time.monotonic() + _CONSOLE_PATIENCE)
 
 
-def run_here(
+def _execute(
     work: Work,
     root: Path,
     folder: Path,
@@ -159,7 +247,10 @@ def run_here(
                 console(event)
 
         parent = click.get_current_context().meta.pop(_PARENT, None)
-        return execute(work, folder, emit, None, run_id, output.hurry, node_name(), parent)
+        ended = execute(work, folder, emit, None, run_id, output.hurry, node_name(), parent)
+    if isinstance(ended.fault, InputError):
+        raise ended.fault
+    return ended
 
 
 def _heartbeat() -> float:

@@ -1,4 +1,4 @@
-"""The flags for reuse, and what each kind of work tells a reuse session."""
+"""What each kind of work tells a reuse session."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,34 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
 from msgspec.structs import replace
 
-from ci_toolkit.commands import options
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.model.config import Config, Lane, Pipeline, Suite
+from ci_toolkit.model.config import Config, Lane, Pipeline, ReuseMode, Suite
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Work
-from ci_toolkit.model.shared_keys import ReuseMode
 from ci_toolkit.repo.paths import STATE_FOLDER, interpreter
 
 if TYPE_CHECKING:
     from ci_toolkit.reuse.environment import JobSettings
-    from ci_toolkit.reuse.session import Session
+    from ci_toolkit.reuse.session import ReuseSession
 
 Table = Suite | Lane | Pipeline
-
-
-flags = options.together(
-    options.setting(
-        "--reuse",
-        type=click.Choice(["off", "exact", "traced"]),
-        help="Skip what has passed and is not affected by a change. `traced` is for suites.",
-    ),
-    click.option(
-        "--reuse-audit", is_flag=True, help="Run everything, and say what reuse would skip."
-    ),
-)
 
 
 def session(
@@ -45,7 +30,7 @@ def session(
     audit: bool,
     applies: bool,
     arguments: Sequence[str] = (),
-) -> "Session | None":
+) -> "ReuseSession | None":
     """This run's reuse session, or None if reuse is off and no pass is stored.
 
     Where reuse does not apply, as for a run of single tests, failures are still recorded.
@@ -56,23 +41,23 @@ def session(
     )
     if not has_store and set(modes.values()) <= {"off"}:
         return None
-    from ci_toolkit.reuse.session import Policy, Session
+    from ci_toolkit.reuse.session import ReusePolicy, ReuseSession
 
     policies = {}
     for name, table in tables.items():
         job_settings = partial(job_settings_of, table, config, pools, arguments)
-        policies[name] = Policy(modes[name], False, job_settings)
+        policies[name] = ReusePolicy(modes[name], False, job_settings)
         if isinstance(table, Suite) and modes[name] != "off" and not table.container:
             traces = "traced" in (modes[name], config.settings.suite(name).reuse)
             lines = (*table.setup, *table.warmup, *table.after_each)
             folder = str(config.root / table.cwd)
-            policies[name] = Policy(
+            policies[name] = ReusePolicy(
                 modes[name], traces, job_settings, tuple((a, folder) for a in lines)
             )
-    return Session(config, kind, policies, out, audit)
+    return ReuseSession(config, kind, policies, out, audit)
 
 
-def listening(work: Work, session: "Session | None") -> Work:
+def listening(work: Work, session: "ReuseSession | None") -> Work:
     if not session:
         return work
     return replace(work, observer=session, warnings=(*work.warnings, *session.warnings))

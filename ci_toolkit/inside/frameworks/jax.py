@@ -4,14 +4,27 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
+from typing import Any
 
+from ci_toolkit.inside.frameworks.cache import Cache, draft_of, is_ours
 from ci_toolkit.inside.frameworks.facts import BLIND, DEVICE_COUNT, FELL_BACK, SEES, USED
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-PACKAGES = ("jax",)
+#: Otherwise the first process on a device takes most of its memory.
+NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+CACHE = Cache(
+    "jax",
+    "JAX_COMPILATION_CACHE_DIR",
+    {
+        # By default, only what took a second to compile is stored, and tests have little of it.
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1",
+        # XLA's store of autotuning results would put the folder's path into every key.
+        "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES": "none",
+    },
+    packages=("jax", "libtpu"),
+    autotuning=("xla_gpu_per_fusion_autotune_cache_dir/*",),
+)
 #: Each function with its question, and the one index of its result that we leave as it was.
 QUESTIONS = {
     **dict.fromkeys(("device_count", "local_device_count"), (DEVICE_COUNT, None)),
@@ -48,7 +61,7 @@ def view_of(backend: str) -> str | None:
         return None
     if is_initialised():
         return FELL_BACK
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.update(NO_PREALLOCATION)
     return SEES if _has_an_accelerator() else BLIND
 
 
@@ -65,6 +78,17 @@ def memory_stats() -> dict[str, int] | None:
     return {name: max(int(s.get(name, 0)) for s in found) for name in names} if found else None
 
 
+def try_devices(backend: str) -> list[str]:
+    """For `doctor --try`: computes on a device, and returns an empty text for each chip."""
+    os.environ.update({**NO_PREALLOCATION, **os.environ})
+    jax = import_module("jax")
+    devices = [device for device in jax.devices() if device.platform != "cpu"]
+    if devices:
+        (jax.device_put(1, devices[0]) + 1).block_until_ready()
+    # The cores of one TPU chip have the same coordinates.
+    return [""] * len({str(getattr(device, "coords", device.id)) for device in devices})
+
+
 def _default_devices() -> Any:
     note_import()
     return _devices[0]()
@@ -73,7 +97,7 @@ def _default_devices() -> Any:
 def _has_an_accelerator() -> bool:
     try:
         return any(getattr(device, "platform", "") != "cpu" for device in _default_devices())
-    except Exception:  # It was told to use a platform that does not start.
+    except Exception:  # JAX was told to use a platform that does not start.
         return False
 
 
@@ -82,3 +106,45 @@ def _is_meant_for_the_cpu() -> bool:
     names = ("jax_platforms", "jax_platform_name")
     asked = (values.get(name) or os.environ.get(name.upper()) or "" for name in names)
     return any(platforms.split(",")[0].strip().lower() == "cpu" for platforms in asked)
+
+
+def _patch_cache_files(module: Any) -> None:
+    if not (hasattr(module, "LRUCache") and hasattr(module, "_CACHE_SUFFIX")):
+        return
+    usual = module.LRUCache.put
+
+    def put(self: Any, key: str, *value: Any, **named: Any) -> None:
+        if getattr(self, "eviction_enabled", True) or named or not is_ours(self.path):
+            return usual(self, key, *value, **named)  # type: ignore[no-any-return]
+        path = f"{self.path}/{key}{module._CACHE_SUFFIX}"
+        try:
+            with open(draft := draft_of(path), "wb") as file:
+                file.write(*value)
+            os.replace(draft, path)
+        except OSError:  # JAX would warn, and a warning can fail a test.
+            pass
+        return None
+
+    module.LRUCache.put = put
+
+
+def _patch_cache_reading(module: Any) -> None:
+    if not (usual := getattr(module, "get_executable_and_time", None)):
+        return
+
+    def get_executable_and_time(*arguments: Any, **named: Any) -> Any:
+        try:
+            return usual(*arguments, **named)
+        except Exception:
+            if not is_ours(getattr(getattr(module, "_cache", None), "path", "")):
+                raise
+            return None, None  # JAX compiles it again, and that replaces the entry.
+
+    module.get_executable_and_time = get_executable_and_time
+
+
+#: What to do to each of these modules once it has loaded.
+CACHE_PATCHES = {
+    "jax._src.lru_cache": _patch_cache_files,
+    "jax._src.compilation_cache": _patch_cache_reading,
+}

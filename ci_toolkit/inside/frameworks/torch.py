@@ -4,26 +4,46 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
+from ci_toolkit.inside.frameworks.cache import Cache, draft_of, is_ours
 from ci_toolkit.inside.frameworks.facts import BLIND, DEVICE_COUNT, FREE_MEMORY, SEES, USED
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-    from typing import Any
-
 #: The module of torch for each of our backends. `torch_npu` and `torch_musa` add theirs.
-_MODULES = {"cuda": "cuda", "amd": "cuda", "xpu": "xpu", "npu": "npu", "musa": "musa"}
+_MODULES = {
+    "cuda": "cuda",
+    "amd": "cuda",
+    "rocm": "cuda",
+    "xpu": "xpu",
+    "npu": "npu",
+    "musa": "musa",
+}
 _DEVICE_MODULES = tuple(dict.fromkeys(_MODULES.values()))
-#: After the import of each of these, torch may have new functions.
-PACKAGES = ("torch", "torch_npu", "torch_musa")
+#: The method that waits for an extension's lock file, with the attribute that names the file.
+LOCK_WAITERS = {("torch.utils.file_baton", "wait"): "lock_file_path"}
+# A graph's key lacks the Python behind a custom op or a lowering. A kernel's key is its source.
+CACHE = Cache(
+    "inductor",
+    "TORCHINDUCTOR_CACHE_DIR",
+    packages=("torch-",),
+    salted_by="TORCH_COMPILE_CACHE_KEY_TAG",
+    unsafe_layers_off={
+        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+        "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+    },
+    autotuning=("*.best_config", "cache/*", "memoizer_cache.json"),
+    unmovable=("fxgraph/*", "aotautograd/*", "precompiled_headers/*", "triton/*"),
+)
 #: Each function with its question, and the one index of its result that we leave as it was.
 QUESTIONS = {
     **{f"{name}.device_count": (DEVICE_COUNT, None) for name in (*_DEVICE_MODULES, "accelerator")},
     **{f"{name}.mem_get_info": (FREE_MEMORY, 1) for name in (*_DEVICE_MODULES, "cuda.memory")},
     "accelerator.get_memory_info": (FREE_MEMORY, 1),
 }
-#: These give cached memory back to the device.
+#: The functions that give cached memory back to the device.
 RELEASING = ("cuda.empty_cache", "cuda.memory.empty_cache", "accelerator.empty_cache")
 #: The fields of `torch.version` that say what it was built for.
 _KITS = (("hip", "ROCm"), ("cuda", "CUDA"), ("xpu", "XPU"))
@@ -34,7 +54,7 @@ _CALLED = (
 )
 
 
-class Backend:
+class DeviceModule:
     """A device module's functions as they were at import, since tests replace them with mocks."""
 
     def __init__(self, module: Any) -> None:
@@ -61,23 +81,23 @@ class Backend:
         return sum(self.memory_stats(*device).get("num_ooms", 0) for device in devices)
 
 
-_backends: dict[str, Backend] = {}
+_backends: dict[str, DeviceModule] = {}
 
 
 def note_import() -> None:
     for name in _DEVICE_MODULES:
         module = sys.modules.get(f"torch.{name}") or getattr(_loaded(), "__dict__", {}).get(name)
         if module and name not in _backends:
-            _backends[name] = Backend(module)
+            _backends[name] = DeviceModule(module)
 
 
-def initialised() -> Iterator[tuple[str, Backend]]:
+def initialised() -> Iterator[tuple[str, DeviceModule]]:
     if not _backends:
         note_import()
     return ((name, backend) for name, backend in _backends.items() if backend.has_begun())
 
 
-def cuda() -> Backend | None:
+def cuda() -> DeviceModule | None:
     """None until the tests have initialised it."""
     return next((backend for name, backend in initialised() if name == "cuda"), None)
 
@@ -119,7 +139,67 @@ def build() -> str:
     return f"torch {getattr(torch, '__version__', '?')} (built for {kit})"
 
 
+def temp_cache_name(user: str) -> str:
+    """The folder that Inductor uses under the temp folder, unless it is given another."""
+    return "torchinductor_" + "".join("_" if char in '\\/:*?"<>|' else char for char in user)
+
+
+def reseed() -> None:
+    """In a fork, which would otherwise draw its parent's numbers."""
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        generator.seed()
+
+
+def try_devices(backend: str) -> list[str]:
+    """For `doctor --try`: computes on a device, and returns each one's UUID, if torch tells it."""
+    torch, name = import_module("torch"), _MODULES.get(backend, backend)
+    if find_spec(f"torch_{name}"):
+        import_module(f"torch_{name}")
+    module: Any = getattr(torch, name, None)
+    count = module.device_count() if module and module.is_available() else 0
+    if count:
+        (torch.ones(1, device=name) + 1).item()
+    return [str(getattr(module.get_device_properties(n), "uuid", "")) for n in range(count)]
+
+
 def _loaded() -> Any:
     """Some conftests put a mock or an empty module in its place."""
     torch = sys.modules.get("torch")
     return torch if issubclass(type(torch), type(sys)) and "cuda" in vars(torch) else None
+
+
+def _patch_inductor_builds(module: Any) -> None:
+    if not (usual := getattr(getattr(module, "CppBuilder", None), "build", None)):
+        return
+
+    def build(self: Any, *arguments: Any, **named: Any) -> Any:
+        if not is_ours(target := getattr(self, "_target_file", "")):
+            return usual(self, *arguments, **named)
+        draft = draft_of(target)
+        command = self.get_command_line()
+        if f"-o {target} " not in f"{command} ":
+            return usual(self, *arguments, **named)
+        self.get_command_line = lambda: command.replace(f"-o {target}", f"-o {draft}")
+        try:
+            result = usual(self, *arguments, **named)
+        finally:
+            del self.get_command_line
+        os.replace(draft, target)
+        return result
+
+    module.CppBuilder.build = build
+
+
+def _move_inductor_headers(module: Any) -> None:
+    """Precompiled headers would stay in the temp folder, which a new runner does not keep."""
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
+    if is_ours(folder) and hasattr(module, "_HEADER_DIR"):
+        module._HEADER_DIR = f"{folder}/precompiled_headers"
+        module._HEADER_LOCK_DIR = f"{module._HEADER_DIR}/locks"
+
+
+#: What to do to each of these modules once it has loaded.
+CACHE_PATCHES = {
+    "torch._inductor.cpp_builder": _patch_inductor_builds,
+    "torch._inductor.codecache": _move_inductor_headers,
+}

@@ -47,7 +47,7 @@ def serve(channel: socket.socket, inherited: dict[str, str]) -> dict[str, Any]:
                 wakeup.remove()
                 warm.become_step(command, descriptors, inherited)
                 return command
-            step = tree.Tree(pid, wakeup, adopting)
+            step = tree.ProcessTree(pid, wakeup, adopting)
             report = _watch(step, command, wakeup, channel, descriptors)
             unwind = command["unwinds"] and report["end"] != "exited"
             report["survivors"] = step.end(command["grace"], unwind)
@@ -91,7 +91,7 @@ def _spawn(command: dict[str, Any], descriptors: list[int], inherited: dict[str,
 
 
 def _watch(
-    step: tree.Tree,
+    step: tree.ProcessTree,
     command: dict[str, Any],
     wakeup: Wakeup,
     channel: socket.socket,
@@ -114,7 +114,7 @@ def _watch(
             deadline = deadline if message[1] else 0
 
 
-def _dump_stacks(step: tree.Tree) -> None:
+def _dump_stacks(step: tree.ProcessTree) -> None:
     """Asks each process for its stacks in turn, so that their lines do not mix."""
     for pid in sorted(step.members(), key=lambda pid: (pid != step.leader, pid))[:_MOST_STACKS]:
         tree.send(pid, STACK_SIGNAL)
@@ -150,7 +150,7 @@ def _has_files(folder: str) -> bool:
     return not all(os.path.islink(f"{folder}/{name}") for name in os.listdir(folder))
 
 
-def _wait_for_survivors(step: tree.Tree, wakeup: Wakeup) -> None:
+def _wait_for_survivors(step: tree.ProcessTree, wakeup: Wakeup) -> None:
     """Keep the leases for as long as anything may still be using the devices."""
     while step.alive():
         wakeup.wait(1)

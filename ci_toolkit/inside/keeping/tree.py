@@ -19,7 +19,7 @@ _TO_UNWIND = 0.8
 _RSS_PER_MB = 2**20 if sys.platform == "darwin" else 2**10
 
 
-class Tree:
+class ProcessTree:
     """What one step started. Without `adopting`, its group and what can be traced to it."""
 
     def __init__(self, leader: int, wakeup: Wakeup, adopting: bool) -> None:

@@ -53,11 +53,12 @@ def _rehearse() -> None:
 
 
 def _unforkable() -> str | None:
-    for backend in ("cuda", "xpu", "npu", "musa"):
-        module = sys.modules.get(f"torch.{backend}")
-        if module and getattr(module, "is_initialized", bool)():
-            return f"initialised the {backend} runtime"
-    if getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None):
+    from ci_toolkit.inside.frameworks import jax, torch
+
+    torch.note_import()
+    for name, _ in torch.initialised():
+        return f"initialised the {name} runtime"
+    if jax.is_initialised():
         return "initialised a JAX runtime"
     for descriptor in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
         with suppress(OSError):
@@ -90,8 +91,9 @@ def become_step(command: dict[str, Any], descriptors: list[int], inherited: dict
     # `random` reseeds itself in a fork.
     if "numpy.random" in loaded:
         loaded["numpy.random"].seed()
-    if hasattr(loaded.get("torch"), "default_generator"):
-        loaded["torch"].default_generator.seed()
+    from ci_toolkit.inside.frameworks import torch
+
+    torch.reseed()
     if "multiprocessing.process" in loaded:
         loaded["multiprocessing.process"].current_process().authkey = os.urandom(32)
 

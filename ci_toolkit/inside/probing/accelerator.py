@@ -38,7 +38,7 @@ def conclude() -> None:
     """Called when all the tests of this process have ended."""
     if late := new_fault():
         record.write("uncaught", failures.described([late]))
-    if "free_memory" in record.settings:
+    if record.settings.shares_device:
         with suppress(Exception):
             if (cuda := torch.cuda()) and cuda.out_of_memory_errors():
                 record.write("needs-free-memory")
@@ -49,9 +49,9 @@ def conclude() -> None:
 
 def views() -> list[tuple[str, str, float]]:
     """Each framework's view of the devices, with its build and the time at which it was asked."""
-    backend, *variables = record.settings.get("accelerator", [""])
+    backend, *variables = record.settings.accelerator or ("",)
     is_hidden = any(os.environ.get(name) in NO_DEVICE for name in variables)
-    if not backend or is_hidden or "proven" in record.settings:
+    if not backend or is_hidden or record.settings.proven:
         return []
     if _is_in_use(backend) or _has_a_node_open():
         return [(USED, "", 0)]
@@ -71,8 +71,8 @@ def views() -> list[tuple[str, str, float]]:
 def _tell_of_use() -> None:
     """At once, since the process may yet crash."""
     global _has_told_of_use
-    backend = record.settings.get("accelerator", [""])[0]
-    if backend and not _has_told_of_use and _is_in_use(backend):
+    held = record.settings.accelerator
+    if held and not _has_told_of_use and _is_in_use(held[0]):
         _has_told_of_use = True
         record.write("framework", USED, "", 0)
 

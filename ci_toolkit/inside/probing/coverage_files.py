@@ -42,7 +42,7 @@ class CoverageFiles:
         if is_used and plugin.options.cov_fail_under:
             from ci_toolkit.inside.probing.report_files import coverage_settings
 
-            record.write("coverage", coverage_settings(plugin, record.settings["top"][0]))
+            record.write("coverage", coverage_settings(plugin, record.settings.top))
             plugin.options.cov_fail_under = 0
             self._data = plugin.cov_controller.cov.get_option("run:data_file")
 

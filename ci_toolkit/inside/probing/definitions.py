@@ -26,20 +26,20 @@ def tests_in(variables: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any
         # Not isinstance, which would wake a lazy object up to ask for its class.
         if issubclass(type(value), type):
             yield from _methods(name, value)
-        elif _named_as("functions", "test", name) and (code := _code_of(value)):
+        elif _is_test_name(name) and (code := _code_of(value)):
             yield name, code
 
 
 def tests_among(statements: Iterable[Any], variables: dict[str, Any]) -> Iterator[str]:
     """The same for statements that never ran, as far as their text and what has loaded tell."""
     for node in statements:
-        if isinstance(node, FUNCTIONS) and _named_as("functions", "test", node.name):
+        if isinstance(node, FUNCTIONS) and _is_test_name(node.name):
             yield node.name
         elif isinstance(node, _ast.ClassDef):
             yield from _tests_of_class(node, variables)
         elif isinstance(node, _ast.Assign) and isinstance(node.value, _MAY_BE_A_FUNCTION):
             for target in node.targets:
-                if _named_as("functions", "test", _dotted(target)[-1]):
+                if _is_test_name(_dotted(target)[-1]):
                     yield "::".join(_dotted(target))
         elif isinstance(node, _ast.ImportFrom):
             known = getattr(sys.modules.get(node.module or ""), "__dict__", {})
@@ -66,7 +66,7 @@ def tests_below(line: int, statements: list[Any], variables: dict[str, Any]) -> 
             is_a_case = any(name in cases or name.endswith("TestCase") for name in names)
             if is_a_case or any(_is_a_case(_value_of(base, variables)) for base in node.bases):
                 cases.add(node.name)
-            elif node.name in bases or not _named_as("classes", "Test", node.name):
+            elif node.name in bases or not _is_class_name(node.name):
                 continue
             if not any(_dotted(getattr(s, "targets", [s])[0]) == ["__test__"] for s in node.body):
                 yield from (f"{node.name}::{m}" for m in dict.fromkeys(methods[node.name]) if m)
@@ -97,7 +97,7 @@ def _is_a_case(kind: Any) -> bool:
 
 
 def _tests_of_class(node: Any, variables: dict[str, Any]) -> Iterator[str]:
-    named = _named_as("classes", "Test", node.name)
+    named = _is_class_name(node.name)
     methods = list(tests_among(node.body, variables)) if named or node.bases else []
     for base in (_value_of(one, variables) for one in node.bases):
         if issubclass(type(base), type):
@@ -116,7 +116,7 @@ def _dotted(node: Any) -> list[str]:
 
 def _methods(name: str, kind: Any) -> Iterator[tuple[str, Any]]:
     case = _is_a_case(kind)
-    plain = not case and _named_as("classes", "Test", name) and kind.__init__ is object.__init__
+    plain = not case and _is_class_name(name) and kind.__init__ is object.__init__
     abstract = bool(vars(kind).get("__abstractmethods__"))
     if not (case or plain) or abstract or not getattr(kind, "__test__", True):
         return
@@ -124,7 +124,7 @@ def _methods(name: str, kind: Any) -> Iterator[tuple[str, Any]]:
     # unittest falls back on runTest in a class that has no other test.
     prefix = "test" if any(key.startswith("test") for key in members) else "runTest"
     for key, value in members.items():
-        named = key.startswith(prefix) if case else _named_as("functions", "test", key)
+        named = key.startswith(prefix) if case else _is_test_name(key)
         if named and (code := _code_of(value)):
             yield f"{name}::{key}", code
         elif plain and issubclass(type(value), type) and value is not kind:
@@ -152,10 +152,18 @@ def _code_of(value: Any) -> Any:
     return code
 
 
-def _named_as(setting: str, default: str, name: str) -> bool:
+def _is_test_name(name: str) -> bool:
+    return _matches(name, record.settings.functions or ("test",))
+
+
+def _is_class_name(name: str) -> bool:
+    return _matches(name, record.settings.classes or ("Test",))
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     """Each of the repository's `python_functions` and `python_classes` is a prefix or a glob."""
-    if setting not in record.settings:
-        return name.startswith(default)
+    if all(map(str.isidentifier, patterns)):
+        return name.startswith(patterns)
     from fnmatch import fnmatchcase
 
-    return any(name.startswith(p) or fnmatchcase(name, p) for p in record.settings[setting])
+    return any(name.startswith(p) or fnmatchcase(name, p) for p in patterns)

@@ -33,7 +33,7 @@ def log_stacks_on_request() -> None:
 
 def start() -> None:
     global _replaced
-    seconds = float(record.settings.get("exit_wait", ["0"])[0])
+    seconds = record.settings.exit_wait
     if seconds and not _replaced:
         handler = _set_handler(_signal.SIG_DFL)
         faulthandler.register(_signal.SIGALRM, _log, chain=True)

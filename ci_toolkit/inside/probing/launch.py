@@ -17,6 +17,7 @@ from ci_toolkit.inside.probing import (
     unwinding,
 )
 from ci_toolkit.inside.probing.script import Script
+from ci_toolkit.inside.probing.settings import ProbeSettings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def run(mode: str, *arguments: str) -> int:
     exit_wait.log_stacks_on_request()
     unwinding.install()
     probe.install(pytest_only=mode == "lane")
-    if "free_memory" in record.settings:
+    if record.settings.shares_device:
         _listen_for_free_memory()
     try:
         if mode == "script":
@@ -136,7 +137,7 @@ class _ScriptRun:
         from ci_toolkit.inside.probing.run_pytest import own_command, own_variables
 
         exit_wait.cancel()
-        variables = own_variables(started=sorted(calls.started))
+        variables = own_variables(ProbeSettings(started=tuple(sorted(calls.started))))
         for stream in (sys.stdout, sys.stderr):
             if not getattr(stream, "closed", True):
                 stream.flush()

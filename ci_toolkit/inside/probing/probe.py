@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
-from ci_toolkit.inside.probing import children, compile_caches, sessions
+from ci_toolkit.inside import frameworks
+from ci_toolkit.inside.probing import children, sessions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,16 +27,16 @@ def _watch_pytest(module: Any) -> None:
     watch(module)
 
 
-def _watch_torch(module: Any) -> None:
-    from ci_toolkit.inside.frameworks import torch
+def _framework_watcher(package: str, name: str) -> Callable[[Any], None]:
+    patches_caches = package == name and frameworks.CACHE_VARIABLE in os.environ
 
-    torch.note_import()
+    def watch(module: Any) -> None:
+        framework = __import__(f"{frameworks.__name__}.{name}", fromlist=["note_import"])
+        framework.note_import()
+        for inner, patch in framework.CACHE_PATCHES.items() if patches_caches else ():
+            when_loaded(inner, patch)
 
-
-def _watch_jax(module: Any) -> None:
-    from ci_toolkit.inside.frameworks import jax
-
-    jax.note_import()
+    return watch
 
 
 _OF_SCRIPTS: dict[str, Callable[[Any], None]] = {
@@ -46,9 +48,7 @@ _OF_SCRIPTS: dict[str, Callable[[Any], None]] = {
 }
 _OF_ALL: dict[str, Callable[[Any], None]] = {
     "pytest": _watch_pytest,
-    **dict.fromkeys(("torch", "torch_npu", "torch_musa"), _watch_torch),
-    "jax": _watch_jax,
-    **compile_caches.watched(),
+    **{package: _framework_watcher(package, name) for package, name in frameworks.PACKAGES.items()},
 }
 #: What to call when each module has loaded.
 _waiting: dict[str, list[Callable[[Any], None]]] = {}

@@ -38,9 +38,9 @@ def watch(module: Any) -> None:
 
     @wraps(main)
     def watched_main(*arguments: Any, **keywords: Any) -> Any:
-        if sessions.nested() or "survey" in record.settings:
+        if sessions.nested() or record.settings.collects_only:
             return main(*arguments, **keywords)
-        if "arguments" in record.settings:
+        if record.settings.arguments:
             arguments = (
                 _with_own(arguments[0] if arguments else keywords.pop("args", None)),
                 *arguments[1:],
@@ -60,37 +60,33 @@ def watch(module: Any) -> None:
 
 
 def _plugins() -> Iterator[object]:
-    settings = record.settings
-    task, aside = settings.get("task", [""])[0], os.environ.get(ASIDE_VARIABLE)
-    if folder := task or aside:
+    settings, aside = record.settings, os.environ.get(ASIDE_VARIABLE)
+    if folder := settings.task or aside:
         yield _CacheElsewhere(f"{folder}/pytest-cache")
     if aside:
         from ci_toolkit.inside.probing.reports_aside import ReportsAside
 
         yield ReportsAside(aside)
-    if "controller" in settings:
-        from ci_toolkit.inside.workers.controller import Controller
+    if settings.role == "controller":
+        from ci_toolkit.inside.workers.controller_plugin import ControllerPlugin
 
-        yield Controller()
+        yield ControllerPlugin()
         return
     yield (selection := Selection(settings))
-    if "data_name" in settings:
-        yield CoverageFiles(settings["data_name"][0])
-    if "informs" in settings:
-        from ci_toolkit.inside.workers.session import SpreadSession
+    if settings.data_name:
+        yield CoverageFiles(settings.data_name)
+    if settings.role == "info_only":
+        from ci_toolkit.inside.workers.base_plugin import BasePlugin
 
-        yield SpreadSession()
-    if "worker" in settings:
-        from ci_toolkit.inside.workers.askers import Askers
-        from ci_toolkit.inside.workers.identity import Identity
-        from ci_toolkit.inside.workers.worker import Worker
+        yield BasePlugin()
+    if settings.role == "worker":
+        from ci_toolkit.inside.workers.worker_plugin import worker_plugins
 
-        yield (identity := Identity(talks="survey" not in settings))
-        askers = Askers(settings["questions"]) if "questions" in settings else None
-        yield from filter(None, [askers])
-        yield _Survey() if "survey" in settings else Worker(selection, identity, askers)
-    else:
-        yield _Survey() if "survey" in settings else Recorder(selection)
+        yield from worker_plugins(selection)
+    if settings.collects_only:
+        yield _CollectOnly()
+    elif settings.role != "worker":
+        yield RecordingPlugin(selection)
 
 
 def _with_own(given: Any) -> list[Any]:
@@ -102,7 +98,7 @@ def _with_own(given: Any) -> list[Any]:
         if isinstance(given, (list, tuple))
         else [given]
     )
-    own = record.settings["arguments"]
+    own = list(record.settings.arguments)
     has_them = any(words[n : n + len(own)] == own for n in range(len(words)))
     return words if has_them else [*words, *own]
 
@@ -118,7 +114,7 @@ class _CacheElsewhere:
         config._inicache["cache_dir"] = self._folder
 
 
-class _Survey:
+class _CollectOnly:
     """For a run that only collects, to tell whether a whole lane has any test."""
 
     def pytest_collectreport(self, report: Any) -> None:
@@ -135,7 +131,7 @@ class _Quarantine:
 
     def __init__(self, config: Any, test_in: Callable[[Any], str]) -> None:
         self._config, self._test_in = config, test_in
-        self._matches = matcher(tuple(record.settings["quarantine"]))
+        self._matches = matcher(record.settings.quarantine)
 
     # A wrapper, so that the limit is raised before the session counts the failure.
     @pytest.hookimpl(hookwrapper=True)
@@ -147,7 +143,7 @@ class _Quarantine:
         yield
 
 
-class Recorder:
+class RecordingPlugin:
     """Writes a record as each test begins and ends."""
 
     def __init__(self, selection: Selection) -> None:
@@ -171,7 +167,7 @@ class Recorder:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: Any) -> None:
         self._config = session.config
-        if "quarantine" in record.settings:
+        if record.settings.quarantine:
             session.config.pluginmanager.register(_Quarantine(session.config, self._test_in))
         sessions.enter("pytest")
         session.config.add_cleanup(sessions.leave)
@@ -183,12 +179,12 @@ class Recorder:
         if gateway.spec.popen:  # A worker on another host cannot import our modules.
             channel = gateway.remote_exec(xdist_worker)
             home = os.path.abspath(f"{START_SCRIPT}/../../..")
-            channel.send((home, record.settings, self._next_share(gateway)))
+            channel.send((home, vars(record.settings), self._next_share(gateway)))
             channel.waitclose()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
-        if "lane" in record.settings and len(specs) > max(len(self._shares), 1):
+        if record.settings.role != "file" and len(specs) > max(len(self._shares), 1):
             fix = "Give -n in the lane's `args`."
             record.write("warning", f"some xdist workers share their devices and ports. {fix}")
 
@@ -363,7 +359,7 @@ class Recorder:
     def _place_of(self, report: Any, path: str) -> tuple[str, int]:
         crash = getattr(report.longrepr, "reprcrash", None) if report.failed else None
         place = getattr(report, "ci_toolkit_place", None) or (crash and (crash.path, crash.lineno))
-        if "lane" in record.settings and not (place and place[0] == path):
+        if record.settings.role != "file" and not (place and place[0] == path):
             # A lane's case always says where its test is, as its result does not name a file.
             file, line, _ = report.location or (path, None, "")
             return str(file), 0 if line is None else int(line) + 1

@@ -42,7 +42,7 @@ def watch(unittest: Any) -> None:
 def _as_program(main: Callable[..., None]) -> Callable[..., None]:
     @wraps(main)
     def watched(program: Any, *arguments: Any, **keywords: Any) -> None:
-        own = record.settings.get("arguments", [])
+        own = list(record.settings.arguments)
         # A file that gives unittest a fixed list would lose the user's arguments.
         if own and keywords.get("argv") and keywords["argv"][-len(own) :] != own:
             keywords["argv"] = [*keywords["argv"], *own]
@@ -75,7 +75,7 @@ def _as_session(run: Callable[..., Any]) -> Callable[..., Any]:
             return run(test, result, *arguments, **keywords)
         if result is None:
             result = test.defaultTestResult()
-        if "only" in record.settings:
+        if record.settings.only:
             _narrow(test)
         sessions.enter("unittest")
         listener = _Listener(result)
@@ -98,18 +98,15 @@ def _narrow(suite: Any) -> None:
     """Leave only the tests that the user named, whatever the file has told unittest."""
     sessions.selected = True
     if hasattr(suite, "_tests"):
-        suite._tests = [t for t in suite._tests if hasattr(t, "_tests") or _is_in("only", t)]
+        suite._tests = [t for t in suite._tests if hasattr(t, "_tests") or _is_named(t)]
         for inner in suite._tests:
             _narrow(inner)
 
 
-def _is_in(setting: str, test: Any) -> bool:
+def _is_named(test: Any) -> bool:
     from ci_toolkit.inside.probing.id_patterns import matcher
 
-    patterns, name = tuple(record.settings[setting]), _test_of(test)
-    if setting == "only":
-        return bool(matcher(patterns, False)(name.partition("::")[2]))
-    return bool(matcher(patterns)(name))
+    return bool(matcher(record.settings.only, False)(_test_of(test).partition("::")[2]))
 
 
 def _with_body_check(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -219,8 +216,10 @@ class _Listener:
 
     def _keep(self, test: Any, status: str, *details: object) -> None:
         self.saw_failure = self.saw_failure or status in ("failed", "error")
-        if self._failfast and "quarantine" in record.settings:
-            self._result.failfast = not _is_in("quarantine", test)
+        if self._failfast and record.settings.quarantine:
+            from ci_toolkit.inside.probing.id_patterns import matcher
+
+            self._result.failfast = not matcher(record.settings.quarantine)(_test_of(test))
         if self._id is None:  # setUpClass and its kin report outside any test.
             self._write(test, 0.0, status, *details)
         elif not self._worst or _BEST_TO_WORST.index(status) > _BEST_TO_WORST.index(self._worst[0]):

@@ -12,11 +12,11 @@ from functools import lru_cache, partial, wraps
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from ci_toolkit.inside.frameworks import jax, torch
+from ci_toolkit.inside.frameworks import PACKAGES, jax, torch
 from ci_toolkit.inside.probing import probe
 
 #: A framework's own calls do not count. It asks for many reasons, even to seed its generators.
-_FRAMEWORKS = (*torch.PACKAGES, *jax.PACKAGES, "jaxlib", "triton", "ci_toolkit")
+_FRAMEWORKS = (*PACKAGES, "jaxlib", "triton", "ci_toolkit")
 _PARTS_OF_A_CALL = ("PRECALL", "PUSH_NULL", "EXTENDED_ARG", "NOP")
 #: These comparisons give the same answer for any number of devices from one on.
 _ANY_OR_NONE = ((">", 0), ("==", 0), ("!=", 0), ("<=", 0), (">=", 1), ("<", 1))
@@ -41,16 +41,15 @@ def listen(kinds: Collection[str], on_question: Callable[[str, FrameType], None]
         if not _is_harmless(question, frame.f_code, frame.f_lasti):
             on_question(question.kind, frame)
 
-    def install(framework: Any, module: Any) -> None:
-        for path, question in framework.QUESTIONS.items():
+    def install(name: str, module: Any) -> None:
+        for path, question in {"torch": torch, "jax": jax}[name].QUESTIONS.items():
             if question[0] in kinds:
                 own = Question(*question)
-                if stand_in := call_first(framework.PACKAGES[0], path, partial(hear, own)):
+                if stand_in := call_first(name, path, partial(hear, own)):
                     _watched[id(stand_in)] = own
 
-    for framework in (torch, jax):
-        for package in framework.PACKAGES:
-            probe.when_loaded(package, partial(install, framework))
+    for package, name in PACKAGES.items():
+        probe.when_loaded(package, partial(install, name))
 
 
 def call_first(package: str, path: str, action: Callable[[FrameType, Any], None]) -> Any:

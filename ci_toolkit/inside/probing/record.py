@@ -33,13 +33,13 @@ from __future__ import annotations
 
 import os
 
+from ci_toolkit.inside.probing.settings import SETTINGS_VARIABLE, ProbeSettings, settings_in
+
 VARIABLE = "CI_TOOLKIT_PROBE"
-SETTINGS_VARIABLE = "CI_TOOLKIT_PROBE_SETTINGS"
 #: For each xdist worker, the variables that name its own devices and ports, as JSON.
 SHARES_VARIABLE = "CI_TOOLKIT_SHARES"
 
-#: The values of each setting. They are taken out of the environment, so tests do not inherit them.
-settings: dict[str, list[str]] = {}
+settings = ProbeSettings()
 path: str | None = None
 #: The process that writes the report.
 pid = 0
@@ -54,12 +54,11 @@ class Os:
 
 
 def begin() -> None:
-    global path, pid
-    path, pid = os.environ.pop(VARIABLE, None), os.getpid()
-    for entry in os.environ.pop(SETTINGS_VARIABLE, "").split("\t"):
-        name, _, value = entry.partition("=")
-        settings.setdefault(name, []).append(value)
-    if "in_container" in settings:  # The image and its set-up have variables of their own.
+    """Takes our variables out of the environment, so that tests do not inherit them."""
+    global path, pid, settings
+    path, pid, settings = os.environ.pop(VARIABLE, None), os.getpid(), settings_in(os.environ)
+    os.environ.pop(SETTINGS_VARIABLE, None)
+    if settings.in_container:  # The image and its set-up have variables of their own.
         write_new_secrets()
     _known_variables.update(os.environ)
 
@@ -71,16 +70,6 @@ def write_new_secrets() -> None:
         _known_variables.update(new)
         if secrets := secrets_in(new):
             write("secrets", list(secrets))
-
-
-def with_settings(**values: object) -> dict[str, str]:
-    """The variable that gives a probe these settings. Each is one value, or a list of them."""
-    entries = (
-        f"{name}={value}"
-        for name, given in values.items()
-        for value in (given if isinstance(given, (list, tuple)) else [given])
-    )
-    return {SETTINGS_VARIABLE: "\t".join(entries)}
 
 
 def write(*fields: object) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing import record
+from ci_toolkit.inside.probing.settings import ProbeSettings
 
 #: A suite's `args` are written for its scripts; these mean something else to pytest.
 _PYTEST_SPELLING = {"-f": "-x", "--failfast": "-x"}
@@ -27,8 +28,7 @@ def for_lane(program: str, *arguments: str) -> int:
     """`program` is `-m` in place of `python -m pytest`, or else the name of pytest's program."""
     if program == "-m" and not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, os.getcwd())
-    is_spread = "worker" in record.settings or "controller" in record.settings
-    if program != "-m" and not find_spec("pytest") and not is_spread:
+    if program != "-m" and not find_spec("pytest") and not record.settings.pipes:
         # The program belongs to another environment, into which the probe cannot follow it.
         record.write("junit")
         report = ["-o", "junit_family=xunit1", "--junitxml", f"{record.path}.xml"]
@@ -36,9 +36,9 @@ def for_lane(program: str, *arguments: str) -> int:
     sys.argv[:] = ["pytest", *arguments]
     folder, env = os.getcwd(), dict(os.environ)
     status = _run(list(arguments))
-    if status == _NO_TESTS and "part" in record.settings:
+    if status == _NO_TESTS and record.settings.part:
         # An empty part is no fault unless the whole lane is empty, which only pytest can tell.
-        env.update(own_variables(part=[], survey=True))
+        env.update(own_variables(ProbeSettings(part=(), collects_only=True)))
         command = own_command("lane", program, *arguments, "--collect-only")
         subprocess.run(command, env=env, stdout=subprocess.DEVNULL, cwd=folder)
     return status
@@ -49,10 +49,9 @@ def own_command(*arguments: str) -> list[str]:
     return [sys.executable, *flags, START_SCRIPT, *arguments]
 
 
-def own_variables(**changes: object) -> dict[str, str]:
+def own_variables(changes: ProbeSettings) -> dict[str, str]:
     """The variables with which another process can continue this probe's report."""
-    settings = record.with_settings(**{**record.settings, **changes})
-    return {record.VARIABLE: record.path or "", **settings}
+    return {record.VARIABLE: record.path or "", **(record.settings | changes).variable()}
 
 
 def _run(arguments: list[str]) -> int:

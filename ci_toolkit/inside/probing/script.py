@@ -194,7 +194,7 @@ def _define(code: CodeType, namespace: dict[str, Any]) -> None:
 
 def _is_forced() -> bool:
     """The suite says `launch = "script"`."""
-    return "forced" in record.settings
+    return record.settings.forced
 
 
 def _role_of(node: Any) -> int:

@@ -8,20 +8,21 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pytest
 
 from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.inside.probing.part import PartFiles, absolute, lies_in
+from ci_toolkit.inside.probing.settings import ProbeSettings
 
 
 class Selection:
-    def __init__(self, settings: Mapping[str, Sequence[str]]) -> None:
+    def __init__(self, settings: ProbeSettings) -> None:
         self._settings = settings
         #: A Slurm task has a chunk of a part, and so two of these.
-        self._parts = [PartFiles(setting) for setting in settings.get("part", ())]
+        self._parts = [PartFiles(setting) for setting in settings.part]
         self._folder = os.getcwd()
         #: Files that an argument names a test of. pytest must collect them to find that test.
         self._named: set[str] = set()
@@ -50,7 +51,7 @@ class Selection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: Any) -> None:
-        tests, given = (self._settings.get(name, ()) for name in ("tests", "given"))
+        tests, given = self._settings.tests, self._settings.given
         rest = _without(config.args, tests)
         if any(word in given and lies_in(word, tests, self._folder) for word in rest):
             config.args = rest
@@ -64,7 +65,7 @@ class Selection:
         if not isinstance(collector, pytest.File) or isinstance(collector, pytest.Package):
             return None
         path = path_of(collector)
-        crashes = path in self._settings.get("crashes", ())
+        crashes = path in self._settings.crashes
         if crashes or not (self.owns(path) or path in self._named):
             from _pytest.reports import CollectReport
 
@@ -73,11 +74,11 @@ class Selection:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        if started := self._settings.get("started"):
+        if started := self._settings.started:
             names = (item.nodeid.partition("::")[2].partition("[")[0] for item in items)
             items[:] = [item for item, name in zip(items, names) if name not in started]
-        if only := self._settings.get("only"):
-            matches = matcher(tuple(only), False)
+        if only := self._settings.only:
+            matches = matcher(only, False)
             items[:] = [item for item in items if matches(item.nodeid.partition("::")[2])]
         if self._parts and self._named:
             items[:] = [item for item in items if self.owns(path_of(item))]

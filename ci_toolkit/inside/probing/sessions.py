@@ -77,7 +77,7 @@ def conclude() -> None:
     if is_ours and not (_has_concluded or _open_elsewhere()):
         _has_concluded = True
         record.write_new_secrets()
-        if "accelerator" in record.settings or "torch" in sys.modules:
+        if record.settings.accelerator or "torch" in sys.modules:
             from ci_toolkit.inside.probing import accelerator
 
             accelerator.conclude()

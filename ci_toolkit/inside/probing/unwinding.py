@@ -19,10 +19,7 @@ if TYPE_CHECKING:
     from types import FrameType
 
 #: The methods that wait for a lock file, each with the attribute that names the file.
-_WAITERS = {
-    ("torch.utils.file_baton", "wait"): "lock_file_path",
-    ("filelock._api", "acquire"): "lock_file",
-}
+_WAITERS = {("filelock._api", "acquire"): "lock_file"}
 #: From then on nothing is reported, so whatever the test does cannot change its verdict.
 begun = False
 
@@ -56,7 +53,10 @@ def signals_of(pid: int, kind: bytes = b"SigCgt") -> set[int]:
 
 def _note_lock(frame: FrameType | None) -> None:
     while frame:
-        if name := _WAITERS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
+        module, waiters = str(frame.f_globals.get("__name__")), _WAITERS
+        if module.startswith("torch."):
+            from ci_toolkit.inside.frameworks.torch import LOCK_WAITERS as waiters
+        if name := waiters.get((module, frame.f_code.co_name)):
             record.write("lock", str(getattr(frame.f_locals.get("self"), name, "")))
         frame = frame.f_back
 

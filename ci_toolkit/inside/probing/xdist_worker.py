@@ -17,6 +17,6 @@ if __name__ == "__channelexec__":
 
     from ci_toolkit.inside.probing import exit_wait, probe, record
 
-    record.settings.update(settings, exit_wait=["0"])
+    vars(record.settings).update(settings, exit_wait=0)
     exit_wait.log_stacks_on_request()
     probe.install(pytest_only=True)

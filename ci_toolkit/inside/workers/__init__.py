@@ -1,1 +1,1 @@
-"""The pytest plugins of a spread lane: one controller that reports, and workers that run tests."""
+"""pytest's side of a spread lane: the plugins of the controller and of the workers."""

@@ -13,17 +13,18 @@ import pytest
 
 from ci_toolkit.inside.probing import record
 from ci_toolkit.inside.workers import channel, messages, special_cases
-from ci_toolkit.inside.workers.session import SpreadSession, setting
+from ci_toolkit.inside.workers.base_plugin import BasePlugin
 
 _IDENTITY = {"WORKER": "workerid", "WORKER_COUNT": "workercount", "TESTRUNUID": "testrunuid"}
 _BLAS_THREADS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-class Identity(SpreadSession):
-    """It waits until the controller has prepared this worker. A survey does not talk."""
+class Identity(BasePlugin):
+    """Waits until the controller has prepared this worker."""
 
-    def __init__(self, talks: bool) -> None:
-        prefix = setting("worker")
+    def __init__(self) -> None:
+        # A collect-only check sends no messages.
+        prefix, talks = record.settings.pipes, not record.settings.collects_only
         self.channel = channel.Channel(prefix)
         if talks and not isinstance(self.channel.receive(), messages.Begin):
             os._exit(0)
@@ -37,10 +38,10 @@ class Identity(SpreadSession):
                 os.environ[f"PYTEST_XDIST_{name}"] = str(self.workerinput[key])
         os.environ.update(self.given["env"])
         # Only here is it known what the user has set, be it in an image or in a set-up command.
-        defaults = dict(entry.split("=") for entry in record.settings.get("defaults", ()))
-        if "OMP_NUM_THREADS" in os.environ:  # These two would win over it.
+        defaults = dict(record.settings.defaults)
+        if "OMP_NUM_THREADS" in os.environ:  # The BLAS variables would override the user's.
             defaults = {k: v for k, v in defaults.items() if k not in _BLAS_THREADS}
-        if "OMP_WAIT_POLICY" in os.environ:  # So would this one.
+        if "OMP_WAIT_POLICY" in os.environ:  # KMP_BLOCKTIME would override the user's.
             defaults.pop("KMP_BLOCKTIME", None)
         os.environ.update({k: v for k, v in defaults.items() if k not in os.environ})
 
@@ -75,7 +76,7 @@ class Identity(SpreadSession):
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: Any) -> Generator[None, Any, None]:
         config = session.config
-        if self.is_alone and hasattr(config, "_syrupy"):  # It knows a worker by this alone.
+        if self.is_alone and hasattr(config, "_syrupy"):  # syrupy knows a worker only by this.
             os.environ["PYTEST_XDIST_WORKER"] = "gw0"
         outcome = yield
         facts = {"shouldfail": session.shouldfail, "shouldstop": session.shouldstop}

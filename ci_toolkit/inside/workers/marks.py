@@ -8,15 +8,9 @@ from typing import Any
 from ci_toolkit.inside.probing import record
 
 
-def _own_marks() -> dict[str, int]:
-    """The lane's `device_marks`."""
-    entries = (entry.rpartition("=") for entry in record.settings.get("device_marks", ()))
-    return {name: int(count) for name, _, count in entries}
-
-
 def register(config: Any) -> None:
     lines = ["devices(count): it needs this many devices.", "serial: it has its device to itself."]
-    lines += (f"{name}: it needs {count} devices." for name, count in _own_marks().items())
+    lines += (f"{name}: it needs {count} devices." for name, count in record.settings.device_marks)
     known = {line.split(":")[0].split("(")[0].strip() for line in config.getini("markers")}
     for line in lines:
         if line.split(":")[0].split("(")[0] not in known:
@@ -25,7 +19,7 @@ def register(config: Any) -> None:
 
 def needs_of(items: Sequence[Any]) -> list[tuple[int, int, bool]]:
     """For each test that asks for anything: its position, its devices, and whether it is serial."""
-    own, found = _own_marks(), []
+    own, found = dict(record.settings.device_marks), []
     for position, item in enumerate(items):
         marks = list(item.iter_markers())
         count = max(_counts(marks, own), default=0) if marks else 0
@@ -37,7 +31,7 @@ def needs_of(items: Sequence[Any]) -> list[tuple[int, int, bool]]:
 
 def has_chosen(item: Any) -> bool:
     """Whether a mark says how many devices the test gets."""
-    return any(_counts(list(item.iter_markers()), _own_marks()))
+    return any(_counts(list(item.iter_markers()), dict(record.settings.device_marks)))
 
 
 def _measures(config: Any) -> bool:

@@ -85,7 +85,7 @@ class CaseEnded(NamedTuple):
     flaky: bool = False
     #: A fixture failed in its teardown, after the test had been reported.
     late: bool = False
-    #: pytest's reports, where they do not come with the next `WantsTest`.
+    #: pytest's reports, where they do not come with a `TestEnded`.
     data: bytes = b""
 
 
@@ -96,7 +96,7 @@ class FailureText(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """What the frameworks' counters say after a test, in megabytes."""
+    """What the frameworks' counters say before a `WantsTest`, in megabytes."""
 
     #: How far the test went above what was in use before it. None if that cannot be told.
     peak: float | None
@@ -107,23 +107,23 @@ class Usage(NamedTuple):
     free: float | None = None
 
 
-class WantsTest(NamedTuple):
-    """The worker waits for a `RunTest`."""
-
-    #: All that its last test raised, whatever that test's outcome was.
-    raised: Exceptions = []
-    #: pytest's reports of that test.
+class TestEnded(NamedTuple):
+    #: pytest's reports of the test.
     data: bytes = b""
-    #: The fields of its `Usage`, if any framework has counters.
-    usage: Any = None
+    #: Every exception that the test raised, whatever its outcome was.
+    raised: Exceptions = []
     #: One of its subtests skipped itself.
     partly_skipped: bool = False
-    #: The question about the devices that it asks. Its outcome here, if any, does not count.
+    #: The question about the devices that the test asks. Its outcome here does not count.
     asks: str = ""
-    #: torch ran out of memory during it.
+    #: torch ran out of memory during the test.
     ran_out: bool = False
     #: The device's context is spoilt.
     faulted: bool = False
+
+
+class WantsTest(NamedTuple):
+    """The worker waits for a `RunTest` or an `Exit`."""
 
 
 class TornDown(NamedTuple):
@@ -147,7 +147,7 @@ class RunTest(NamedTuple):
     position: int
     #: The test that will probably follow, whose fixtures are kept.
     following: int | None = None
-    #: It runs in this worker, whatever it asks about the devices.
+    #: The test runs in this worker, whatever it asks about the devices.
     stays: bool = False
 
 
@@ -160,7 +160,7 @@ class Exit(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """Its session has started. These are what pytest's options and plugins say."""
+    """The session has started. The fields are what pytest's options and plugins say."""
 
     dist: str = "no"
     maxfail: int = 0

@@ -9,11 +9,17 @@ from ci_toolkit.model.config import HostRules
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.events import Emit
 from ci_toolkit.model.job import Job, Pool
+from ci_toolkit.runner.host.busy_devices import MemoryGuard
 from ci_toolkit.runner.host.leases import Holder, Leases, release
-from ci_toolkit.runner.host.memory import MemoryGuard
 from ci_toolkit.runner.host.ports import lease_ports
 from ci_toolkit.runner.host.waiting import WaitingLine
-from ci_toolkit.runner.scheduler import ANY_NUMBER, LeaseRequest, Start, host_request, lock_requests
+from ci_toolkit.runner.scheduler import (
+    ANY_NUMBER,
+    LeaseRequest,
+    StepStart,
+    host_request,
+    lock_requests,
+)
 
 
 class StepLeases(Struct, frozen=True):
@@ -46,7 +52,7 @@ class Admission:
         #: The devices that a controller holds until the end, so that no other run can have a turn.
         self._kept: set[str] = set()
 
-    def admit(self, start: Start, now: float) -> StepLeases | LeaseRequest:
+    def admit(self, start: StepStart, now: float) -> StepLeases | LeaseRequest:
         """The step's leases, or the request that was refused."""
         job = start.ready.job
         begun = job.id in self._job_locks
@@ -76,14 +82,14 @@ class Admission:
             self._kept.update([device.key] if step.controller else ())
         return leases
 
-    def ended(self, start: Start) -> None:
+    def ended(self, start: StepStart) -> None:
         for device in start.devices:
             self._packed.get(device.key, {}).pop(start.ready.job.id, None)
 
     def unlock(self, job: Job) -> None:
         release(self._job_locks.pop(job.id, ()))
 
-    def wait_for(self, start: Start, refused: set[LeaseRequest], now: float) -> None:
+    def wait_for(self, start: StepStart, refused: set[LeaseRequest], now: float) -> None:
         """Nothing runs, and `start` was refused. If other runs are the reason, get in line."""
         if held := {request.name for request in refused if not self._memory.is_busy(request.name)}:
             requests = [*lock_requests(start.ready.job), *self._step_requests(start)]
@@ -101,7 +107,7 @@ class Admission:
         while self._job_locks:
             release(self._job_locks.popitem()[1])
 
-    def _acquire(self, start: Start, in_turn: bool) -> list[int] | LeaseRequest:
+    def _acquire(self, start: StepStart, in_turn: bool) -> list[int] | LeaseRequest:
         """Packed steps share one lease, so that other runs see one holder, and get their turn."""
         joined = [device.key for device in start.devices if self._packed.get(device.key)]
         joined = [key for key in joined if key not in self._leases.inherited]
@@ -115,7 +121,7 @@ class Admission:
         held = (self._leases.descriptor_of(k, next(iter(self._packed[k].values()))) for k in joined)
         return [*own, *map(self._leases.copy, held)]
 
-    def _step_requests(self, start: Start) -> list[LeaseRequest]:
+    def _step_requests(self, start: StepStart) -> list[LeaseRequest]:
         leased = self._pools[start.ready.step.pool].backend is not None
         # An alias is shared, since two containers may give one index to different devices.
         aliases = [
@@ -126,7 +132,7 @@ class Admission:
             *([*start.device_requests, *aliases] if leased else ()),
         ]
 
-    def _first_busy(self, start: Start, now: float) -> LeaseRequest | None:
+    def _first_busy(self, start: StepStart, now: float) -> LeaseRequest | None:
         pool, seats = self._pools[start.ready.step.pool], start.ready.step.seats
         if not pool.backend or not pool.on_host:
             return None
@@ -141,7 +147,7 @@ class Admission:
         busy = self._memory.first_busy(pool.backend, devices, now)
         return LeaseRequest(busy.key, seats) if busy else None
 
-    def _with_ports(self, start: Start, own: list[int], locks: list[int]) -> StepLeases:
+    def _with_ports(self, start: StepStart, own: list[int], locks: list[int]) -> StepLeases:
         job = start.ready.job
         requests = [*self._step_requests(start), *lock_requests(job)]
         names = tuple(request.name for request in requests)

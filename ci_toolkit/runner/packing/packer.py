@@ -21,7 +21,7 @@ from ci_toolkit.runner.packing.room import MemoryUse
 from ci_toolkit.runner.packing.sampler import Sampler
 from ci_toolkit.runner.packing.watch import MemoryWatch
 from ci_toolkit.runner.probe_report import ProbeReport
-from ci_toolkit.runner.scheduler import Scheduler, Start
+from ci_toolkit.runner.scheduler import Scheduler, StepStart
 
 _FIRST_READING = 5.0
 #: With less of the host's memory free than this, no step joins another.
@@ -102,7 +102,7 @@ class Packer:
             is_short = available_mb() < _HOST_RESERVE_MB
             self._scheduler.host_mb = -math.inf if is_short else self._host_budget
 
-    def started(self, start: Start, levels_before: Mapping[str, float]) -> None:
+    def started(self, start: StepStart, levels_before: Mapping[str, float]) -> None:
         """`levels_before` has what the memory guard has just read."""
         if not (packing := start.ready.step.packing):
             return

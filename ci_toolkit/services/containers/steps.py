@@ -14,8 +14,8 @@ from msgspec.structs import replace
 import ci_toolkit
 from ci_toolkit.config.presets import PRESETS, SHIPPED
 from ci_toolkit.devices import discovery, vendor_of
-from ci_toolkit.inside.probing.record import SETTINGS_VARIABLE
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
+from ci_toolkit.inside.probing.settings import ProbeSettings, settings_in
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import (
@@ -137,7 +137,7 @@ class ContainerRunner:
         if step.evidence is Evidence.PROBE:
             mounts.append(f"{Path(ci_toolkit.__file__).parent}:{PACKAGE}:ro")
             env[PROBE_VARIABLE] = f"{EXCHANGE}/probe"
-            env[SETTINGS_VARIABLE] = f"{env.get(SETTINGS_VARIABLE, '')}\tin_container=True"
+            env |= (settings_in(env) | ProbeSettings(in_container=True)).variable()
         if step.artifacts is not None:
             env[ARTIFACTS_VARIABLE] = f"{EXCHANGE}/artifacts"
         partial = self._pool and step.width != self._pool.on_host

@@ -6,7 +6,7 @@ stored, and reuses only exact ones. So `main`, the merge queue and the schedule 
 
 from typing import NamedTuple
 
-from ci_toolkit.services.workflows.entries import Entry
+from ci_toolkit.services.workflows.entries import WorkflowEntry
 from ci_toolkit.services.workflows.render import (
     DOWNLOAD,
     IS_A_PULL_REQUEST,
@@ -36,7 +36,7 @@ class Carried(NamedTuple):
     after: list[Table]
 
 
-def carried_by(entry: Entry, number: str | None) -> Carried:
+def carried_by(entry: WorkflowEntry, number: str | None) -> Carried:
     """`number` is the expression for the job's part, if it is one."""
     kinds = [_passes(entry, number), _compile_cache(entry, number)]
     before = [_CLEAR] if any(one.before for one in kinds) else []
@@ -46,12 +46,12 @@ def carried_by(entry: Entry, number: str | None) -> Carried:
     return Carried(before, {name: value for one in kinds for name, value in one.env.items()}, after)
 
 
-def carried_by_merge(entry: Entry) -> Carried:
+def carried_by_merge(entry: WorkflowEntry) -> Carried:
     before, env, after = _results(entry, None)
     return Carried(before, env, [*after, *_joining_passes(entry)])
 
 
-def _results(entry: Entry, number: str | None) -> Carried:
+def _results(entry: WorkflowEntry, number: str | None) -> Carried:
     """A run adds its results to the folder, and only a push saves that."""
     if entry.command == "cloud":
         return Carried([], {}, [])
@@ -64,7 +64,7 @@ def _results(entry: Entry, number: str | None) -> Carried:
     return Carried([restore], env, [] if number else [save])
 
 
-def _joining_passes(entry: Entry) -> list[Table]:
+def _joining_passes(entry: WorkflowEntry) -> list[Table]:
     """A file may be in another part next time, so all parts get all passes."""
     if getattr(entry.settings, "reuse", "off") == "off":
         return []
@@ -79,11 +79,11 @@ def _joining_passes(entry: Entry) -> list[Table]:
     return [{"if": "always()", **step} for step in steps]
 
 
-def _key_of_passes(entry: Entry) -> dict[str, str]:
+def _key_of_passes(entry: WorkflowEntry) -> dict[str, str]:
     return {"path": _PASSES, "key": f"ci-passes/{entry.id}/{_WHOSE}/{_RUN}/{_ATTEMPT}"}
 
 
-def _passes(entry: Entry, number: str | None) -> Carried:
+def _passes(entry: WorkflowEntry, number: str | None) -> Carried:
     mode, stem = getattr(entry.settings, "reuse", "off"), f"ci-passes/{entry.id}/"
     if mode == "off":
         return Carried([], {}, [])
@@ -106,7 +106,7 @@ def _passes(entry: Entry, number: str | None) -> Carried:
     return Carried([restore], env, steps)
 
 
-def _compile_cache(entry: Entry, number: str | None) -> Carried:
+def _compile_cache(entry: WorkflowEntry, number: str | None) -> Carried:
     if not getattr(entry.settings, "compile_cache", False):
         return Carried([], {}, [])
     stem, part = f"ci-compiled/{entry.id}/", expression("matrix.part") if number else "whole"

@@ -8,10 +8,9 @@ from fnmatch import fnmatchcase
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, get_args
 
-from ci_toolkit.model.config import Cloud, Lane, Settings, Staged, task_name
+from ci_toolkit.model.config import Cloud, Event, Lane, Runnable, Settings, task_name
 from ci_toolkit.model.errors import InputError, named, nearest
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.model.shared_keys import Event
 
 EVENTS: tuple[Event, ...] = get_args(Event)
 _AT_NIGHT: tuple[Event, ...] = ("schedule", "workflow_dispatch")
@@ -19,12 +18,12 @@ _AT_NIGHT: tuple[Event, ...] = ("schedule", "workflow_dispatch")
 _LONGEST_ID = 90
 
 
-class Entry(NamedTuple):
+class WorkflowEntry(NamedTuple):
     """One command that the workflow runs, in one job or in a matrix of parts."""
 
     command: str
     name: str
-    settings: Staged | Cloud
+    settings: Runnable | Cloud
     #: What sets it apart from the other entries of its suite, and the flags that select it.
     variant: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
@@ -68,7 +67,7 @@ class Entry(NamedTuple):
         return {*_AT_NIGHT, *(["pull_request"] if own.pr_label and not self.beside_others else ())}
 
 
-def find_entries(settings: Settings, registrations: Sequence[Registration]) -> list[Entry]:
+def find_entries(settings: Settings, registrations: Sequence[Registration]) -> list[WorkflowEntry]:
     workflow = settings.workflow
     suites: dict[str, list[Registration]] = {}
     for r in sorted(registrations, key=lambda r: r.suite):
@@ -80,13 +79,15 @@ def find_entries(settings: Settings, registrations: Sequence[Registration]) -> l
         for name in _chosen("suite", workflow.suites, suites)
         for entry in _of_suite(name, settings, suites[name])
     ]
-    others: list[tuple[str, Sequence[str] | None, Mapping[str, Staged | Cloud]]] = [
+    others: list[tuple[str, Sequence[str] | None, Mapping[str, Runnable | Cloud]]] = [
         ("lane", workflow.lanes, lanes),
         ("pipeline", workflow.pipelines, settings.pipelines),
         ("cloud", workflow.cloud, settings.cloud),  # These cost money, so none is the default.
     ]
     for command, chosen, known in others:
-        entries += (Entry(command, name, known[name]) for name in _chosen(command, chosen, known))
+        entries += (
+            WorkflowEntry(command, name, known[name]) for name in _chosen(command, chosen, known)
+        )
     if not entries:
         raise InputError(
             "there is nothing for a workflow to run. Name suites in [workflow] suites."
@@ -96,7 +97,7 @@ def find_entries(settings: Settings, registrations: Sequence[Registration]) -> l
     return [entry._replace(clashes=times[entry.id.lower()] > 1) for entry in entries]
 
 
-def earlier_stages(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
+def earlier_stages(entries: Sequence[WorkflowEntry]) -> dict[str, list[WorkflowEntry]]:
     """For each entry's id, all that it waits for, also through others that may not be due."""
     by_id = {entry.id: entry for entry in entries}
     direct = {entry.id: [other.id for other in _needed_by(entry, entries)] for entry in entries}
@@ -120,7 +121,9 @@ def _chosen(kind: str, chosen: Sequence[str] | None, known: Mapping[str, object]
     return list(dict.fromkeys(names))
 
 
-def _of_suite(name: str, settings: Settings, members: Sequence[Registration]) -> Iterator[Entry]:
+def _of_suite(
+    name: str, settings: Settings, members: Sequence[Registration]
+) -> Iterator[WorkflowEntry]:
     """The entry that needs no flag has the plain name."""
     suite = settings.suite(name)
     backends = [suite.backend] if suite.backend else sorted({r.backend for r in members})
@@ -133,10 +136,12 @@ def _of_suite(name: str, settings: Settings, members: Sequence[Registration]) ->
             flags = ["--device", backend] * (len(backends) > 1)
             flags += ["--nightly"] * (nightly and not suite.nightly)
             beside = nightly and len(kinds) > 1
-            yield Entry("run", name, suite, tuple(variant), tuple(flags), backend, nightly, beside)
+            yield WorkflowEntry(
+                "run", name, suite, tuple(variant), tuple(flags), backend, nightly, beside
+            )
 
 
-def _needed_by(entry: Entry, entries: Sequence[Entry]) -> Iterator[Entry]:
+def _needed_by(entry: WorkflowEntry, entries: Sequence[WorkflowEntry]) -> Iterator[WorkflowEntry]:
     for pattern in entry.settings.needs:
         matching = [e for e in entries if e.name == pattern or fnmatchcase(e.name, pattern)]
         if not matching:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ci_toolkit.model.config import Workflow
-from ci_toolkit.services.workflows.entries import EVENTS, Entry
+from ci_toolkit.services.workflows.entries import EVENTS, WorkflowEntry
 from ci_toolkit.services.workflows.render import Table, expression, labels, literal, text
 
 NAME = "ci-passed"
@@ -45,7 +45,7 @@ exit "$status"
 """
 
 
-def for_us(entries: Sequence[Entry], workflow: Workflow) -> str:
+def for_us(entries: Sequence[WorkflowEntry], workflow: Workflow) -> str:
     """A condition that is false if a label that is not ours has started the run.
 
     It is empty where no label starts the workflow.
@@ -57,7 +57,7 @@ def for_us(entries: Sequence[Entry], workflow: Workflow) -> str:
     return f"(github.event.action != 'labeled' || {' || '.join(ours)})" if ours else ""
 
 
-def due(entry: Entry, is_for_us: str) -> list[str]:
+def due(entry: WorkflowEntry, is_for_us: str) -> list[str]:
     """The conditions under which it must run."""
     own, conditions = entry.settings, [is_for_us] if is_for_us else []
     if len(entry.events) < len(EVENTS):
@@ -75,7 +75,7 @@ def is_hosted(runs_on: Sequence[str]) -> bool:
     return len(runs_on) == 1 and runs_on[0] in _GITHUB_HOSTED
 
 
-def allowed(entry: Entry, workflow: Workflow, split: bool) -> list[str]:
+def allowed(entry: WorkflowEntry, workflow: Workflow, split: bool) -> list[str]:
     """A fork's code must not reach our own runners, and a fork has no secrets for the cloud."""
     hosted = is_hosted(entry.runs_on) and (not split or is_hosted(workflow.runs_on))
     return [] if hosted and entry.command != "cloud" else [_NOT_A_FORK]
@@ -86,7 +86,10 @@ def not_failed(job: str) -> str:
 
 
 def required_check(
-    entries: Sequence[Entry], jobs_of: Mapping[str, Sequence[str]], workflow: Workflow, check: Entry
+    entries: Sequence[WorkflowEntry],
+    jobs_of: Mapping[str, Sequence[str]],
+    workflow: Workflow,
+    check: WorkflowEntry,
 ) -> Table:
     """The `ci-passed` job. It checks nothing out, so it is safe on any runner."""
     entries, jobs_of = [*entries, check], {**jobs_of, check.id: [CHECK]}

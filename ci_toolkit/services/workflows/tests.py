@@ -13,7 +13,7 @@ from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
 from ci_toolkit.services.workflows.carried import carried_by, carried_by_merge
-from ci_toolkit.services.workflows.entries import Entry, earlier_stages
+from ci_toolkit.services.workflows.entries import WorkflowEntry, earlier_stages
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
     DOWNLOAD,
@@ -54,10 +54,10 @@ _INSTALL_COVERAGE = {
 
 def tests_workflow(
     settings: Settings,
-    entries: Sequence[Entry],
+    entries: Sequence[WorkflowEntry],
     commands: Collection[str],
     front_ends: Collection[str],
-    files_of: Callable[[Entry], Sequence[str]],
+    files_of: Callable[[WorkflowEntry], Sequence[str]],
 ) -> Table:
     """`commands` have their names in nox and invoke already. `front_ends` are those set up.
 
@@ -104,7 +104,7 @@ def _triggers(workflow: Workflow, by_label: bool) -> Table:
     return {event: details for event, details in triggers.items() if details != ()}
 
 
-def _command(entry: Entry, front_ends: Collection[str]) -> str:
+def _command(entry: WorkflowEntry, front_ends: Collection[str]) -> str:
     # exec, because a cancelled job's signal reaches only the step's first process.
     task, program = task_name(entry.name), "invoke" if entry.command == "lane" else "nox"
     if program not in front_ends or task.startswith("-"):
@@ -117,10 +117,10 @@ def _command(entry: Entry, front_ends: Collection[str]) -> str:
 
 
 def _changes(
-    entries: Sequence[Entry],
+    entries: Sequence[WorkflowEntry],
     workflow: Workflow,
     is_for_us: str,
-    files_of: Callable[[Entry], Sequence[str]],
+    files_of: Callable[[WorkflowEntry], Sequence[str]],
 ) -> Table:
     filters = {
         e.id: [*e.settings.paths, workflow.file, *map(_as_glob, files_of(e))] for e in entries
@@ -142,7 +142,7 @@ def _as_glob(file: str) -> str:
     return re.sub(r"[][*?{}()!+@|\\]", r"\\\g<0>", file)
 
 
-def _check_entry(entries: Sequence[Entry], workflow: Workflow) -> Entry:
+def _check_entry(entries: Sequence[WorkflowEntry], workflow: Workflow) -> WorkflowEntry:
     """The check has no tests, so it is written as a lane that has only a runner and steps.
 
     Unless the toolkit is known to get onto [workflow] runs_on, it borrows a test job's runner.
@@ -151,10 +151,10 @@ def _check_entry(entries: Sequence[Entry], workflow: Workflow) -> Entry:
     if not (workflow.install or any(len(_job_ids(entry)) > 1 for entry in entries)):
         other = min(entries, key=lambda e: (not gate.is_hosted(e.runs_on), e.needs_devices))
         settings = Lane(runs_on=tuple(other.runs_on), before=other.settings.before)
-    return Entry("check", gate.CHECK, settings)
+    return WorkflowEntry("check", gate.CHECK, settings)
 
 
-def _check(entry: Entry, workflow: Workflow, is_for_us: str) -> Table:
+def _check(entry: WorkflowEntry, workflow: Workflow, is_for_us: str) -> Table:
     """Tests that run nowhere cannot make any other job red."""
     conditions = [*gate.due(entry, is_for_us), *gate.allowed(entry, workflow, split=False)]
     run = (
@@ -173,7 +173,7 @@ def _check(entry: Entry, workflow: Workflow, is_for_us: str) -> Table:
     }
 
 
-def _parts(entry: Entry) -> tuple[int, str | None]:
+def _parts(entry: WorkflowEntry) -> tuple[int, str | None]:
     """The number of parts, and the target time, which wins."""
     own = entry.settings
     target = own.target_time if isinstance(own, Suite) else None
@@ -185,14 +185,18 @@ def _parts(entry: Entry) -> tuple[int, str | None]:
     return count, f"{target:.10g}" if isinstance(target, int | float) else target
 
 
-def _job_ids(entry: Entry) -> list[str]:
+def _job_ids(entry: WorkflowEntry) -> list[str]:
     count, target = _parts(entry)
     planner = [f"plan-{entry.id}"] if target else []
     return [*planner, entry.id, *([f"merge-{entry.id}"] if target or count > 1 else [])]
 
 
 def _jobs(
-    entry: Entry, settings: Settings, command: str, awaited: Sequence[str], due: Sequence[str]
+    entry: WorkflowEntry,
+    settings: Settings,
+    command: str,
+    awaited: Sequence[str],
+    due: Sequence[str],
 ) -> Table:
     own, workflow = entry.settings, settings.workflow
     count, target = _parts(entry)
@@ -251,16 +255,16 @@ def _jobs(
     return jobs | {f"merge-{entry.id}": _merge(entry, workflow, needs, conditions)}
 
 
-def _is_spread(entry: Entry) -> bool:
+def _is_spread(entry: WorkflowEntry) -> bool:
     return isinstance(entry.settings, Lane) and entry.settings.spread
 
 
-def _title(entry: Entry, *details: str) -> str:
+def _title(entry: WorkflowEntry, *details: str) -> str:
     inside = ", ".join([*entry.variant, *details])
     return text(entry.name) + (f" ({inside})" if inside else "")
 
 
-def _plan(entry: Entry, target: str, workflow: Workflow, start: Table) -> Table:
+def _plan(entry: WorkflowEntry, target: str, workflow: Workflow, start: Table) -> Table:
     words = [
         "ci-toolkit",
         "plan",
@@ -281,7 +285,9 @@ def _plan(entry: Entry, target: str, workflow: Workflow, start: Table) -> Table:
     }
 
 
-def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[str]) -> Table:
+def _merge(
+    entry: WorkflowEntry, workflow: Workflow, needs: list[str], conditions: list[str]
+) -> Table:
     # This takes the parts of every attempt, of which `merge` keeps the latest.
     download = {"pattern": f"{entry.id}.*", "path": "ci-parts"}
     carried = carried_by_merge(entry)
@@ -304,7 +310,7 @@ def _merge(entry: Entry, workflow: Workflow, needs: list[str], conditions: list[
     }
 
 
-def _upload_of_part(entry: Entry) -> list[Table]:
+def _upload_of_part(entry: WorkflowEntry) -> list[Table]:
     """An artifact's name cannot hold the slash of 1/2."""
     naming = {
         "id": "part",
@@ -320,7 +326,7 @@ def _upload(name: str) -> Table:
     return {"if": "always()", **UPLOAD, "with": given}
 
 
-def _environment(entry: Entry, settings: Settings) -> dict[str, str]:
+def _environment(entry: WorkflowEntry, settings: Settings) -> dict[str, str]:
     own = entry.settings
     container = settings.containers.get(getattr(own, "container", None) or "")
     given = getattr(own, "env", {})
@@ -350,7 +356,7 @@ def _spare_minutes(own_steps: Sequence[Table]) -> int:
     return _SPARE_MINUTES + (_SETUP_MINUTES if own_steps else 0)
 
 
-def _minutes(entry: Entry, workflow: Workflow) -> int:
+def _minutes(entry: WorkflowEntry, workflow: Workflow) -> int:
     """GitHub must not end a job before the toolkit's own limits would."""
     own = entry.settings
     if not isinstance(own, Suite | Lane | Pipeline):

@@ -11,7 +11,7 @@ import termios
 import psutil
 import pytest
 
-from ci_toolkit.inside.keeping.tree import Tree
+from ci_toolkit.inside.keeping.tree import ProcessTree
 from ci_toolkit.inside.keeping.wakeup import Wakeup
 from tests.harness import NOXFILE, TASKS, alive, linux_only, wait_until
 
@@ -146,6 +146,22 @@ def test_a_stop_signal_ends_everything_with_results_written(repo, front_end, num
     assert "last words" in output
 
 
+def test_what_a_file_printed_just_before_and_after_a_stop_signal_is_shown(repo):
+    """The toolkit is suspended, as on a busy host, so the words are still in their pipe."""
+    speaks = "mark('up'); until('go'); print('last', 'words'); mark('spoke')\n"
+    repo.register("a.py", speaks + "try: time.sleep(120)\nfinally: print('cleaning', 'up')")
+    repo.register("b.py", "time.sleep(120)")
+    toolkit = repo.start("run", "s", "--jobs", "2")
+    repo.wait_for("up")
+    toolkit.send_signal(signal.SIGSTOP)
+    repo.write("go", "")
+    repo.wait_for("spoke")
+    toolkit.send_signal(signal.SIGTERM)
+    toolkit.send_signal(signal.SIGCONT)
+    output = toolkit.communicate(timeout=30)[0]
+    assert (output.count("last words"), output.count("cleaning up")) == (1, 1)
+
+
 @WARMTH
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["process", "group"])
 def test_sigkill_of_the_toolkit_leaves_nothing_and_an_unfinished_result(repo, warmth, kill):
@@ -201,15 +217,15 @@ def test_a_console_that_nobody_reads_does_not_hold_up_a_stop(repo):
 
 
 def test_without_a_subreaper_the_group_and_what_can_be_traced_are_ended(tmp_path):
-    """The way of macOS, in a process of its own, since a Tree reaps every child."""
+    """The way of macOS, in a process of its own, since a ProcessTree reaps every child."""
     script = f"""
 import subprocess, sys
 from {Wakeup.__module__} import Wakeup
-from {Tree.__module__} import Tree
+from {ProcessTree.__module__} import ProcessTree
 step = subprocess.Popen(["sh", "-c", "(sleep 120 & echo $!); setsid sleep 120 & echo $!; wait"],
                         process_group=0, stdout=subprocess.PIPE, text=True)
 print(step.pid, step.stdout.readline(), step.stdout.readline())
-assert Tree(step.pid, Wakeup(), adopting=False).end(1) == []
+assert ProcessTree(step.pid, Wakeup(), adopting=False).end(1) == []
 """
     pids = subprocess.check_output([sys.executable, "-c", script], timeout=60).split()
     assert len(pids) == 3 and not any(alive(int(pid)) for pid in pids)

@@ -10,9 +10,9 @@ from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.runner.host import leases
 from ci_toolkit.runner.host.admission import Admission, StepLeases
+from ci_toolkit.runner.host.busy_devices import MemoryGuard, Reading
 from ci_toolkit.runner.host.leases import release
-from ci_toolkit.runner.host.memory import MemoryGuard, Reading
-from ci_toolkit.runner.scheduler import LeaseRequest, Ready, Start
+from ci_toolkit.runner.scheduler import LeaseRequest, ReadyStep, StepStart
 from tests.harness import wait_until
 
 CPU = Pool.of_slots("cpu", 2)
@@ -22,7 +22,7 @@ POOLS = {"cpu": CPU, "gpu": Pool("gpu", Pool.of_slots("gpu", 2).devices, "cuda",
 def start(pool="gpu", devices=(0,), seats=1, **more):
     step = Step(name="", argv=(), cwd="", timeout=1, pool=pool, seats=seats)
     job = Job(id="a.py", est_time=1, steps=(step,), **more)
-    return Start(Ready(0, job, 0), tuple(POOLS[pool].devices[n] for n in devices))
+    return StepStart(ReadyStep(0, job, 0), tuple(POOLS[pool].devices[n] for n in devices))
 
 
 class HostRun:

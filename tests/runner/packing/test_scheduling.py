@@ -9,7 +9,7 @@ from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.model.memory import RESERVE_MB, MemoryProfile, Packing
 from ci_toolkit.plan.order import longest_first, simulate
 from ci_toolkit.runner.packing.room import MemoryUse
-from ci_toolkit.runner.scheduler import Ready, Scheduler
+from ci_toolkit.runner.scheduler import ReadyStep, Scheduler
 
 SIZES = {"small": 40_000, "large": 80_000}
 
@@ -37,7 +37,7 @@ def play(models, jobs, seconds):
     )
     scheduler, now, running = Scheduler([Pool("gpu", devices, "cuda")]), 0, []
     for rank, one in enumerate(jobs):
-        scheduler.submit(Ready(rank, one, 0))
+        scheduler.submit(ReadyStep(rank, one, 0))
     while True:
         while start := scheduler.next(now):
             scheduler.started(start, now)
@@ -99,7 +99,7 @@ def test_amounts_add_up_and_a_small_job_may_stay_beside_one_that_waits():
 def test_a_large_job_keeps_its_turn_while_the_reading_still_shows_one_that_has_ended():
     scheduler = Scheduler([Pool("gpu", (Device("0", "0", model="large", memory_mb=80_000),))])
     for rank, one in enumerate([job(0, 1000, 99), job(1, 70_000), job(2, 8000)]):
-        scheduler.submit(Ready(rank, one, 0))
+        scheduler.submit(ReadyStep(rank, one, 0))
     scheduler.started(scheduler.next(0), 0)
     scheduler.levels["0"] = MemoryUse(used=60_000)
     assert scheduler.next(1) is None

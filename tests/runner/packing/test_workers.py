@@ -1,6 +1,7 @@
 """The engine admits a coordinator's workers by their memory, as it does any step."""
 
 import os
+from functools import partial
 
 from ci_toolkit.model import events
 from ci_toolkit.model.job import Device, Job, Pool, Step, Work
@@ -11,12 +12,12 @@ from ci_toolkit.runner import execute
 class Coordinator:
     session = None
 
-    def __init__(self, jobs):
-        self._jobs, self._results = jobs, []
+    def __init__(self, jobs, control, out, emit):
+        self._jobs, self._control, self._results = jobs, control, []
 
-    def begin(self, control, out, emit):
+    def begin(self):
         for job in self._jobs:
-            control.add(job)
+            self._control.add(job)
 
     def on_event(self, event):
         self._results += [event.result] if isinstance(event, events.JobEnded) else []
@@ -42,7 +43,7 @@ def test_workers_share_a_device_while_they_fit_and_are_never_run_again(tmp_path)
         worker("large", 60_000, "true"),
     ]
     pool = Pool("cuda", (Device("0", "gpu-0", memory_mb=80_000),), backend="cuda")
-    work = Work(name="w", jobs=(jobs[0],), pools=(pool,), coordinator=Coordinator(jobs))
+    work = Work(name="w", jobs=(jobs[0],), pools=(pool,), coordinator=partial(Coordinator, jobs))
     env = {"PATH": os.environ["PATH"], "CI_TOOLKIT_LEASE_DIR": str(tmp_path / "leases")}
     results = execute(work, tmp_path / "out", env=env).run.results
     assert [(r.id, r.status, r.attempts, r.shared, r.memory) for r in results] == [

@@ -7,23 +7,22 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 from _pytest.fixtures import FixtureDef
 
 from ci_toolkit.inside.masking.secrets import secrets_in
-from ci_toolkit.inside.probing import accelerator, failures
-from ci_toolkit.inside.probing.probe_pytest import Recorder
+from ci_toolkit.inside.probing import accelerator, failures, record
+from ci_toolkit.inside.probing.probe_pytest import RecordingPlugin
 from ci_toolkit.inside.probing.record import Os
 from ci_toolkit.inside.probing.selection import Selection, path_of
 from ci_toolkit.inside.workers import channel, marks, messages
 from ci_toolkit.inside.workers.askers import Askers
 from ci_toolkit.inside.workers.groups import groups_of
 from ci_toolkit.inside.workers.identity import Identity
-from ci_toolkit.inside.workers.memory import Meter
-from ci_toolkit.inside.workers.session import setting
+from ci_toolkit.inside.workers.meter import Meter
 
 _CONTROLLER_HOOKS = (
     *("pytest_configure_node", "pytest_testnodeready", "pytest_testnodedown"),
@@ -35,7 +34,15 @@ _CONTROLLER_HOOKS = (
 _LONGEST_SECTION = 1 << 22
 
 
-class Worker(Recorder):
+def worker_plugins(selection: Selection) -> Iterator[object]:
+    yield (identity := Identity())
+    askers = Askers(record.settings.questions) if record.settings.questions else None
+    yield from filter(None, [askers])
+    if not record.settings.collects_only:
+        yield WorkerPlugin(selection, identity, askers)
+
+
+class WorkerPlugin(RecordingPlugin):
     def __init__(self, selection: Selection, identity: Identity, askers: Askers | None) -> None:
         super().__init__(selection)
         self._identity, self._channel = identity, identity.channel
@@ -47,7 +54,7 @@ class Worker(Recorder):
         self._ranks: dict[int, int] = {}
         self._position = self._deselected = self._failed_reports = 0
         self._late = self._partly_skipped = False
-        self._meter = Meter(shares=bool(setting("measures")))
+        self._meter = Meter(shares=record.settings.measures)
         self._watch_wide_fixtures()
 
     def pytest_collectstart(self, collector: Any) -> None:
@@ -85,7 +92,7 @@ class Worker(Recorder):
         self._save_collection(config, items)
         tests = [self._test_of(path_of(item), item.nodeid) for item in items]
         groups = groups_of(items, self._identity.given["dist"], config)
-        ranks = [self._ranks.get(id(item), 0) for item in items] if setting("ranks") else []
+        ranks = [self._ranks.get(id(item), 0) for item in items] if record.settings.ranks else []
         self._send(messages.Collected(tests, runs_tests, groups, ranks, marks.needs_of(items)))
         if not runs_tests:
             return None
@@ -107,7 +114,7 @@ class Worker(Recorder):
         self._events.append(("warning", (*facts, found.filename, found.lineno, when, nodeid)))
 
     def pytest_enter_pdb(self) -> None:
-        if not setting("interactive"):
+        if not record.settings.interactive:
             self._send(messages.Note("a debugger needs the terminal. Add --interactive."))
 
     def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
@@ -154,17 +161,14 @@ class Worker(Recorder):
 
     def _run(self, session: Any, items: list[Any]) -> messages.Exit:
         last = expected = None
-        asks, has_run = "", False
         while True:
             if reason := session.shouldfail or session.shouldstop:
-                self._send(messages.SessionStopped(str(reason)))
-            ran_out, is_faulted = has_run and self._meter.ran_out(), bool(accelerator.fault)
-            facts = (self._meter.end_test(), self._partly_skipped, asks, ran_out, is_faulted)
-            self._send(messages.WantsTest(self._raised, self._packed_events(), *facts))
-            self._raised, self._partly_skipped, answer = [], False, self._channel.receive()
+                self._unsent.append(messages.SessionStopped(str(reason)))
+            self._send(*filter(None, [self._meter.end_test()]), messages.WantsTest())
+            answer = self._channel.receive()
             item = None if isinstance(answer, messages.Exit) else items[answer.position]
-            asks = self._askers.begin_test(item, answer.stays) if self._askers and item else ""
-            if not (has_run := not asks):
+            if self._askers and item and (asks := self._askers.begin_test(item, answer.stays)):
+                self._unsent.append(messages.TestEnded(asks=asks))
                 continue
             if expected is not None and item is not expected:
                 self._tear_down(session, last, item)
@@ -177,7 +181,19 @@ class Worker(Recorder):
             if Os.getpid() != self._pid:
                 os._exit(0)  # A test has forked, and its child has come back here.
             last, expected = item, following
-            asks = self._askers.end_test() if self._askers else ""
+            self._end_test()
+
+    def _end_test(self) -> None:
+        ended = messages.TestEnded(
+            data=self._packed_events(),
+            raised=self._raised,
+            partly_skipped=self._partly_skipped,
+            asks=self._askers.end_test() if self._askers else "",
+            ran_out=self._meter.ran_out(),
+            faulted=bool(accelerator.fault),
+        )
+        self._unsent.append(ended)
+        self._raised, self._partly_skipped = [], False
 
     def _tear_down(self, session: Any, last: Any, following: Any) -> None:
         """End the fixtures that were kept for a test that went to another worker after all."""

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from ci_toolkit.inside.workers.messages import Usage
 from ci_toolkit.model.job import Device
-from ci_toolkit.workers.room import CONTEXT_MB, Answer, Room
-from ci_toolkit.workers.throttle import Throttle
+from ci_toolkit.model.memory import CONTEXT_MB
+from ci_toolkit.workers.memory.bookings import Answer, Bookings
+from ci_toolkit.workers.memory.throttle import Throttle
 
 TOTAL = 80_000
 
@@ -16,7 +17,7 @@ TOTAL = 80_000
 def play(queues):
     """Each queue is a worker's tests, as (megabytes, seconds). Returns when each test began."""
     sizes = {f"{w} {n}": size for w, own in enumerate(queues) for n, (size, _) in enumerate(own)}
-    room = Room([Device("0", "key", memory_mb=TOTAL, measurable=True)], sizes)
+    room = Bookings([Device("0", "key", memory_mb=TOTAL, measurable=True)], sizes)
     for worker in range(len(queues)):
         room.join(worker, ["0"])
     due, began, running = [(w / 1000, w, 0) for w in range(len(queues))], {}, {}
@@ -29,7 +30,7 @@ def play(queues):
         elif room.ask(worker, f"{worker} {number}", now) is Answer.START:
             running[worker], seconds = queues[worker][number]
             began[worker, number] = now
-            assert sum(running.values()) + len(room.tenants) * CONTEXT_MB < TOTAL
+            assert sum(running.values()) + (len(due) + 1) * CONTEXT_MB < TOTAL
             heapq.heappush(due, (now + seconds, worker, number + 1))
         else:
             assert now < 1000

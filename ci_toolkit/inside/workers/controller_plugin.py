@@ -26,21 +26,21 @@ from ci_toolkit.inside.workers import (
     messages,
     special_cases,
 )
+from ci_toolkit.inside.workers.base_plugin import BasePlugin
 from ci_toolkit.inside.workers.identity import muted
 from ci_toolkit.inside.workers.replay import Node, Replayer
-from ci_toolkit.inside.workers.session import SpreadSession, setting
 from ci_toolkit.inside.workers.xdist_face import others_implementing
 
 _LEFT_OUT = SimpleNamespace(nodeid="")
 
 
-class Controller(SpreadSession):
+class ControllerPlugin(BasePlugin):
     dist = "load"
 
     def __init__(self) -> None:
-        self._pipes = channel.Channel(setting("controller"))
+        self._pipes = channel.Channel(record.settings.pipes)
         super().__init__(self._pipes)
-        self._folder, self._top = os.path.dirname(self._pipes.prefix), setting("top")
+        self._folder, self._top = os.path.dirname(self._pipes.prefix), record.settings.top
         self._nodes: dict[str, Node] = {}
         self._is_ready = self._has_stopped = False
         self._planned: messages.Planned | None = None
@@ -54,7 +54,7 @@ class Controller(SpreadSession):
         """The workers meet the same conftest, and say so."""
 
     def before_conftests(self, config: Any, parser: Any, args: list[str]) -> None:
-        if setting("no_conftests"):
+        if record.settings.no_conftests:
             config.known_args_namespace.noconftest = True
             config.known_args_namespace.strict_config = False
             command_line.drop_unknown(parser, args)
@@ -67,29 +67,29 @@ class Controller(SpreadSession):
         self._junit = getattr(options, "xmlpath", None)
         super().before_session(config)
         options.usepdb = options.trace = False
-        if setting("in_container"):
+        if record.settings.in_container:
             options.basetemp = f"{self._folder}/tmp"
-        elif folder := setting("task"):
+        elif folder := record.settings.task:
             report_files.redirect(options, self._top, f"{folder}/reports")
 
     def after_session(self, config: Any, outcome: Any) -> None:
         # A conftest may refuse to start only because it sees no device.
-        if self._is_ready or not setting("may_see_devices"):
+        if self._is_ready or not record.settings.has_second_start:
             self.report_wrong_usage(outcome)
         plugin = special_cases.coverage_plugin(config)
         data = [plugin.cov_controller.cov.get_option("run:data_file")] if plugin else []
-        if data and setting("is_part"):
+        if data and record.settings.is_part:
             with suppress(OSError):
                 shutil.copyfile(data[0], f"{self._folder}/coverage")
                 os.chmod(f"{self._folder}/coverage", 0o644)
-        if setting("in_container"):
+        if record.settings.in_container:
             more = [*data, *(report_files.coverage_reports(plugin).values() if plugin else ())]
             report_files.copy_out(config.option, more, self._top, f"{self._folder}/reports")
             shutil.rmtree(f"{self._folder}/tmp", ignore_errors=True)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: Any) -> None:
-        config.option.numprocesses = int(setting("workers"))
+        config.option.numprocesses = record.settings.workers
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionstart(self, session: Any) -> Generator[None, Any, None]:
@@ -126,7 +126,7 @@ class Controller(SpreadSession):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: Any) -> bool:
-        is_hidden = self._terminal and setting("interactive")  # The worker has the terminal.
+        is_hidden = self._terminal and record.settings.interactive  # The worker has the terminal.
         with muted(self._terminal) if is_hidden else nullcontext():
             self._serve(until=lambda: self._finish)
         assert self._finish
@@ -166,7 +166,7 @@ class Controller(SpreadSession):
         ):
             options.numprocesses = workers
             most = max(config.hook.pytest_xdist_auto_num_workers(config=config) or 0, 0)
-            options.numprocesses = min(most or sys.maxsize, int(setting("workers")))
+            options.numprocesses = min(most or sys.maxsize, record.settings.workers)
         facts: dict[str, Any] = {
             "selection": command_line.selection(config, self._top, self.switches),
             "rootdir": os.path.relpath(config.rootpath, self._top),
@@ -182,20 +182,20 @@ class Controller(SpreadSession):
             most_workers=most,
             handles_crashes=others_implementing(config, "pytest_handlecrashitem"),
             measures_coverage=bool(special_cases.coverage_plugin(config)),
-            paths=command_line.places_of_paths(config, int(setting("arguments_given") or 0)),
+            paths=command_line.places_of_paths(config, record.settings.arguments_given),
             seeds=command_line.seeds(options),
             facts=facts,
         )
 
     def _leave_coverage_to_merge(self, config: Any) -> dict[str, Any] | None:
         """A part has only some of the coverage, so no limit can be applied to it."""
-        if not (setting("is_part") and (plugin := special_cases.coverage_plugin(config))):
+        if not (record.settings.is_part and (plugin := special_cases.coverage_plugin(config))):
             return None
         options, settings = plugin.options, report_files.coverage_settings(plugin, self._top)
         limit, options.cov_fail_under = settings["limit"], 0
         if limit:
             self.send(messages.Note(f"the coverage limit of {limit:g}% is left to `merge`."))
-        if setting("is_task"):  # The submitting process writes them, for all tasks.
+        if record.settings.is_task:  # The submitting process writes them, for all tasks.
             options.cov_report = plugin.cov_controller.cov_report = {}
         return settings
 
@@ -251,17 +251,17 @@ class Controller(SpreadSession):
         id = f"gw{len(self._nodes)}" if count > 1 else "master"
         node = self._nodes[name] = Node(config, id, count, self._uid)
         config.hook.pytest_configure_node(node=node)
-        if setting("in_container") and "cov_master_host" in node.workerinput:
+        if record.settings.in_container and "cov_master_host" in node.workerinput:
             node.workerinput["cov_master_host"] = ""  # It must send its data, as from afar.
         # What a hook has set after it saw no device could send the tests to the CPU.
         changed = {k: v for k, v in os.environ.items() if self._env.get(k) != v}
         factory, cache = getattr(config, "_tmp_path_factory", None), getattr(config, "cache", None)
         given = {
             "workerinput": node.workerinput,
-            "env": {} if setting("devices_hidden") else changed,
+            "env": {} if record.settings.devices_hidden else changed,
             "temp": str(factory.getbasetemp()) if factory else "",
             "dist": self._asked[1],
-            "no_conftests": bool(setting("no_conftests")),
+            "no_conftests": record.settings.no_conftests,
             "wants_ids": others_implementing(config, "pytest_xdist_node_collection_finished"),
             "last_failed": set(cache.get("cache/lastfailed", {}) if cache else ()),
         }

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
-from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job
 from ci_toolkit.model.result import (
     Case,
@@ -26,7 +25,9 @@ from ci_toolkit.repo.paths import slug
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.rules.verdict import PENDING, result_of, verdict_of
 from ci_toolkit.runner.log import Log
+from ci_toolkit.workers.collection import Selected
 from ci_toolkit.workers.settings import Spread
+from ci_toolkit.workers.state import WorkerState
 
 
 class _File(Struct):
@@ -36,7 +37,7 @@ class _File(Struct):
     #: The tests that are still to run, or to run again.
     open: dict[str, None] = {}
     steps: list[StepResult] = []
-    #: How many runs of it have begun. Each that has ended is a step.
+    #: How many runs of the file have begun. Each that has ended is a step.
     runs: int = 0
     is_split: bool = False
     #: How a test's process ended, if it did.
@@ -49,7 +50,7 @@ class _File(Struct):
 
 
 class FileRun(Struct):
-    """The tests of one file that one worker runs in a row. It is a step of that file's result."""
+    """The tests of one file that one worker runs in a row. They are one step of its result."""
 
     file: str
     started: events.StepStarted
@@ -65,19 +66,18 @@ class FileResults:
         self._spread, self._control, self._out, self._emit = spread, control, out, emit
         self._files: dict[str, _File] = {}
         self._narrowed: set[str] = set()
+        #: What the workers have left in their artifact folders, by the last file of each.
+        self._artifacts: dict[str, list[str]] = {}
 
     def __contains__(self, test: str) -> bool:
         file = self._files.get(file_of(test))
         return bool(file and test in file.cases)
 
-    def narrow(self, names: Iterable[str]) -> None:
-        """Some tests of these files are left out."""
-        self._narrowed.update(names)
-
-    def add(self, items: Sequence[Item], seconds: Mapping[str, float]) -> None:
+    def add(self, selected: Selected, seconds: Mapping[str, float]) -> None:
         """Announces the files that are to run. One that is reused is reported at once."""
         due = []
-        for item in items:
+        self._narrowed |= selected.narrowed
+        for item in selected.files:
             file = self._file(item.id, seconds.get(item.id, 0))
             file.notes |= dict.fromkeys(item.notes)
             if item.skip:
@@ -106,27 +106,26 @@ class FileResults:
         file.open.pop(test, None)
         file.cases.pop(test, None)
 
-    def note_peak(self, test: str, megabytes: float | None) -> None:
-        file = self._files[file_of(test)]
-        file.peaks[without_copy(test)], file.result = megabytes, None
+    def add_artifacts(self, name: str, paths: Sequence[str]) -> None:
+        self._artifacts.setdefault(name, []).extend(paths)
 
     def add_replay(self, tests: list[str]) -> None:
         """The last of `tests` has failed. A file's replay is that of its first failure."""
         if (file := self._file(file_of(tests[-1]))).replay is None:
             file.replay = self._spread.rerun.replay(self._out, file.job.id, tests)
 
-    def begin_run(self, name: str, worker: events.StepStarted, attempt: int) -> FileRun:
-        file = self._file(name)
+    def begin_run(self, name: str, worker: WorkerState, attempt: int) -> FileRun:
+        file, process = self._file(name), worker.started
+        assert process
         if file.runs > len(file.steps) and not file.is_split:
             file.is_split = True
             self._emit(events.Notice(f"{name} is split among workers, and its time is their sum"))
         file.runs += 1
         path = f"logs/{slug(name)}.{file.runs}.log"
-        started = events.StepStarted(file.job, file.job.steps[0], worker.slots, attempt, path)
+        started = events.StepStarted(file.job, file.job.steps[0], process.slots, attempt, path)
         self._emit(started)
-
         log = Log({self._out / path: False}, self._spread.mask, lambda _: None, self._control.fail)
-        sharers = worker.step.packing.sharers if worker.step.packing else 1
+        sharers = process.step.packing.sharers if process.step.packing else 1
         return FileRun(name, started, log, self._control.now(), sharers)
 
     def end_run(self, run: FileRun, ending: Verdict | None = None) -> None:
@@ -167,10 +166,17 @@ class FileResults:
                 verdict = Verdict(Status.CANCELLED, stopped.cause, f"{unrun}: {stopped.text}")
             self._end(file, verdict, cases)
 
-    def results(self, stopped: Reason) -> list[Result]:
-        """`stopped` is why tests may have been left out."""
+    def results(self, stopped: Reason, peaks: Mapping[str, float | None]) -> list[Result]:
+        """`stopped` is why tests may have been left out. `peaks` is the memory of large tests."""
+        for test, megabytes in peaks.items():
+            file = self._files[file_of(test)]
+            file.peaks[without_copy(test)], file.result = megabytes, None
         self.report(self._files, stopped)
-        return [file.result for file in self._files.values() if file.result]
+        # The artifacts of a worker that ran no test go with the first file.
+        return [
+            replace(r, artifacts=(*self._artifacts.get(r.id, ()), *self._artifacts.pop("", ())))
+            for r in filter(None, (file.result for file in self._files.values()))
+        ]
 
     def _file(self, name: str, seconds: float = 0) -> _File:
         if name not in self._files:

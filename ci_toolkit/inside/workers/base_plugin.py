@@ -19,18 +19,14 @@ from ci_toolkit.inside.workers.channel import Channel
 from ci_toolkit.inside.workers.lease_guard import LeaseGuard
 
 
-def setting(name: str) -> str:
-    return record.settings.get(name, [""])[0]
-
-
-class SpreadSession:
-    """Alone, it serves a command that only informs, which has no channel."""
+class BasePlugin:
+    """Used by itself, with no channel, for a command that only informs."""
 
     dist = "no"
 
     def __init__(self, channel: Channel | None = None) -> None:
         self._channel = channel
-        self.guard = LeaseGuard(record.settings.get("guarded", ()), self.on_lease_restored)
+        self.guard = LeaseGuard(record.settings.guarded, self.on_lease_restored)
         #: The names of the options that conftests have added.
         self.switches: list[str] = []
 
@@ -50,12 +46,12 @@ class SpreadSession:
     ) -> Generator[None, Any, None]:
         xdist_face.provide(early_config, parser, args)
         xdist_face.switch_off(early_config.known_args_namespace, self.dist)
-        special_cases.link_rerunfailures(can_connect=not setting("in_container"))
+        special_cases.link_rerunfailures(can_connect=not record.settings.in_container)
         self.before_conftests(early_config, parser, args)
         before = {option.dest for option in command_line.options_of(parser)}
         yield
         self.switches = [o.dest for o in command_line.options_of(parser) if o.dest not in before]
-        if flags := command_line.known_flags(parser, record.settings.get("our_flags", ())):
+        if flags := command_line.known_flags(parser, record.settings.our_flags):
             self.send(messages.FlagsKnown(flags))
 
     @pytest.hookimpl(hookwrapper=True)

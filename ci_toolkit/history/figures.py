@@ -3,22 +3,14 @@
 import sqlite3
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
 from ci_toolkit.history.records import Key, key_of
+from ci_toolkit.history.tables import rows
 from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.result import Result, Run
 
-_TABLES = (
-    """CREATE TABLE IF NOT EXISTS memory_1 (
-        job TEXT NOT NULL, suite TEXT NOT NULL, backend TEXT NOT NULL, model TEXT NOT NULL,
-        figure TEXT NOT NULL, PRIMARY KEY (suite, backend, job, model)) WITHOUT ROWID""",
-    """CREATE TABLE IF NOT EXISTS shared_runs_1 (
-        job TEXT NOT NULL, suite TEXT NOT NULL, backend TEXT NOT NULL, run_id TEXT NOT NULL,
-        PRIMARY KEY (suite, backend, job, run_id)) WITHOUT ROWID""",
-)
 _TRIM = """
 DELETE FROM shared_runs_1 WHERE (job, suite, backend) = (?1, ?2, ?3) AND run_id NOT IN (
     SELECT run_id FROM runs WHERE (job, suite, backend) = (?1, ?2, ?3))
@@ -29,10 +21,7 @@ Figures = dict[Key, list[MemoryProfile]]
 
 
 def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> None:
-    packed = [result for result in results if result.memory or result.shared]
-    for table in _TABLES if packed else ():
-        database.execute(table)
-    for result in packed:
+    for result in results:
         key = key_of(result)
         if figure := result.memory:
             row = (*key, figure.model, msgspec.json.encode(figure).decode())
@@ -54,9 +43,3 @@ def figures(database: sqlite3.Connection) -> Figures:
 
 def shared_runs(database: sqlite3.Connection) -> set[tuple[Key, str]]:
     return {(Key(*key), run_id) for *key, run_id in rows(database, "shared_runs_1")}
-
-
-def rows(database: sqlite3.Connection, table: str) -> list[tuple[Any, ...]]:
-    if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchone():
-        return []
-    return database.execute(f"SELECT * FROM {table}").fetchall()

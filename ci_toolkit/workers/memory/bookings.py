@@ -14,10 +14,8 @@ from msgspec import Struct
 
 from ci_toolkit.inside.workers.messages import Usage
 from ci_toolkit.model.job import Device
-from ci_toolkit.model.memory import RESERVE_MB
+from ci_toolkit.model.memory import CONTEXT_MB, RESERVE_MB
 
-#: What a process needs beside its tensors. PyTorch's own test runner allows as much.
-CONTEXT_MB = 850
 #: A test is large if it needs this part of its device, and at least this much.
 _LARGE_PART, _LARGE_MB = 1 / 40, 512
 _MARGIN = 1.01
@@ -38,7 +36,7 @@ class _Card(Struct):
     used: float = 0
     peak: float = 0
     idle: float = math.inf
-    #: When a test last ended on it, or a worker left.
+    #: When a test last ended on the card, or a worker left.
     changed_at: float = 0
 
 
@@ -48,13 +46,13 @@ class Tenant(Struct, eq=False):
     cards: list[_Card]
     live: float = 0
     held: float = 0
-    #: It has run a test, and no counter says what it holds.
+    #: The worker has run a test, and no counter says what it holds.
     is_opaque: bool = False
-    #: Others need what it holds, or it is already on its way out.
+    #: Stop this worker to free its memory.
     must_yield: bool = False
-    #: Since when it has waited, and for how much.
+    #: Since when the worker has waited, and for how many megabytes.
     waiting: tuple[float, float] | None = None
-    #: None between its tests.
+    #: The megabytes booked for its running test. None between tests.
     need: float | None = None
     test: str = ""
     began: float = 0
@@ -73,7 +71,7 @@ class Tenant(Struct, eq=False):
         return CONTEXT_MB + max(self.held, self.live + (need or 0))
 
 
-class Room:
+class Bookings:
     def __init__(self, devices: Sequence[Device], peaks: Mapping[str, float]) -> None:
         self._cards = {device.id: _Card(device.memory_mb or math.inf) for device in devices}
         self._ids = {device.key: device.id for device in devices}
@@ -82,7 +80,7 @@ class Room:
         self._large = max(self._total * _LARGE_PART if self.is_measurable else 0, _LARGE_MB)
         self._peaks = dict(peaks)
         self._recent: deque[float] = deque(maxlen=31)
-        self.tenants: dict[Hashable, Tenant] = {}
+        self._tenants: dict[Hashable, Tenant] = {}
         #: What this run has learnt, by test. None means that a test is no longer large.
         self.learnt: dict[str, float | None] = {}
         #: The most that any one process has held.
@@ -96,35 +94,35 @@ class Room:
         """Whether the test could ever start while this many workers are on its device."""
         return self._peaks.get(test, 0) * _MARGIN + workers * CONTEXT_MB <= self._total - RESERVE_MB
 
-    def has_room_for(self, workers: int) -> bool:
+    def _has_room_for(self, workers: int) -> bool:
         return workers * (CONTEXT_MB + self._need("")) <= self._total - RESERVE_MB
 
     def join(self, worker: Hashable, slots: Iterable[str]) -> None:
         tenant = Tenant([self._cards[slot] for slot in slots if slot in self._cards])
-        self.tenants[worker] = tenant
+        self._tenants[worker] = tenant
         for other in self._beside(tenant):
             tenant.had_company = other.had_company = True
 
     def leave(self, worker: Hashable, now: float) -> None:
-        if tenant := self.tenants.pop(worker, None):
+        if tenant := self._tenants.pop(worker, None):
             self._freed(tenant, tenant.booking(tenant.need), now)
 
     def on_reading(self, key: str, used: float) -> None:
         card = self._cards[self._ids[key]]
         card.used, card.peak, card.idle = used, max(card.peak, used), min(card.idle, used)
-        for tenant in (tenant for tenant in self.tenants.values() if _is_on(tenant, card)):
+        for tenant in (tenant for tenant in self._tenants.values() if _is_on(tenant, card)):
             tenant.least_free = min(tenant.least_free, card.total - used)
             tenant.readings += 1
             tenant.used_at_most = max(tenant.used_at_most or 0, used)
 
     def is_in_the_way(self, worker: Hashable) -> bool:
-        tenant = self.tenants[worker]
+        tenant = self._tenants[worker]
         return tenant.must_yield or (
             self._hoards(tenant) and any(other.waiting for other in self._beside(tenant))
         )
 
     def ask(self, worker: Hashable, test: str, now: float) -> Answer:
-        tenant, need = self.tenants[worker], self._need(test)
+        tenant, need = self._tenants[worker], self._need(test)
         others = self._beside(tenant)
         waiting = tenant.waiting = (tenant.waiting[0] if tenant.waiting else now, need)
         ahead = [other for other in others if other.waiting and other.waiting[0] < waiting[0]]
@@ -150,23 +148,23 @@ class Room:
         return Answer.START
 
     def stop_waiting(self, worker: Hashable) -> None:
-        self.tenants[worker].waiting = None
+        self._tenants[worker].waiting = None
 
     def note_exit(self, worker: Hashable) -> None:
-        """Until it is gone, it counts as busy, so that nobody gives up waiting for its memory."""
-        tenant = self.tenants[worker]
+        """An exiting worker counts as busy, so that nobody gives up waiting for its memory."""
+        tenant = self._tenants[worker]
         tenant.waiting, tenant.need, tenant.test = None, 0, ""
 
     def end_test(self, worker: Hashable, usage: Usage | None, is_whole: bool, now: float) -> None:
         """`is_whole` says that the test ran to its end, and so has reached its peak."""
-        tenant = self.tenants[worker]
+        tenant = self._tenants[worker]
         before, peak = tenant.booking(tenant.need), usage.peak if usage else None
         if usage:
             before = tenant.booking(usage.peak)
             tenant.live, tenant.held = usage.live, usage.held
             self.most_held = max(self.most_held, usage.held)
             if peak is None and self._peaks.get(tenant.test) == self._total:
-                peak = usage.held  # It stayed below an earlier high, so it needs no more than that.
+                peak = usage.held  # The test stayed below an earlier high, so that is enough.
         elif tenant.used_at_most is not None and not tenant.had_company:
             peak = max(tenant.used_at_most - tenant.used_before, 0)
         tenant.is_opaque = bool(tenant.test) and not usage
@@ -175,12 +173,12 @@ class Room:
         tenant.need = None
         self._freed(tenant, before - tenant.booking(None) if usage else 0, now)
 
-    def note_shortage(self, worker: Hashable) -> None:
+    def _note_shortage(self, worker: Hashable) -> None:
         """The test that ran out is often not the large one, so its neighbours are suspects too."""
-        tenant = self.tenants[worker]
+        tenant = self._tenants[worker]
         for one in (tenant, *self._beside(tenant)):
             one.must_yield |= self._hoards(one)
-            # Until it is measured, it is taken to need the whole device.
+            # Until a suspect is measured, it is taken to need the whole device.
             if one.test and (one is tenant or (one.need is not None and self._is_blind())):
                 self.learnt[one.test] = self._peaks[one.test] = self._total
 
@@ -207,7 +205,7 @@ class Room:
         return statistics.fmean(peak for peak in self._recent if peak < self._large)
 
     def _beside(self, tenant: Tenant) -> list[Tenant]:
-        others = (other for other in self.tenants.values() if other is not tenant)
+        others = (other for other in self._tenants.values() if other is not tenant)
         return [other for other in others if any(_is_on(other, card) for card in tenant.cards)]
 
     def _hoards(self, tenant: Tenant) -> bool:
@@ -217,7 +215,7 @@ class Room:
         more = tenant.booking(need) - tenant.booking(None)
         for card in tenant.cards:
             booked = sum(
-                one.booking(one.need) for one in self.tenants.values() if _is_on(one, card)
+                one.booking(one.need) for one in self._tenants.values() if _is_on(one, card)
             )
             used = max(min(card.idle, card.used) + booked, card.used if by_readings else 0)
             if used + more > card.total - RESERVE_MB:

@@ -1,0 +1,186 @@
+"""The toolkit's side of the controller: its job, its output, its messages and what it leaves."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ci_toolkit.inside.workers import messages
+from ci_toolkit.model import events
+from ci_toolkit.model.coordination import JobControl
+from ci_toolkit.model.result import COVERAGE_FILE, Cause, Result, Status
+from ci_toolkit.repo.writing import writing
+from ci_toolkit.workers.attempt import TestAttempt
+from ci_toolkit.workers.exits import ControllerState, WorkerExit
+from ci_toolkit.workers.pipes import Pipes
+from ci_toolkit.workers.settings import ControllerStart, Spread
+from ci_toolkit.workers.state import WorkerState
+
+#: Reports are passed on at most this often, so that quick tests do not wake the controller each.
+_PAUSE = 0.05
+#: A plugin may ask for a crashed test to run again. This keeps that from going on for ever.
+_MOST_CRASHES = 50
+
+
+class ControllerLink:
+    def __init__(
+        self,
+        spread: Spread,
+        control: JobControl,
+        folder: Path,
+        emit: events.Emit,
+        read: Callable[[], None],
+    ) -> None:
+        self._spread, self._control, self._folder = spread, control, folder
+        self._emit, self._read = emit, read
+        self.id, self.state = "", ControllerState()
+        #: What pytest's options and plugins say.
+        self.options = messages.Ready()
+        #: How the controller is to be started, while it is not running.
+        self.next_start: ControllerStart | None = ControllerStart.USUAL
+        self._is_first_start = True
+        self._pipes: Pipes | None = None
+        self._is_blocked, self._sent_at = False, 0.0
+        #: The output so far, while a second start may yet make it irrelevant.
+        self._held: bytearray | None = None
+        #: When the controller must be ready, or must have exited.
+        self._deadline: float | None = None
+        #: Every worker has ended its session, and so has told the plugins what it did.
+        self._knows_all_workers = True
+        #: How often each test has crashed, and the crashes on which the plugins have yet to decide.
+        self._crash_counts: Counter[str] = Counter()
+        self.undecided_crashes: dict[str, TestAttempt] = {}
+
+    def start(self) -> None:
+        how, self.next_start = self.next_start, None
+        assert how
+        self._is_first_start = how is ControllerStart.USUAL
+        self.id = f"{self._spread.planned.id} controller{'' if self._is_first_start else ' 2'}"
+        prefix = self._folder / f"controller{1 if self._is_first_start else 2}"
+        self._pipes, self._is_blocked, self._held = Pipes(prefix), False, bytearray()
+        self._control.watch(self._pipes.up, self._read)
+        self._control.add(self._spread.processes.controller(self.id, how, prefix))
+        self.send_secrets()
+
+    def on_start(self) -> None:
+        lane = self._spread.lane
+        setting_up = lane.setup_timeout if lane.container or lane.uv else 0
+        self._deadline = self._control.now() + lane.timeout + setting_up
+
+    def receive(self) -> Iterator[Any]:
+        for message in self._pipes.receive() if self._pipes else ():
+            if isinstance(message, messages.Ready):
+                self.state = self.state._replace(is_ready=True)
+                self.options, self._deadline = message, None
+                self.show_held_output()
+            elif isinstance(message, messages.Finished):
+                self.state = self.state._replace(finished=message)
+            yield message
+
+    def introduce(self, worker: WorkerState, workers: int) -> None:
+        if self.state.is_ready and not (worker.is_known_to_controller or self._control.halted):
+            worker.is_known_to_controller = True
+            self.send(messages.AddWorker(worker.name, workers))
+
+    def note_exit(self, worker: WorkerState, ending: WorkerExit) -> None:
+        if worker.is_known_to_controller:
+            self._knows_all_workers &= ending.ended_its_session
+            error = "" if ending.ended_its_session else ending.verdict.reason
+            self.send(messages.WorkerDown(worker.name, error))
+
+    def asks_plugins_about(self, crash: TestAttempt) -> bool:
+        """Whether a plugin is to say if the crashed test runs again, as under xdist."""
+        assert crash.end and isinstance(crash.report, messages.Failure)
+        self._crash_counts[crash.test] += 1
+        is_late = crash.end.verdict.status is Status.TIMEOUT
+        is_decided = is_late or crash.shortage or crash.kind.only
+        may_ask = self.options.handles_crashes and self._crash_counts[crash.test] < _MOST_CRASHES
+        if asks := may_ask and not is_decided:
+            self.undecided_crashes[crash.test] = crash
+            self.send(crash.report._replace(ask=True))
+        return asks
+
+    def send_secrets(self) -> None:
+        if (mask := self._spread.mask).values:
+            self.send(messages.HideSecrets(mask.declared, list(mask.inferred)))
+
+    def report(self, message: Any) -> None:
+        """Sends a message that can wait a moment."""
+        if self._pipes:
+            self._pipes.queue(message)
+            if self._control.now() > self._sent_at + _PAUSE:
+                self._flush()
+
+    def send(self, message: Any) -> None:
+        self._sent_at = -_PAUSE - 1
+        self.report(message)
+
+    def finish(self, has_run_all: bool, why_stopped: str) -> None:
+        self.state = self.state._replace(is_finishing=True)
+        self._deadline = self._control.now() + self._spread.lane.timeout
+        self.send(messages.Finish(has_run_all and self._knows_all_workers, why_stopped))
+
+    def on_tick(self) -> None:
+        if self._deadline and self._control.now() > self._deadline:
+            self._deadline = None
+            self._control.expire(self.id)
+        self._flush()
+
+    def on_output(self, data: bytes) -> None:
+        if self._held is None:
+            self._emit(events.Output(self._spread.planned, data))
+        else:
+            self._held += data
+
+    def show_held_output(self) -> None:
+        held, self._held = self._held, None
+        if held:
+            self.on_output(bytes(held))
+
+    def on_exit(self, out: Path) -> None:
+        """Takes a part's coverage data, and the reports that were written in a container."""
+        assert self._pipes
+        for descriptor in (self._pipes.up, *([self._pipes.down] if self._is_blocked else [])):
+            self._control.unwatch(descriptor)
+        self.close()
+        _copy(self._folder / "coverage", out / COVERAGE_FILE)
+        top, target = self._folder / "reports", self._spread.reports_to
+        for folder, _, names in os.walk(top) if target and not top.is_symlink() else ():
+            for path in (Path(folder, name) for name in names):
+                _copy(path, (target or out) / path.relative_to(top))
+
+    def plans_second_start(self, result: Result) -> bool:
+        """The conftests may have failed only because they saw no device."""
+        has_failed = not self.state.is_ready and result.cause is not Cause.NOT_STARTED
+        if has_failed and self._is_first_start and (how := self._spread.processes.second_start()):
+            self._emit(events.Notice(f"pytest did not start with no device, so it starts {how}"))
+            self.next_start = how
+        return bool(self.next_start)
+
+    def close(self) -> None:
+        pipes, self._pipes, self._deadline = self._pipes, None, None
+        if pipes:
+            pipes.close()
+
+    def _flush(self) -> None:
+        if not self._pipes:
+            return
+        self._sent_at = self._control.now()
+        was_blocked, self._is_blocked = self._is_blocked, not self._pipes.flush()
+        if self._is_blocked and not was_blocked:
+            self._control.watch(self._pipes.down, self._flush, writable=True)
+        elif was_blocked and not self._is_blocked:
+            self._control.unwatch(self._pipes.down)
+
+
+def _copy(source: Path, target: Path) -> None:
+    """A copy, which belongs to the calling user whoever wrote the original."""
+    if source.is_file() and not source.is_symlink():
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                target.unlink()
+            shutil.copyfile(source, target)
