@@ -10,7 +10,7 @@ from ci_toolkit.cloud.local import Local
 from ci_toolkit.cloud.provider import Provider
 from ci_toolkit.cloud.qdc import KEY_VARIABLE, Qdc
 from ci_toolkit.model.config import A_YEAR, Cloud, HostRules
-from ci_toolkit.model.job import Evidence, Job, Pool, Step, Work, helper_command
+from ci_toolkit.model.job import Job, Pool, Step, Work, helper_command
 from ci_toolkit.repo.git import head_commit
 from ci_toolkit.repo.paths import interpreter
 
@@ -45,7 +45,7 @@ def cloud_work(
             cwd=str(root),
             timeout=A_YEAR,  # The helper holds each of its waits to a deadline.
             pool="remote",
-            evidence=Evidence.PROBE if action == "run" else Evidence.NONE,
+            probed=action == "run",
             private_tmp=True,
             helper=True,
             shown=shown,

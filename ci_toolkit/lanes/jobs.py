@@ -13,7 +13,7 @@ from ci_toolkit.lanes import commands
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps, backend_of, container_of
 from ci_toolkit.model.config import A_YEAR, Config
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.job import Evidence, Hooks, Job, Pool, Work
+from ci_toolkit.model.job import Hooks, Job, Pool, Work
 from ci_toolkit.model.result import Cause, Result
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.git import head_commit
@@ -73,7 +73,7 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
     test = steps.pytest((width or len(pool.devices)) if pool else 1, other_files(plan), settings)
     test = replace(test, est_time=work.jobs[0].est_time, shares=_shares(run, config))
     if run.shell_name:
-        test = replace(test, name="shell", evidence=Evidence.NONE, timeout=A_YEAR, env=lane.env)
+        test = replace(test, name="shell", probed=False, timeout=A_YEAR, env=lane.env)
     job = replace(
         work.jobs[0],
         steps=(steps.placed(test, lane.host_setup),)

@@ -17,7 +17,7 @@ from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes import commands
 from ci_toolkit.model.config import Config, Container, HostRules, Lane, combined_rules
 from ci_toolkit.model.errors import InputError, named
-from ci_toolkit.model.job import Evidence, Pool, Step, exporting
+from ci_toolkit.model.job import Pool, Step, exporting
 from ci_toolkit.model.result import Reason
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.paths import interpreter
@@ -141,7 +141,7 @@ class LaneSteps:
             timeout=lane.timeout,
             pool=pool.name if pool else "cpu",
             width=width,
-            evidence=Evidence.PROBE,
+            probed=True,
             needs_proof=bool(accelerator),
             private_tmp=lane.private_tmp and "TMPDIR" not in lane.env,
             shown=commands.as_typed(lane, shlex.join(typed)),

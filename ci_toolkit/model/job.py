@@ -69,16 +69,6 @@ class WarmStart(Struct, frozen=True):
     trace: str = ""
 
 
-class Evidence(Enum):
-    """What a step is judged by, beside its exit status."""
-
-    NONE = auto()
-    PROBE = auto()
-    #: A JUnit file, which the step writes where its arguments say REPORT.
-    JUNIT = auto()
-
-
-REPORT = "<report>"
 ARTIFACTS_VARIABLE = "CI_ARTIFACT_DIR"
 #: Tells a helper which devices its step holds.
 HELD_DEVICES_VARIABLE = "CI_TOOLKIT_HELD_DEVICES"
@@ -97,7 +87,8 @@ class Step(Struct, frozen=True, kw_only=True):
     est_time: float = 0
     #: Set on top of the inherited environment.
     env: dict[str, str] = {}
-    evidence: Evidence = Evidence.NONE
+    #: It is judged by the report of a probe, and not only by its exit status.
+    probed: bool = False
     private_tmp: bool = False
     warm: WarmStart | None = None
     #: A process of ours that stands in for work done elsewhere, and may give its own verdict.

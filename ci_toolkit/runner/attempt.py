@@ -23,8 +23,6 @@ from ci_toolkit.model.events import Caches, Emit, Output
 from ci_toolkit.model.job import (
     ARTIFACTS_VARIABLE,
     HELD_DEVICES_VARIABLE,
-    REPORT,
-    Evidence,
     Hooks,
     Job,
     Pool,
@@ -159,7 +157,7 @@ class Attempt:
         own = step.env | self._run.exported_to(step) | self._device_environment()
         own |= {} if step.helper else self._run.tracing(step.trace, own)
         env |= self._run.caching(self.job, step, own) | self._hooks.variables(step, own)
-        if step.evidence is Evidence.PROBE or step.helper:
+        if step.probed or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
         if self.is_proven and SETTINGS_VARIABLE in own:
             own |= (settings_in(own) | ProbeSettings(proven=True)).variable()
@@ -168,8 +166,6 @@ class Attempt:
         if step.shares > 1:
             env[SHARES_VARIABLE] = self._shares(leases)
         argv = step.argv
-        if step.evidence is Evidence.JUNIT:
-            argv = tuple(self._junit_file if word == REPORT else word for word in argv)
         if self._exports:
             argv = tuple(self._exports.recording(argv, {**inherited, **env, **own}))
         return Command(
@@ -178,7 +174,7 @@ class Attempt:
             env=env | own,
             timeout=step.timeout,
             grace=HELPER_GRACE if step.helper else GRACE,
-            stacks=step.evidence is Evidence.PROBE,
+            stacks=step.probed,
             scratch=scratch,
             unmasked=(self._probe_file, self._junit_file),
             interactive=step.interactive,
@@ -236,7 +232,7 @@ class Attempt:
         if self._exports:
             exported = self._run.exports[step.exports] = self._exports.taken()
             self._run.mask.add(mask_for([exported], self._run.secret_names).values)
-        if step.evidence is not Evidence.NONE or step.helper:
+        if step.probed or step.helper:
             self._read_report()
         verdict = (
             Verdict(Status.CANCELLED, *stopped) if stopped else judge(step, ending, self.report)
@@ -284,7 +280,7 @@ class Attempt:
 
     def _read_report(self) -> None:
         self.report = read_probe(Path(self._probe_file), self._run.mask)
-        if self.step.evidence is Evidence.JUNIT or self.report.junit:
+        if self.report.junit:
             add_junit(self.report, Path(self._junit_file), self._run.mask)
         RootNames(self.step, self._run.root).apply(self.report)
         self.report.cases = quarantine.marked(self.report.cases, self._run.quarantine)

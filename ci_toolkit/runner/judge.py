@@ -4,7 +4,7 @@ import signal
 from collections.abc import Collection
 
 from ci_toolkit.inside.probing.id_patterns import matcher
-from ci_toolkit.model.job import Evidence, Step
+from ci_toolkit.model.job import Step
 from ci_toolkit.model.result import Cause, Counts, Status, Verdict
 from ci_toolkit.rules.verdict import NO_TEST, first_line, some_of, verdict_of
 from ci_toolkit.runner.host.supervisor import Ending
@@ -43,7 +43,7 @@ def judge(step: Step, ending: Ending, report: ProbeReport) -> Verdict:
         return Verdict(Status.TIMEOUT, Cause.NO_EXIT, reason)
     if ending.exit_code < 0:
         return _failure(step, Cause.CRASH, f"killed by {signal_name(-ending.exit_code)}{during}")
-    if step.evidence is not Evidence.NONE:
+    if step.probed:
         verdict = _judge_tests(ending.exit_code, report, during)
         if (step.worker or step.controller) and verdict == NO_TEST:  # The coordinator has them.
             return Verdict(Status.PASSED, None, f"exit status {ending.exit_code}")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from ci_toolkit.model.job import Evidence, Job
+from ci_toolkit.model.job import Job
 from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.result import Reason, Result, Status, StepResult, Verdict, device_label
 from ci_toolkit.rules.retry import after_retry, no_retry_note
@@ -48,7 +48,7 @@ class JobProgress(Struct):
         self.memory = figure or self.memory
         self.steps.append(step)
         self.artifacts += attempt.artifacts
-        if attempt.step.evidence is not Evidence.NONE:
+        if attempt.step.probed:
             self.report = attempt.report
             if on_devices and not step.status.succeeded:
                 label, cases = device_label(step.pool, step.slots), self.report.cases

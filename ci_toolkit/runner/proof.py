@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside.frameworks import facts
-from ci_toolkit.model.job import Evidence, Pool
+from ci_toolkit.model.job import Pool
 from ci_toolkit.model.result import AcceleratorUse
 from ci_toolkit.rules.whole_run import combined
 from ci_toolkit.runner.attempt import Attempt
@@ -60,7 +60,7 @@ class Proof:
     def ended(self, attempt: Attempt) -> None:
         step, views = attempt.step, attempt.report.frameworks
         seen_at = self._seen_in_use.pop(attempt, math.inf)
-        runs_tests = step.evidence is Evidence.PROBE and not step.controller
+        runs_tests = step.probed and not step.controller
         if not (runs_tests and self._pools[step.pool].backend):
             return
 

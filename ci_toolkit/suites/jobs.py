@@ -19,7 +19,6 @@ from ci_toolkit.model.config import Container, Suite, combined_rules
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import (
-    Evidence,
     Group,
     Job,
     OnFailure,
@@ -286,7 +285,7 @@ class _JobBuilder:
         ).variable()
         step = replace(
             draft,
-            evidence=Evidence.PROBE,
+            probed=True,
             needs_proof=bool(accelerator),
             fail_on_unrun=suite.fail_on_unrun,
             named_tests=tuple(f"{job.file}::{test}" for test in asked.tests),

@@ -28,7 +28,7 @@ from ci_toolkit.workers.routing import TestRouter
 from ci_toolkit.workers.scheduler import StartTest, TestScheduler
 from ci_toolkit.workers.settings import Spread
 from ci_toolkit.workers.state import Phase, WorkerState
-from ci_toolkit.workers.stopping import Stop, Urgency
+from ci_toolkit.workers.stopping import Stop, StopLevel
 from ci_toolkit.workers.tracker import TestTracker
 from ci_toolkit.workers.trials import TestTrials
 from ci_toolkit.workers.worker_links import WorkerLinks
@@ -128,7 +128,7 @@ class WorkerCoordinator:
         self._controller.on_tick()
 
     def _is_wrong_usage(self) -> bool:
-        return self._stop.urgency is Urgency.WRONG_USAGE
+        return self._stop.level is StopLevel.WRONG_USAGE
 
     # Messages.
 
@@ -295,7 +295,7 @@ class WorkerCoordinator:
     def _balance(self) -> None:
         """Starts and drops workers, answers the idle ones, and ends the session after the last."""
         controller, now = self._controller, self._control.now()
-        if self._stop.urgency >= Urgency.AT_ONCE or controller.state.is_finishing:
+        if self._stop.level >= StopLevel.AT_ONCE or controller.state.is_finishing:
             return
         if not controller.state.is_ready:
             # Once the dismissed workers are gone, the controller gets the first worker's device.
@@ -393,7 +393,7 @@ class WorkerCoordinator:
         controller = self._controller
         self._read_controller()
         controller.on_exit(self._out)
-        if result.status is Status.CANCELLED or self._stop.urgency >= Urgency.AT_ONCE:
+        if result.status is Status.CANCELLED or self._stop.level >= StopLevel.AT_ONCE:
             return
         if controller.plans_second_start(result):
             self._links.dismiss(self._workers.having(Phase.STARTING, Phase.QUEUED))

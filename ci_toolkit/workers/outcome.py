@@ -12,7 +12,7 @@ from ci_toolkit.rules.verdict import NO_TEST, result_of
 from ci_toolkit.workers.collection import TestCollection
 from ci_toolkit.workers.exits import ExitKind, WorkerExit
 from ci_toolkit.workers.settings import Spread
-from ci_toolkit.workers.stopping import Stop, Urgency
+from ci_toolkit.workers.stopping import Stop, StopLevel
 
 
 class LaneOutcome:
@@ -48,7 +48,7 @@ class LaneOutcome:
     def result(self, files: Sequence[Result], why_empty: str) -> Result | None:
         """The lane has a result of its own only where its files cannot tell what happened."""
         job, failures = self._spread.planned, self.failures
-        counts = failures and self._stop.urgency is not Urgency.WRONG_USAGE
+        counts = failures and self._stop.level is not StopLevel.WRONG_USAGE
         if not (verdict := failures[0][0] if counts else self._without_failure(files, why_empty)):
             return None
         log = failures[0][1] if failures else self._last_log
@@ -65,7 +65,7 @@ class LaneOutcome:
         )
 
     def _without_failure(self, files: Sequence[Result], why_empty: str) -> Verdict | None:
-        stopped, is_halted = self._stop.reason, self._stop.urgency >= Urgency.AT_ONCE
+        stopped, is_halted = self._stop.reason, self._stop.level >= StopLevel.AT_ONCE
         if files:
             # If the lane was stopped early, tests that need several devices have not run.
             is_green = not is_halted and all(result.status.green for result in files)

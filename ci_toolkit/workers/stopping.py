@@ -6,7 +6,7 @@ from ci_toolkit.model.coordination import JobControl
 from ci_toolkit.model.result import Cause, Reason
 
 
-class Urgency(IntEnum):
+class StopLevel(IntEnum):
     NONE = 0
     #: Each worker ends its test, and pytest then ends its session as usual.
     AFTER_TEST = 1
@@ -29,7 +29,7 @@ class Stop:
         return self._control.halted or self._requested
 
     @property
-    def urgency(self) -> Urgency:
+    def level(self) -> StopLevel:
         if halted := self._control.halted:
-            return Urgency.WRONG_USAGE if halted.cause is Cause.WRONG_USAGE else Urgency.AT_ONCE
-        return Urgency.AFTER_TEST if self._requested else Urgency.NONE
+            return StopLevel.WRONG_USAGE if halted.cause is Cause.WRONG_USAGE else StopLevel.AT_ONCE
+        return StopLevel.AFTER_TEST if self._requested else StopLevel.NONE

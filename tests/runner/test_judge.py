@@ -1,6 +1,6 @@
 import pytest
 
-from ci_toolkit.model.job import Evidence, Step
+from ci_toolkit.model.job import Step
 from ci_toolkit.model.result import Case, Cause, Status, Verdict
 from ci_toolkit.runner.host.supervisor import Ending
 from ci_toolkit.runner.judge import judge
@@ -8,7 +8,7 @@ from ci_toolkit.runner.probe_report import ProbeReport
 
 COMMAND = {}
 SETUP = {"prepares": True}
-TESTS = {"evidence": Evidence.PROBE}
+TESTS = {"probed": True}
 WORKER = {**TESTS, "worker": True}
 PASS, FAIL, SKIP = (Case("t", status, message="why") for status in ("passed", "failed", "skipped"))
 OUT_OF_MEMORY = Verdict(Status.FAILED, Cause.OUT_OF_MEMORY, "from the helper")

@@ -21,7 +21,6 @@ from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import (
     ARTIFACTS_VARIABLE,
     Device,
-    Evidence,
     Job,
     Pool,
     Step,
@@ -134,7 +133,7 @@ class ContainerRunner:
         if self._git_folders:
             shared = self._git_folders[0]
             mounts.append(f"{shared}:{shared if self._in_place else GIT_FOLDER}:ro")
-        if step.evidence is Evidence.PROBE:
+        if step.probed:
             mounts.append(f"{Path(ci_toolkit.__file__).parent}:{PACKAGE}:ro")
             env[PROBE_VARIABLE] = f"{EXCHANGE}/probe"
             env |= (settings_in(env) | ProbeSettings(in_container=True)).variable()
