@@ -219,3 +219,9 @@ def test_every_figure_of_the_readme_stands_on_the_performance_page():
     figures = re.findall(r"\*\*([\d.]+[\N{MULTIPLICATION SIGN}%])\*\*", PAGES[0].read_text())
     page = (PROJECT / "docs/performance.md").read_text()
     assert len(figures) >= 3 and [figure for figure in figures if f" {figure}" not in page] == []
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    names = set(re.findall(r"`([\w/]+/\w+\.py)`", (PROJECT / "docs/architecture.md").read_text()))
+    assert len(names) > 30
+    assert [n for n in names if not any((PROJECT / top / n).exists() for top in (".", "ci_toolkit"))] == []  # fmt: skip

@@ -31,7 +31,7 @@ from ci_toolkit.suites.items import Targets, find_files
 from ci_toolkit.suites.jobs import Host, SuiteJobs
 from ci_toolkit.suites.overrides import for_debugging, for_repeats
 
-#: These choose the files or say when to stop, and so do not matter to a rerun of one file.
+#: The flags that choose the files or say when to stop, which a rerun of one file leaves out.
 _CHOOSING = (
     *("suites", "backend", "nightly", "strict", "part", "keyword", "durations_file", "jobs"),
     *("auto_partition_id", "auto_partition_size", "continue_on_error", "kill_on_failure"),

@@ -45,7 +45,7 @@ def store_durations(
     path, measured = root / lane.cwd / lane.durations, [_measure(lane, root, run, narrowed)]
     split = root / run.pytest.split_durations if run.pytest and run.pytest.split_durations else None
     if split and split != root / lane.cwd / Lane().durations:
-        path = split  # It was given with --durations-path.
+        path = split  # The user gave this path with --durations-path.
     if path.exists() and any(result.lacked_devices for result in run.results):
         return f"{path.name} stays as it is, since this run had no accelerator."
     parts = [part for part, jobs in run.planned.items() if jobs]

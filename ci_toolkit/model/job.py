@@ -87,13 +87,13 @@ class Step(Struct, frozen=True, kw_only=True):
     est_time: float = 0
     #: Set on top of the inherited environment.
     env: dict[str, str] = {}
-    #: It is judged by the report of a probe, and not only by its exit status.
+    #: The step is judged by the report of a probe, and not only by its exit status.
     probed: bool = False
     private_tmp: bool = False
     warm: WarmStart | None = None
     #: A process of ours that stands in for work done elsewhere, and may give its own verdict.
     helper: bool = False
-    #: It only prepares, so its failure is the environment's.
+    #: The step only prepares, so its failure is the environment's.
     prepares: bool = False
     #: Steps of one stage also write to a log of that stage.
     stage: str = ""
@@ -107,23 +107,23 @@ class Step(Struct, frozen=True, kw_only=True):
     named_tests: tuple[str, ...] = ()
     #: How many of its processes need devices and ports of their own, as xdist's workers do.
     shares: int = 1
-    #: It reads our standard input.
+    #: The step reads our standard input.
     interactive: bool = False
     #: With any value, each attempt gets a folder for artifacts. Files that match are copied there.
     artifacts: tuple[str, ...] | None = None
-    #: These run after it, however it ends, and before its leases are given up.
+    #: Commands that run after the step, however it ends, and before its leases are given up.
     after_each: tuple["Step", ...] = ()
     #: For a set-up command: a name for the variables that it exports.
     exports: str = ""
     #: The names of the exports that it gets, in order.
     imports: tuple[str, ...] = ()
-    #: It shares its devices by memory, and only within its run. `seats` is then 1.
+    #: The step shares its devices by memory, and only within its run. `seats` is then 1.
     packing: Packing | None = None
     #: Where its Python processes record what they use, as the tracer's variable gives it.
     trace: str = ""
-    #: It gets its tests from a coordinator, which reports them and decides what runs again.
+    #: The step gets its tests from a coordinator, which reports them and decides what runs again.
     worker: bool = False
-    #: It reports for the workers. It takes no worker's place, and shares any device that it has.
+    #: The step reports for the workers. It takes no worker's place, and shares any device it has.
     controller: bool = False
     #: The ids of the only devices that it may have, and of those that it should do without.
     only: tuple[str, ...] = ()
@@ -230,7 +230,7 @@ class Job(Struct, frozen=True, kw_only=True):
     on_failure: OnFailure = OnFailure.CONTINUE
     #: The command that runs this job alone.
     rerun: str = ""
-    #: It runs only some of its file's tests.
+    #: The job runs only some of its file's tests.
     narrowed: bool = False
     #: The jobs that it waits for. If one of them does not get far enough, it is cancelled.
     after: tuple[str, ...] = ()
@@ -260,7 +260,7 @@ class Cell(Struct, frozen=True):
     after: tuple[str, ...] = ()
     #: The most cells of its mode that may be building, or built and waiting to run.
     ahead: int = 0
-    #: Its checks wait for the other cells' builds while the disk has more bytes free than this.
+    #: Checks wait for the other cells' builds while the disk has more bytes free than this.
     defer_checks_above: int | None = None
 
     def applied_to(self, job: Job) -> Job:

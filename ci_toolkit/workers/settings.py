@@ -24,7 +24,7 @@ Times = Callable[[Mapping[str, Sequence[str]]], dict[str, float]]
 
 class ControllerStart(StrEnum):
     USUAL = "with no device"
-    #: These two are for conftests that did not load without a device.
+    #: The other ways are for conftests that did not load without a device.
     WITH_A_DEVICE = "with a worker's device"
     WITHOUT_CONFTESTS = "without conftests"
 

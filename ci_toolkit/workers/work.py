@@ -3,16 +3,14 @@
 import os
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.history import Records
-from ci_toolkit.history.single_tests import TestKey
+from ci_toolkit.history import History, Records
 from ci_toolkit.inside import ASIDE_VARIABLE
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.settings import ProbeSettings
@@ -38,19 +36,13 @@ from ci_toolkit.workers.rerun import RerunLines
 from ci_toolkit.workers.settings import Spread
 
 
-class Known(NamedTuple):
-    """What the history has about earlier runs."""
-
-    records: Records
-    peaks: Callable[[], Mapping[TestKey, float]]
-
-
 def spread_work(
     run: LaneRun,
     part: RunPlan,
     config: Config,
     pools: DevicePools,
-    known: Known,
+    history: History,
+    records: Records,
     request: PlanRequest,
     dry_run: bool,
 ) -> Work:
@@ -96,7 +88,7 @@ def spread_work(
     peaks = {}
     if placement.shares:  # The history is from this host, so it wins.
         peaks = read_peaks(config.root / lane.cwd / lane.durations)
-        peaks |= {key.test: mb for key, mb in known.peaks().items() if key.suite == run.name}
+        peaks |= {key.test: mb for key, mb in history.test_peaks().items() if key.suite == run.name}
     explains_reuse = dry_run and request.decide
     is_listed = lane.locks or lane.exclusive or explains_reuse
     expected = expected_files(lane, config.root) if is_listed else ()
@@ -110,7 +102,7 @@ def spread_work(
         reports_to=_reports_folder(run, config) if steps.container else None,
         names=RootNames(replace(sample, cwd=steps.cwd), config.root),
         mask=mask_of(work, os.environ),
-        estimates=_Estimates(lane, config.root, known.records, backend),
+        estimates=_Estimates(lane, config.root, records, backend),
         durations=_Estimates(lane, config.root, {}, backend),
         expected_files=[
             shown(Path(steps.cwd, file), config.root) for file in expected if file not in others
@@ -165,7 +157,7 @@ def _reports_folder(run: LaneRun, config: Config) -> Path:
 
 def _setup(steps: LaneSteps, pool: Pool | None) -> tuple[Job, ...]:
     def job(number: int, step: Step) -> Job:
-        if steps.container and pool:  # It may reset the devices, so it must hold them all.
+        if steps.container and pool:  # A set-up may reset the devices, so it holds them all.
             step = replace(step, pool=pool.name, width=len(pool.devices))
         return Job(id=f"setup {number}: {step.shown}", est_time=0, steps=(step,))
 

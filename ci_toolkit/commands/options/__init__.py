@@ -36,7 +36,7 @@ class WithAliases(click.Option):
 
 
 class Alias(click.Option):
-    """It is left out of --help. Unlike a hidden option, it is still a flag of its invoke task."""
+    """Left out of --help. Unlike a hidden option, it is still a flag of its invoke task."""
 
     def get_help_record(self, ctx: click.Context) -> None:
         return None

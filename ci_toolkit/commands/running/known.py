@@ -86,7 +86,7 @@ def _carried() -> list[RunOfTests]:
 
     found: list[RunOfTests] = []
     for path in sorted(Path(folder).rglob("results.json")):
-        with suppress(InputError):  # Its failures are then `unknown`.
+        with suppress(InputError):  # Without it, the run's failures are `unknown`.
             found += summaries(load_run(path, Run))
     return found
 

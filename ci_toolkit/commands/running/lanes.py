@@ -110,7 +110,7 @@ def _spread_work(
     own: LaneFlags,
     to: Destination,
 ) -> "tuple[Work, ReuseSession | None]":
-    from ci_toolkit.workers.work import Known, spread_work
+    from ci_toolkit.workers.work import spread_work
 
     history, tables = history_of(config.root), {run.name: run.lane}
     records = history.records([run.name], newest=RECENT_RUNS)
@@ -124,8 +124,7 @@ def _spread_work(
     )
     if failed == {}:
         run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
-    known = Known(records, history.test_peaks)
-    work = spread_work(run, planned, config, pools, known, request, to.dry_run)
+    work = spread_work(run, planned, config, pools, history, records, request, to.dry_run)
     return reuse.listening(work, passes), passes
 
 

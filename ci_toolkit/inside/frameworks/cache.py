@@ -22,7 +22,7 @@ class Cache(NamedTuple):
     settings: Mapping[str, str] = {}
     #: The packages whose versions keep its entries apart. With none, it is not Python's.
     packages: tuple[str, ...] = ()
-    #: Its own key leaves some code out, so the checkout's digest goes into this variable. If that
+    #: The cache's key leaves some code out, so the checkout's digest goes into this variable. If it
     #: is `variable`, each checkout has its own folder.
     salted_by: str = ""
     #: The variables that switch off the layers that skip the user's code.

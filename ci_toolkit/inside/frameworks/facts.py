@@ -2,10 +2,10 @@
 
 #: What a framework has done with the job's accelerator.
 USED = "used"
-#: It can see the device, and nothing has initialised it.
+#: The framework can see the device, and nothing has initialised it.
 SEES = "sees"
 BLIND = "blind"
-#: It found no device, and went on with the CPU although nobody had asked for that.
+#: The framework found no device, and went on with the CPU although nobody had asked for that.
 FELL_BACK = "fell-back"
 
 #: The questions whose answer we change, by giving a worker fewer devices or a shared one.

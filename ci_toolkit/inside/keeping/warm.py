@@ -54,16 +54,15 @@ def _rehearse() -> None:
 
 def _unforkable() -> str | None:
     from ci_toolkit.inside.frameworks import jax, torch
+    from ci_toolkit.inside.probing.accelerator import open_nodes
 
     torch.note_import()
     for name, _ in torch.initialised():
         return f"initialised the {name} runtime"
     if jax.is_initialised():
         return "initialised a JAX runtime"
-    for descriptor in os.listdir("/proc/self/fd") if sys.platform == "linux" else ():
-        with suppress(OSError):
-            if (node := os.readlink(f"/proc/self/fd/{descriptor}")).startswith(_DEVICE_NODES):
-                return f"initialised an accelerator runtime (it opened {node})"
+    for node in open_nodes(_DEVICE_NODES):
+        return f"initialised an accelerator runtime (it opened {node})"
     threading = sys.modules.get("threading")
     if threading and threading.active_count() > 1:
         return "started a thread, which a fork would lose"

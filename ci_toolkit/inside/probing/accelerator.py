@@ -53,7 +53,7 @@ def views() -> list[tuple[str, str, float]]:
     is_hidden = any(os.environ.get(name) in NO_DEVICE for name in variables)
     if not backend or is_hidden or record.settings.proven:
         return []
-    if _is_in_use(backend) or _has_a_node_open():
+    if _is_in_use(backend) or any(node[-1].isdigit() for node in open_nodes(_NODES)):
         return [(USED, "", 0)]
     found: list[tuple[str, str, float]] = []
     for framework in (torch, jax):
@@ -81,11 +81,11 @@ def _is_in_use(backend: str) -> bool:
     return torch.has_used(backend) or jax.has_used(backend)
 
 
-def _has_a_node_open() -> bool:
+def open_nodes(prefixes: tuple[str, ...]) -> list[str]:
+    """The device nodes that this process has open. Only Linux tells them."""
+    found = []
     with suppress(OSError):
         for descriptor in os.listdir("/proc/self/fd"):
             with suppress(OSError):
-                node = os.readlink(f"/proc/self/fd/{descriptor}")
-                if node.startswith(_NODES) and node[-1].isdigit():
-                    return True
-    return False
+                found.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+    return [node for node in found if node.startswith(prefixes)]

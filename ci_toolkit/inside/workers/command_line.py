@@ -37,7 +37,7 @@ def places_of_paths(config: Any, count: int) -> list[int]:
         changed = [*words[:place], _STAND_IN, *words[place + 1 :]]
         try:
             return _STAND_IN in config._parser.parse_known_args(changed).file_or_dir
-        except Exception:  # It is the value of an option that checks its value.
+        except Exception:  # The word is the value of an option that checks its value.
             return False
 
     return [n - first for n in range(first, len(words)) if words[n] in paths and is_path(n)]

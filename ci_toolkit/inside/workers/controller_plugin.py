@@ -233,7 +233,7 @@ class ControllerPlugin(BasePlugin):
             replayer.replay(events, node, quarantined=False)
             self._config.hook.pytest_xdist_node_collection_finished(node=node, ids=ids)
         elif isinstance(message, messages.WorkerDown) and node:
-            with suppress(OSError, EOFError, ValueError):  # It has died.
+            with suppress(OSError, EOFError, ValueError):  # The worker has died.
                 node.workeroutput, measured = channel.load(
                     f"{self._folder}/{message.worker}.output"
                 )
@@ -252,7 +252,7 @@ class ControllerPlugin(BasePlugin):
         node = self._nodes[name] = Node(config, id, count, self._uid)
         config.hook.pytest_configure_node(node=node)
         if record.settings.in_container and "cov_master_host" in node.workerinput:
-            node.workerinput["cov_master_host"] = ""  # It must send its data, as from afar.
+            node.workerinput["cov_master_host"] = ""  # Makes pytest-cov send the data.
         # What a hook has set after it saw no device could send the tests to the CPU.
         changed = {k: v for k, v in os.environ.items() if self._env.get(k) != v}
         factory, cache = getattr(config, "_tmp_path_factory", None), getattr(config, "cache", None)

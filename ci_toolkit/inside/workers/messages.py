@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
-# These are made once, since some tests patch the functions of `json`.
+# The encoder and decoder are made once, since some tests patch the functions of `json`.
 _encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
 
 #: For each exception of a chain, the names of its class and bases, and its message.

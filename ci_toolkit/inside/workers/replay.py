@@ -109,7 +109,7 @@ class Replayer:
             self._hook.pytest_handlecrashitem(crashitem=nodeid, report=phases[1], sched=scheduler)
             if not pending:
                 return False
-            # Its next attempt gives the outcome.
+            # The test's next attempt gives the outcome.
             vars(phases[1])["outcome"], phases = "rerun", phases[:2]
         self._hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
         for phase in phases:

@@ -14,7 +14,7 @@ from ci_toolkit.inside.workers.channel import packed
 
 
 def link_rerunfailures(can_connect: bool) -> None:
-    """It reruns a crashed test through a socket on 127.0.0.1, if it can import xdist."""
+    """The plugin reruns a crashed test through a socket on 127.0.0.1, if it can import xdist."""
     if module := sys.modules.get("pytest_rerunfailures"):
         vars(module)["HAS_PYTEST_HANDLECRASHITEM"] = can_connect
         # Otherwise a worker would not report its reruns.
@@ -22,7 +22,7 @@ def link_rerunfailures(can_connect: bool) -> None:
 
 
 def unbatch_testmon() -> None:
-    """It gives many tests' data with the report of the last, which no worker knows in advance."""
+    """testmon sends many tests' data with the last one's report, which no worker can foresee."""
     if module := sys.modules.get("testmon.testmon_core"):
         vars(module)["TEST_BATCH_SIZE"] = 1
 
@@ -63,7 +63,7 @@ def measured_benchmarks(config: Any) -> bytes:
     session = getattr(config, "_benchmarksession", None)
     measured = session.benchmarks if session else []
     for one in measured:
-        # These may hold any object of the test's, which the controller could not import.
+        # Both fields may hold any object of the test's, which the controller could not import.
         one.fixture = SimpleNamespace(has_error=one.has_error)
         one.options = one.as_dict(include_data=False, stats=False)["options"]
         one.params, one.extra_info = packed(one.params), packed(one.extra_info)

@@ -63,7 +63,7 @@ def provide(config: Any, parser: Any, args: list[str]) -> None:
         manager._name2plugin.pop("xdist", None)  # `-p no:xdist` has blocked the name.
         manager.register(object() if manager.has_plugin("xdist.plugin") else _StandIn(), "xdist")
     known = config.known_args_namespace
-    # They are added only where they are used, since a conftest may have its own of the same name.
+    # An option is added only where it is used, since a conftest may have one of the same name.
     for spelling, (flags, name) in _OPTIONS.items():
         if not hasattr(known, name) and any(re.fullmatch(spelling, str(word)) for word in args):
             parser.getgroup("xdist")._addoption(*flags, dest=name)
