@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -99,11 +98,9 @@ def _lease_folder(folder: Path) -> Diagnosis:
 def _python(python: str) -> Diagnosis:
     finding = partial(Diagnosis, "python")
     try:
-        answer = subprocess.run(
-            [python, "-c", _ASK_PYTHON], capture_output=True, text=True, timeout=30
-        )
-        version, new_enough, has_pytest = answer.stdout.split()[-3:]
-    except (OSError, ValueError, subprocess.TimeoutExpired):
+        answer = output_of(python, "-c", _ASK_PYTHON, timeout=30) or ""
+        version, new_enough, has_pytest = answer.split()[-3:]
+    except ValueError:
         return finding(f"{python} does not run", "Correct `python` in the config.", True)
     if new_enough != "True":
         return finding(f"{python} is {version}", "Tests need 3.9 or later: set `python`.", True)

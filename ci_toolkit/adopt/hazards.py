@@ -6,6 +6,7 @@ import ast
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import NamedTuple
 
 from ci_toolkit.adopt.imports import Repository, Statement
@@ -26,9 +27,9 @@ _CUE = re.compile(rb"kill|ray|fuser|(?<![a-z])port|localhost|\.0\.0\.", re.I)
 
 class Hazards(NamedTuple):
     #: For each command that kills by name, and the place where it stands, the files that reach it.
-    kills: dict[tuple[str, str], list[str]]
+    kills: dict[tuple[str, str], set[str]]
     #: The files that reach each port, if there are several.
-    ports: dict[int, list[str]]
+    ports: dict[int, set[str]]
     #: The files that ask how much of a GPU's memory others use, and so may refuse to share it.
     watchers: set[str]
     #: For each port, the place that most of those files reach.
@@ -36,47 +37,41 @@ class Hazards(NamedTuple):
 
 
 def find_hazards(repository: Repository, files: Iterable[str]) -> Hazards:
-    kills: dict[tuple[str, str], list[str]] = {}
-    ports: dict[int, list[str]] = {}
-    seen: dict[Statement, tuple[list[str], list[str]]] = {}
-    watching: set[Statement] = set()
+    kills: dict[tuple[str, str], set[str]] = {}
+    ports: dict[int, set[str]] = {}
     watchers: set[str] = set()
     places: dict[int, Counter[str]] = {}
+    signs_in = cache(partial(_signs_in, repository))
     for file in files:
-        own_kills: dict[tuple[str, str], None] = {}
-        own_ports: set[int] = set()
         for code in repository.reached_by(file):
-            if code not in seen:
-                source = repository.text_of(code)
-                text = _without_prose(code.node) if _CUE.search(source) else ""
-                if _WATCHES_MEMORY.search(source) and not repository.is_product(code.file):
-                    watching.add(code)
-                # A port in one of the product's classes is the default of a setting.
-                is_default = isinstance(code.node, ast.ClassDef) and repository.is_product(
-                    code.file
-                )
-                seen[code] = _KILLS.findall(text), [] if is_default else _PORT.findall(text)
-            for command in seen[code][0]:
-                own_kills[
-                    re.sub(r"""['", ]+""", " ", command), f"{code.file}:{code.node.lineno}"
-                ] = None
-            watchers.update([file] if code in watching else ())
-            for port in set(map(int, seen[code][1])):
-                own_ports.add(port)
-                places.setdefault(port, Counter())[f"{code.file}:{code.node.lineno}"] += 1
-        for key in own_kills:
-            kills.setdefault(key, []).append(file)
-        for port in own_ports:
-            ports.setdefault(port, []).append(file)
+            commands, own_ports, watches = signs_in(code)
+            for command in commands:
+                kills.setdefault((command, code.place), set()).add(file)
+            for port in own_ports:
+                ports.setdefault(port, set()).add(file)
+                places.setdefault(port, Counter())[code.place] += 1
+            if watches:
+                watchers.add(file)
     shared = {
         port: users for port, users in sorted(ports.items()) if len(users) > 1 and port < 65536
     }
     return Hazards(kills, shared, watchers, {p: places[p].most_common(1)[0][0] for p in shared})
 
 
-def find_kills(repository: Repository, files: Iterable[str]) -> dict[tuple[str, str], list[str]]:
+def find_kills(repository: Repository, files: Iterable[str]) -> dict[tuple[str, str], set[str]]:
     """As `Hazards.kills`. Most repositories have no such command, and need no closer look."""
     return find_hazards(repository, files).kills if repository.mentions(_KILLS_IN_SOURCE) else {}
+
+
+def _signs_in(repository: Repository, code: Statement) -> tuple[list[str], set[int], bool]:
+    """A statement's commands that kill by name, its ports, and whether it watches GPU memory."""
+    source, in_product = repository.text_of(code), repository.is_product(code.file)
+    text = _without_prose(code.node) if _CUE.search(source) else ""
+    commands = [re.sub(r"""['", ]+""", " ", command) for command in _KILLS.findall(text)]
+    # A port in one of the product's classes is the default of a setting.
+    is_default = in_product and isinstance(code.node, ast.ClassDef)
+    ports = set() if is_default else set(map(int, _PORT.findall(text)))
+    return commands, ports, not in_product and bool(_WATCHES_MEMORY.search(source))
 
 
 class _Prose(ast.NodeTransformer):

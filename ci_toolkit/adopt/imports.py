@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.adopt.reach import Definition, parsed
+from ci_toolkit.registry.candidates import python_files
 from ci_toolkit.repo.reading import read_bytes
 from ci_toolkit.reuse.trace import module_names
 
@@ -25,6 +26,10 @@ class Statement(NamedTuple):
 
     file: str
     node: ast.stmt
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.node.lineno}"
 
 
 class _Module:
@@ -51,8 +56,8 @@ class _Module:
 
 
 class Repository:
-    def __init__(self, root: Path, files: Sequence[str]) -> None:
-        """`files` are all of its Python files."""
+    def __init__(self, root: Path) -> None:
+        files = python_files(root)
         self._root, self._files = root, set(files)
         self._module, self._used_by = cache(self._read_module), cache(self._find_uses)
         self._sizes = Counter(file.partition("/")[0] for file in files)
@@ -110,9 +115,7 @@ class Repository:
         return packages
 
     def _with_conftests(self, file: str) -> list[str]:
-        above = (
-            os.path.join(folder, "conftest.py").removeprefix("./") for folder in Path(file).parents
-        )
+        above = ((folder / "conftest.py").as_posix() for folder in Path(file).parents)
         return [file, *(name for name in above if name in self._files)]
 
     def _read_module(self, file: str) -> _Module:

@@ -21,7 +21,7 @@ from ci_toolkit.model.errors import Finding, InputError, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
 from ci_toolkit.registry.arguments import KNOWN_ARGUMENTS
-from ci_toolkit.registry.candidates import candidate_files, python_files
+from ci_toolkit.registry.candidates import candidate_files
 from ci_toolkit.repo.git import listed_files
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.paths import shown
@@ -106,7 +106,7 @@ def _kills_by_name(config: Config, found: Scan, live: Sequence[Registration]) ->
             tables |= dict.fromkeys(files, f"[lanes.{name}]")
     if _is_plain_pytest(config, found):
         tables = dict.fromkeys(found.unregistered, "[lanes.pytest], with `spread = true`")
-    kills = find_kills(Repository(config.root, python_files(config.root)), tables) if tables else {}
+    kills = find_kills(Repository(config.root), tables) if tables else {}
     for file, (command, place) in {f: key for key, own in kills.items() for f in own}.items():
         problem = f"it reaches `{command}` at {place}, which would end the tests beside it too."
         yield Finding(file, 1, problem, f"Kill by pid, or add it to `exclusive` of {tables[file]}.")
@@ -133,7 +133,7 @@ def _in_no_suite_or_lane(config: Config, found: Scan) -> list[Finding]:
 def in_test_areas(config: Config, found: Scan) -> list[str]:
     """The unregistered test files in those parts of the tree where tests are registered."""
     areas = areas_of([r.file for r in found.registrations])
-    if config.settings.registry.paths or areas in ([], ["."]):
+    if config.settings.registry.paths or not areas:
         return found.unregistered
     return [file for file in found.unregistered if file.startswith(tuple(f"{a}/" for a in areas))]
 

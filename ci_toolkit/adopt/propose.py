@@ -16,7 +16,6 @@ from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.registry.candidates import python_files
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.pytest_config import PytestConfigs
 from ci_toolkit.suites.sizing import files_at_once, wall_time
@@ -52,7 +51,7 @@ class SideBySideSaving(NamedTuple):
 def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
     live = [r for r in registrations if r.disabled is None]
     files = sorted({r.file for r in live})
-    repository = Repository(root, python_files(root))
+    repository = Repository(root)
     packages = {file: repository.packages_loaded_by(file) for file in files}
     suites = _grouped(live)
     hazards = find_hazards(repository, files)
@@ -72,7 +71,7 @@ def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
             wanted[name] |= _preload([r.file for r in members], packages)
     areas = areas_of([r.file for r in registrations])
     tables = {
-        "registry": {"paths": areas} if areas not in ([], ["."]) else {},
+        "registry": {"paths": areas} if areas else {},
         "defaults": defaults,
         "suites": {name: table for name, table in wanted.items() if table},
         "est_times": {"min_change_seconds": 10, "min_change": 15},
@@ -87,7 +86,7 @@ def propose_lane(root: Path, test_files: Sequence[str], has_gpu: bool) -> Propos
     usual = [folder for folder in folders if folder in ("test", "tests", "testing")]
     if usual == folders and not PytestConfigs(root).names_in("").testpaths:
         lane["tests"] = usual
-    repository = Repository(root, python_files(root))
+    repository = Repository(root)
     keys, reasons = _apart(Hazards(find_kills(repository, test_files), {}, set(), {}), test_files)
     if has_gpu or any(repository.packages_loaded_by(file) & _USE_A_GPU for file in test_files):
         keys["pack_by_memory"] = True
@@ -165,7 +164,7 @@ def _apart(
         ]
     locks = {f"port-{port}": files for port, files in hazards.ports.items()}
     if len(locks) > _MOST_LOCKS:
-        locks = {"fixed-ports": sorted({file for files in locks.values() for file in files})}
+        locks = {"fixed-ports": set().union(*locks.values())}
     if locks:
         keys["locks"] = {name: covering_paths(files, everything) for name, files in locks.items()}
         reasons["locks"] = [

@@ -64,10 +64,11 @@ def _folders_above(path: str) -> Iterator[str]:
 
 
 def areas_of(files: Collection[str]) -> list[str]:
-    """For each top-level folder that has some of the files, the deepest one that holds them all."""
+    """For each top-level folder with some of the files, the deepest one that holds them all.
+
+    There are no areas if a file lies in the root.
+    """
     by_top: dict[str, list[str]] = {}
-    for file in files:
-        by_top.setdefault(file.partition("/")[0] if "/" in file else "", []).append(
-            os.path.dirname(file)
-        )
-    return ["."] if "" in by_top else sorted(map(os.path.commonpath, by_top.values()))
+    for folder in map(os.path.dirname, files):
+        by_top.setdefault(folder.partition("/")[0], []).append(folder)
+    return [] if "" in by_top else sorted(map(os.path.commonpath, by_top.values()))
