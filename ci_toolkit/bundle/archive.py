@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import os
 import stat
 import zipfile
 from collections.abc import Callable, Sequence
@@ -76,12 +75,10 @@ def _add(
 
 
 def _opened(entry: Entry) -> BinaryIO:
+    if entry.content is not None or not entry.source:
+        return io.BytesIO(entry.content or b"")
     try:
-        return (
-            entry.source.open("rb")
-            if entry.content is None and entry.source
-            else io.BytesIO(entry.content or b"")
-        )
+        return entry.source.open("rb")
     except OSError as error:
         raise InputError(
             f"cannot read {entry.source}: {error.strerror}. Let the build end first."
@@ -93,5 +90,5 @@ def _worth_deflating(source: BinaryIO, size: int) -> bool:
     for offset in range(0, size, max(size // _SAMPLES, 4096)):
         source.seek(offset)
         sample += source.read(4096)
-    source.seek(0, os.SEEK_SET)
+    source.seek(0)
     return compresses(sample)

@@ -5,9 +5,8 @@
 
 import ast
 import inspect
-from collections.abc import Iterator
 from functools import cache
-from itertools import zip_longest
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -16,7 +15,7 @@ from ci_toolkit.model import config
 
 
 def description(table: type, field: str) -> str:
-    return next(_all()[key] for base in table.__mro__ if (key := (base.__name__, field)) in _all())
+    return next(filter(None, (_all().get((base.__name__, field)) for base in table.__mro__)), "")
 
 
 def described_schema(table: type) -> dict[str, Any]:
@@ -34,14 +33,8 @@ def described_schema(table: type) -> dict[str, Any]:
 def _all() -> dict[tuple[str, str], str]:
     classes = (n for n in ast.parse(inspect.getsource(config)).body if isinstance(n, ast.ClassDef))
     return {
-        (table.name, ast.unparse(key.target)): text
+        (table.name, ast.unparse(key.target)): " ".join(ast.literal_eval(text.value).split())
         for table in classes
-        for key, text in _with_strings(table.body)
-        if isinstance(key, ast.AnnAssign)
+        for key, text in pairwise(table.body)
+        if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
     }
-
-
-def _with_strings(body: list[ast.stmt]) -> Iterator[tuple[ast.stmt, str]]:
-    for statement, following in zip_longest(body, body[1:]):
-        text = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
-        yield statement, " ".join(text.split())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -77,14 +78,10 @@ class Gatherer:
         return self._fetched
 
     def _usable_runs(self) -> Iterator[list[RunJob]]:
-        rules, count = self._rules, 0
-        workflow = self._actions.workflow(rules.workflow)
-        for run in self._actions.runs(workflow, rules.branch, rules.event):
-            if jobs := list(filter(self._usable, self._actions.jobs(run))):
-                yield jobs
-                count += 1
-                if count == rules.max_runs:
-                    return
+        actions, rules = self._actions, self._rules
+        runs = actions.runs(actions.workflow(rules.workflow), rules.branch, rules.event)
+        usable = (list(filter(self._usable, actions.jobs(run))) for run in runs)
+        return islice(filter(None, usable), rules.max_runs)
 
     def _usable(self, job: RunJob) -> bool:
         def matches(patterns: tuple[str, ...]) -> bool:

@@ -70,9 +70,6 @@ class Samples:
             timings = [timing for timing in timings if timing.backend != "cpu"]
         return sorted(timings, key=lambda timing: timing.at or timing.modified, reverse=True)
 
-    def newest(self, key: Key, count: int) -> list[float]:
-        return [timing.elapsed for timing in self.timings(key)[:count]]
-
     def all_have(self, count: int) -> bool:
         enabled = (key for key, r in self.registrations.items() if r.disabled is None)
         return all(len(self._found.get(key, ())) >= count for key in enabled)

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
@@ -14,29 +15,23 @@ from ci_toolkit.model.result import COVERAGE_FILE, MERGED, Result, Run, Status
 from ci_toolkit.parsers.results import RunOfPart, load_run
 from ci_toolkit.repo.paths import slug
 
-Planned = dict[str, tuple[str, ...]]
-
 
 def gather(
     folders: Iterable[Path], out: Path, copy_logs: bool = True
 ) -> tuple[list[Run], list[str]]:
     """Each part under `folders`, with its logs named from `out`; and what could not be read."""
     runs, problems = [], []
-    plans: dict[str, tuple[bytes, Planned]] = {}
+    # Every part repeats the whole plan, so equal plans are decoded once and shared.
+    decoded = cache(partial(msgspec.json.decode, type=dict[str, tuple[str, ...]]))
     for path in dict.fromkeys(path.resolve() for folder in folders for path in results_in(folder)):
         try:
             raw = load_run(path, RunOfPart)
-            known = plans.get(raw.plan)
-            if not known or known[0] != bytes(raw.planned):
-                known = plans[raw.plan] = (
-                    bytes(raw.planned),
-                    msgspec.json.decode(raw.planned, type=Planned),
-                )
+            planned = decoded(bytes(raw.planned))
         except (InputError, msgspec.DecodeError) as error:
             problems.append(f"a part cannot be read: {error}")
             continue
         if raw.part != MERGED:
-            run = replace(Run(**msgspec.structs.asdict(raw)), planned=known[1])
+            run = replace(Run(**msgspec.structs.asdict(raw)), planned=planned)
             runs.append(_rebased(run, path.parent, out.resolve(), copy_logs))
     return runs, problems
 

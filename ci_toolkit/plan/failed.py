@@ -12,9 +12,7 @@ from ci_toolkit.model.result import Run, Status
 from ci_toolkit.model.test_ids import file_of, function_of, without_copy
 
 
-def not_known_to_pass(
-    items: Sequence[Item], records: Records, doubts: Sequence[Doubt] = ()
-) -> set[str]:
+def not_known_to_pass(items: Sequence[Item], records: Records, doubts: Sequence[Doubt]) -> set[str]:
     """The ids that --failed keeps: those whose last run did not pass, and those that never ran."""
     if not (doubts or any(key_of(item) in records for item in items)):
         raise InputError("--failed needs an earlier run of these jobs here. Run without it first.")

@@ -89,7 +89,7 @@ class _Reader:
             self.parsed = first
             self._statements(first, last)
         if end not in self.accounted and not _DEFINING.search(before):
-            self._stray(name.decode(errors="replace"), start, end, (first, last))
+            self._stray(name.decode(errors="replace"), start, end, first, last)
 
     def _statements(self, first: int, last: int) -> None:
         text = self.source.text[first:last]
@@ -152,10 +152,9 @@ class _Reader:
                 return
         self.registrations.append(new)
 
-    def _stray(self, name: str, start: int, end: int, statement: tuple[int, int]) -> None:
+    def _stray(self, name: str, start: int, end: int, first: int, last: int) -> None:
         """Report a use that may register the file in a way that we cannot see."""
         bare = self.code.bare
-        first, last = statement
         headers = _UNINDENTED.findall(bare, 0, last)
         definition = _DEFINITION.match(headers[-1]) if headers else None
         if definition and _MARKER.fullmatch(definition[1]):
@@ -166,14 +165,11 @@ class _Reader:
             problem = f"{name}() is not a statement of the module: it is in a block or expression."
             if unparsed:
                 problem = f"the {name}() call is not valid Python."
-        elif definition or _ASSIGNED.match(bare, end, last) or self._defines(name):
+        elif definition or _ASSIGNED.match(bare, end, last) or f"def {name}(".encode() in bare:
             return
         else:
             problem = f"{name} is passed on as a value, so its calls cannot be found."
         self.findings.append(Finding(self.file, self.source.line_at(start), problem, _MOVE_IT))
-
-    def _defines(self, name: str) -> bool:
-        return f"def {name}(".encode() in self.code.bare
 
 
 def _parse(text: bytes) -> list[ast.stmt]:
