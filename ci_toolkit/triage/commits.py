@@ -16,6 +16,7 @@ class GitCommits:
     def __init__(
         self, root: Path, head: str, is_dirty: bool, base: str | None, mains: Sequence[str]
     ) -> None:
+        """`head` was tested, and is empty outside git. `is_dirty` means with further changes."""
         self._root, self.head, self.is_dirty = root, head, is_dirty
         self._is_given = base is not None
         self._base = merge_base(root, head, os.environ, mains) if head else ""
@@ -28,16 +29,14 @@ class GitCommits:
                 )
 
     def bases(self) -> list[str]:
-        if self._is_given or self.is_dirty or self._base not in (self.head, ""):
+        """Where to look for a pass, nearest first. The last is the base."""
+        if not self.head or self._is_given or self.is_dirty or self._base not in (self.head, ""):
             return [self._base] if self._base else []
-        line = (
-            self._listed("--first-parent", f"-{_STEPS_BACK[-1] + 1}", self.head)
-            if self.head
-            else []
-        )
+        line = self._listed("--first-parent", f"-{_STEPS_BACK[-1] + 1}", self.head)
         return list(dict.fromkeys(line[min(back, len(line) - 1)] for back in _STEPS_BACK if line))
 
     def between(self, bad: str, good: Sequence[str]) -> list[str]:
+        """The commits that may be the first bad one. Those that halve them best come first."""
         return self._listed("--bisect-all", bad, *(f"^{commit}" for commit in good))
 
     def parents(self, commit: str) -> list[str]:

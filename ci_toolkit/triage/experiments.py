@@ -5,8 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -86,16 +85,18 @@ class Experiments:
             env |= self._own_caches(setting.commit)
         self.count += 1
         folder = self._out / f"{self.count:03}"
-        seen = _seen_in(folder, subject) if self._ran(subject, setting, root, env, folder) else None
-        if copy and setting.commit and seen not in (None, Seen.NO_OUTCOME):
+        if not self._ran(subject, setting, root, env, folder):
+            return Seen.NO_OUTCOME
+        seen = _seen_in(folder, subject)
+        if copy and setting.commit and seen is not Seen.NO_OUTCOME:
             copy.check_origins(needs_python=not subject.result.example)
-        for rider in self._riding(setting) if seen else ():
+        for rider in self._riding(setting):
             if _seen_in(folder, rider) is seen:
-                self._shared[rider.key].setdefault(setting, []).append(seen or Seen.NO_OUTCOME)
+                self._shared[rider.key].setdefault(setting, []).append(seen)
             else:
                 self._riders.remove(rider)
                 del self._shared[rider.key]
-        return seen or Seen.NO_OUTCOME
+        return seen
 
     def _riding(self, setting: Setting) -> list[Subject]:
         return list(self._riders) if setting.after is None else []
@@ -121,16 +122,10 @@ class Experiments:
         limit = self._deadline - began
         if setting.commit and longest:
             limit = min(limit, _HUNG_TIMES * longest + _HUNG_SECONDS)
-        try:
-            if limit > 0 and cwd.is_dir():
-                with _started(
-                    words, cwd, inherited | subject.command.env | own | env, folder
-                ) as run:
-                    run.wait(limit)
-                self._longest[subject.key] = max(longest or 0, time.monotonic() - began)
-                return True
-        except subprocess.TimeoutExpired:
-            pass
+        env = inherited | subject.command.env | own | env
+        if limit > 0 and cwd.is_dir() and _ends_within(limit, words, cwd, env, folder):
+            self._longest[subject.key] = max(longest or 0, time.monotonic() - began)
+            return True
         if time.monotonic() >= self._deadline:
             raise Untrusted(f"the {self._seconds:g} s for this triage are used up (--timeout)")
         return False
@@ -147,10 +142,9 @@ def _toolkit() -> list[str]:
     return [sys.argv[0]] if on_path else [sys.executable, "-P", "-m", "ci_toolkit"]
 
 
-@contextmanager
-def _started(
-    words: list[str], cwd: Path, env: dict[str, str], folder: Path
-) -> Iterator["subprocess.Popen[bytes]"]:
+def _ends_within(
+    limit: float, words: list[str], cwd: Path, env: dict[str, str], folder: Path
+) -> bool:
     with (folder / "console.log").open("wb") as log:
         process = subprocess.Popen(
             words,
@@ -162,7 +156,10 @@ def _started(
             preexec_fn=partial(end_with_parent, os.getpid()),
         )
         try:
-            yield process
+            process.wait(limit)
+            return True
+        except subprocess.TimeoutExpired:
+            return False
         finally:
             process.terminate()  # It ends its own tests before it exits.
             process.wait()

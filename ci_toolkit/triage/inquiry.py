@@ -7,29 +7,15 @@ in one setting, it is flaky.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from ci_toolkit.triage.commits import GitCommits
 from ci_toolkit.triage.findings import Cause, Seen, Setting, TriageFinding, Untrusted
 
 #: Failures in a row before other causes are sought, and outcomes for each side of a cause.
 _TO_GO_ON, _EACH_SIDE, _EACH_COMMIT = 6, 7, 4
 #: A test that fails once in five runs shows that in this many, 99 times in 100.
 _TO_SEE_A_FLAKE = 22
-
-
-class Commits(Protocol):
-    #: The commit that was tested. It is the empty string outside git.
-    head: str
-    #: The tested code has changes that `head` lacks.
-    is_dirty: bool
-
-    def bases(self) -> Sequence[str]:
-        """Where to look for a pass, nearest first. The last is the base."""
-
-    def between(self, bad: str, good: Sequence[str]) -> list[str]:
-        """The commits that may be the first bad one. Those that halve them best come first."""
-
-    def parents(self, commit: str) -> list[str]: ...
 
 
 class FailedTest(NamedTuple):
@@ -52,9 +38,9 @@ class Inquiry:
         self,
         failure: FailedTest,
         run: Callable[[Setting], Seen],
-        commits: Commits,
-        say: Callable[[str], None] = lambda text: None,
-        suspects: Sequence[str] = (),
+        commits: GitCommits,
+        say: Callable[[str], None],
+        suspects: Sequence[str],
     ) -> None:
         """`suspects` are the commits that have caused other failures, and are tried first."""
         self._failure, self._run, self._commits = failure, run, commits
@@ -182,10 +168,9 @@ class Inquiry:
         order = "alone" if after is None else f"after {len(after)} test(s)"
         order = f"after {after[0]}" if after and len(after) == 1 else order
         order = "alone, with the other files imported" if after == () else order
-        places = [f"at {commit[:12]}"] if commit else []
-        return " ".join(
-            [order, *places, *([f"on {self._failure.label(devices)}"] if devices else [])]
-        )
+        at = f" at {commit[:12]}" if commit else ""
+        on = f" on {self._failure.label(devices)}" if devices else ""
+        return order + at + on
 
     def _finding(self, cause: Cause, *why: str, **fields: str) -> TriageFinding:
         evidence = [

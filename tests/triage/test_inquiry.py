@@ -35,7 +35,7 @@ def inquire(fails, suspects=()):
     def run(setting):
         return Seen.FAILURE if fails(setting, next(runs)) else Seen.PASS
 
-    return Inquiry(failure, run, Line(), suspects=suspects).conclude(), next(runs)
+    return Inquiry(failure, run, Line(), lambda text: None, suspects).conclude(), next(runs)
 
 
 @pytest.mark.parametrize("rate", [0.2, 0.35, 0.5])
