@@ -11,7 +11,7 @@ from ci_toolkit.plan.order import MOST_TO_SIMULATE, simulate
 _OPENINGS = (0.04, 0.02, 0.08)
 
 
-def feed_first(jobs: Sequence[Job], pools: Sequence[Pool], limit: int | None = None) -> list[Job]:
+def feed_first(jobs: Sequence[Job], pools: Sequence[Pool], limit: int | None) -> list[Job]:
     """Build first what keeps the later pools fed."""
     sizes = {pool.name: len(pool.devices) for pool in pools}
     loads = []

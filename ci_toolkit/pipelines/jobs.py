@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -36,7 +37,7 @@ _OUT_OF_SOURCE = ("cmake", "make", "package_run")
 _QUEUED_PER_RUNNER = 8
 #: Without measured times the order cannot keep that queue level, so it needs more room.
 _QUEUED_WITHOUT_TIMES = 20
-_PLACEHOLDER = r"(?<!\$)\{(arch|mode|source|build)\}"
+PLACEHOLDER = r"(?<!\$)\{(arch|mode|source|build)\}"
 
 
 class _Backlog(NamedTuple):
@@ -56,7 +57,7 @@ class PipelineJobs:
         cells: Mapping[str, LaidOutCell],
         root: Path,
         pools: DevicePools,
-        containers: Mapping[str, Container] | None = None,
+        containers: Mapping[str, Container],
     ) -> None:
         self._name = name
         self._pipeline = pipeline
@@ -70,10 +71,10 @@ class PipelineJobs:
         run_slots = pipeline.cpu_run_slots or len(self._builds.devices)
         self._host_runs = Pool.of_slots("cpu-run", run_slots)
         self._container = (
-            named("container", pipeline.container, containers or {}) if pipeline.container else None
+            named("container", pipeline.container, containers) if pipeline.container else None
         )
         self._secrets = (*pipeline.secrets, *(self._container.secrets if self._container else ()))
-        self._runners: dict[str | None, ContainerRunner] = {}
+        self._runner = cache(self._new_runner)
         self._setup: list[Step] = []
         self._limit = 1 if pipeline.jobs == 1 else None
 
@@ -85,7 +86,7 @@ class PipelineJobs:
         drafts = [self._draft_job(item, backlog) for item in items]
         return [job.id for job in feed_first(drafts, pools, self._limit)]
 
-    def work(self, plan: RunPlan, rerun_flags: Sequence[str] = ()) -> Work:
+    def work(self, plan: RunPlan, rerun_flags: Sequence[str]) -> Work:
         pools = self._pools(plan.items)
         backlog = self._backlog(plan.items)
         setup = self._setup_jobs() if any(not item.skip for item in plan.items) else ()
@@ -130,9 +131,7 @@ class PipelineJobs:
             return (self._runner(None).image_job(self._builds.name),)
         pipeline = self._pipeline
         env = {
-            name: value
-            for name, value in pipeline.env.items()
-            if not re.search(_PLACEHOLDER, value)
+            name: value for name, value in pipeline.env.items() if not re.search(PLACEHOLDER, value)
         }
         for mode in self._devices:
             env |= self._device_pools.hidden(mode)
@@ -156,17 +155,13 @@ class PipelineJobs:
             for n, s in enumerate(self._setup)
         )
 
-    def _runner(self, pool: Pool | None) -> "ContainerRunner":
+    def _new_runner(self, pool: Pool | None) -> "ContainerRunner":
         """The container runner for the steps that hold a device of that pool, or that hold none."""
         from ci_toolkit.services.containers.steps import ContainerRunner
 
         assert self._container
-        if (key := pool.name if pool else None) not in self._runners:
-            name = str(self._pipeline.container)
-            self._runners[key] = ContainerRunner(
-                name, self._container, self._root, pool, not pool, in_place=True
-            )
-        return self._runners[key]
+        name = str(self._pipeline.container)
+        return ContainerRunner(name, self._container, self._root, pool, not pool, in_place=True)
 
     def _draft_job(self, item: Item, backlog: _Backlog) -> Job:
         """The job with the pools, locks and times that the scheduler needs, and no command yet."""
@@ -230,12 +225,12 @@ class PipelineJobs:
         pipeline, source = self._pipeline, str(self._root / cell.folder)
         values = {"arch": cell.arch, "mode": cell.mode, "source": source, "build": draft.cwd}
         env = {
-            name: re.sub(_PLACEHOLDER, lambda found: values[found[1]], value)
+            name: re.sub(PLACEHOLDER, lambda found: values[found[1]], value)
             for name, value in (pipeline.env | cell.example.env | step.env).items()
         }
         devices = self._devices.get(cell.mode)
         held = devices if devices and draft.pool == devices.name else None
-        command = fill_command(step.command, values)
+        command = fill_shell(step.command, PLACEHOLDER, values)
         if self._container:
             lines = map(failing_before_tee, pipeline.setup)
             setup = "".join(f"eval {shlex.quote(line)} || exit; " for line in lines)
@@ -256,8 +251,3 @@ class PipelineJobs:
             shown=command,
             imports=tuple(step.exports for step in self._setup),
         )
-
-
-def fill_command(command: str, values: Mapping[str, str]) -> str:
-    """Fills {arch}, {mode}, {source} and {build}, so that a value stays one piece of text."""
-    return fill_shell(command, _PLACEHOLDER, values)

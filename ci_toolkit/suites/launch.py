@@ -41,11 +41,8 @@ def launch_mode(launch: str, source: bytes, asked: Narrowing) -> str:
     expression = by_keyword and any(" " in word for word in asked.arguments)
     if expression or any(map(_PYTEST_FLAGS.fullmatch, asked.arguments)):
         return "pytest"
-    return (
-        "pytest"
-        if (asked.tests or by_keyword) and not _STARTS_UNITTEST.search(source)
-        else "script"
-    )
+    selects_tests = asked.tests or by_keyword
+    return "pytest" if selects_tests and not _STARTS_UNITTEST.search(source) else "script"
 
 
 class Rerun(Hooks):

@@ -31,7 +31,8 @@ class Packings:
         self.of = cache(self._packing)
 
     def _packing(self, key: Key) -> Packing:
-        digest = digest_of(key.job, self._root)
+        source = without_estimates(read_bytes(self._root / key.job))
+        digest = hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()[:16]
         known = (*self._committed.get(key.job, ()), *self._remembered.get(key, ()))
         declared = [mb for matches, mb in self._declared if matches(key.job)]
         return Packing(
@@ -45,11 +46,6 @@ class Packings:
 def most_sharers(suite: Suite) -> int:
     given = suite.jobs_per_device if suite.jobs_per_device > 1 else None
     return suite.max_sharers or given or cpu_count()
-
-
-def digest_of(file: str, root: Path) -> str:
-    data = without_estimates(read_bytes(root / file))
-    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
 
 def _in_force(figures: Iterable[MemoryProfile], digest: str) -> dict[str, MemoryProfile]:

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from ci_toolkit.model.job import Cell, Step
 from ci_toolkit.pipelines.cell import CellHooks
-from ci_toolkit.pipelines.jobs import fill_command
+from ci_toolkit.pipelines.jobs import PLACEHOLDER
+from ci_toolkit.quoting import fill_shell
 from tests.harness import PROJECT, alive, need, overlap
 
 UNTIL = "until [ -e {source}/../../%s ]; do sleep 0.02; done"
@@ -373,8 +374,9 @@ def test_a_full_disk_or_a_lost_log_folder_ends_the_run_with_a_clear_error(repo):
     ),
 )
 def test_a_value_stays_text_whatever_quotes_it_stands_in(value, form):
-    command = fill_command(
+    command = fill_shell(
         f": \\' \"it's\"; printf %s {form} ${{mode}} '{{print}}'",
+        PLACEHOLDER,
         {"source": value, "mode": "wrong"},
     )
     assert (
