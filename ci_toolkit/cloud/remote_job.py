@@ -158,7 +158,7 @@ class RemoteJob:
 
     def leave(self) -> None:
         """Aborts the remote job if it is still running. It is called however the helper ends."""
-        if self._settled:
+        if self._settled or not (self.job or self._submitting):
             return
         if not self.job and self._submitting:
             with suppress(Exception):
@@ -166,17 +166,16 @@ class RemoteJob:
 
         def abort() -> None:
             self.job = self.job or self.provider.find_submitted(self._token)
-            for _ in ticks(_ABORT_PATIENCE, 0.3) if self.job else ():
+            if not self.job:
+                return None
+            for _ in ticks(_ABORT_PATIENCE, 0.3):
                 with suppress(TransientError):
-                    self.provider.abort(self.job or "")
+                    self.provider.abort(self.job)
                     return self.say(f"job {self.job} was aborted")
-            if self.job:
-                raise TimeoutError
-            return None
+            raise TimeoutError
 
         try:
-            if self.job or self._submitting:
-                _in_thread(abort).result(_ABORT_PATIENCE)
+            _in_thread(abort).result(_ABORT_PATIENCE)
         except (HostError, TimeoutError):
             self.say(
                 f"warning: job {self.job or self._token} may still be running. Abort it by hand."

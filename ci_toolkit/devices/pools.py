@@ -141,13 +141,10 @@ class DevicePools:
     def _is_trusted(self, pool: Pool, allow_cpu: bool) -> bool:
         """Refuses a pool whose devices are not known, or not there."""
         source = "--devices" if pool.given else self.vendor(pool.name).variable(self._env)
-        if pool.failure and pool.on_host:
+        if pool.failure and pool.on_host and pool.devices:
             ids = ",".join(device.id for device in pool.devices)
-            if pool.devices:
-                self._warn(
-                    f"{pool.failure}. Only the healthy {pool.name} device(s) are used: {ids}."
-                )
-                return True
+            self._warn(f"{pool.failure}. Only the healthy {pool.name} device(s) are used: {ids}.")
+            return True
         if pool.failure and not (pool.devices or pool.absent):
             if allow_cpu and pool.discovered:
                 self._warn(f"{pool.failure}.")

@@ -61,11 +61,9 @@ def _tpu(variable: str, ids: Sequence[str], pool: Pool, env: Env) -> dict[str, s
         return {"TPU_VISIBLE_CHIPS": "", "JAX_PLATFORMS": "cpu", "PJRT_DEVICE": "CPU"}
     if len(ids) == pool.on_host and variable not in env:
         return {}
-    spellings = [
-        "TPU_VISIBLE_CHIPS",
-        *(["TPU_VISIBLE_DEVICES"] if "TPU_VISIBLE_DEVICES" in env else []),
-    ]
-    narrowed = dict.fromkeys(spellings, ",".join(ids))
+    narrowed = {"TPU_VISIBLE_CHIPS": ",".join(ids)}
+    if "TPU_VISIBLE_DEVICES" in env:
+        narrowed["TPU_VISIBLE_DEVICES"] = ",".join(ids)
     if bounds := _TPU_BOUNDS.get(len(ids)):
         narrowed |= _tpu_bounds(bounds)
     return narrowed

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ci_toolkit.model.errors import HostError, InputError
@@ -17,13 +16,8 @@ _REMOTE = re.compile(
 _NAMED = re.compile(r"(?:([\w.-]+)/)?([\w-][\w.-]*/[\w.-]+)")
 
 
-class Address(NamedTuple):
-    api: str
-    repo: str
-
-
-def find_address(repo: str | None, root: Path, env: Mapping[str, str]) -> Address:
-    """`repo` is OWNER/NAME or HOST/OWNER/NAME; without it, the origin remote tells."""
+def find_address(repo: str | None, root: Path, env: Mapping[str, str]) -> tuple[str, str]:
+    """The API's URL and OWNER/NAME. `repo` may start with HOST/; without it, the origin tells."""
     origin = _REMOTE.fullmatch((git(root, "remote", "get-url", "origin") or "").strip())
     named = _NAMED.fullmatch(repo) if repo else origin
     if not named:
@@ -34,13 +28,13 @@ def find_address(repo: str | None, root: Path, env: Mapping[str, str]) -> Addres
         )
         raise InputError(f"{problem}. Give --repo OWNER/NAME, or read files with --from PATH.")
     if api := env.get("GITHUB_API_URL"):
-        return Address(api.rstrip("/"), named[2])
+        return api.rstrip("/"), named[2]
     host = (named[1] if repo else None) or env.get("GH_HOST")
     if not host and origin and origin[2] == named[2]:
         host = _github_host(origin[1])
     host = host or PUBLIC
     hosted = host == PUBLIC or host.endswith(".ghe.com")
-    return Address(f"https://api.{host}" if hosted else f"https://{host}/api/v3", named[2])
+    return (f"https://api.{host}" if hosted else f"https://{host}/api/v3"), named[2]
 
 
 def find_token(api: str, env: Mapping[str, str]) -> str:

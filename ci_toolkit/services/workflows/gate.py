@@ -86,13 +86,9 @@ def not_failed(job: str) -> str:
 
 
 def required_check(
-    entries: Sequence[WorkflowEntry],
-    jobs_of: Mapping[str, Sequence[str]],
-    workflow: Workflow,
-    check: WorkflowEntry,
+    entries: Sequence[WorkflowEntry], jobs_of: Mapping[str, Sequence[str]], workflow: Workflow
 ) -> Table:
     """The `ci-passed` job. It checks nothing out, so it is safe on any runner."""
-    entries, jobs_of = [*entries, check], {**jobs_of, check.id: [CHECK]}
     env: Table = {"JOBS": len(entries)}
     is_for_us = for_us(entries, workflow)
     for number, entry in enumerate(entries, 1):

@@ -76,7 +76,9 @@ def tests_workflow(
         jobs |= _jobs(entry, settings, command, awaited, gate.due(entry, is_for_us))
     check = _check_entry(entries, workflow)
     jobs[gate.CHECK] = _check(check, workflow, is_for_us)
-    jobs[gate.NAME] = gate.required_check(entries, jobs_of, workflow, check)
+    jobs[gate.NAME] = gate.required_check(
+        [*entries, check], jobs_of | {check.id: [gate.CHECK]}, workflow
+    )
     # A push runs everything, so the one that replaces a waiting push also tests its changes.
     keys = ("workflow", "event_name", "event.pull_request.number || github.ref")
     group = "-".join(expression(f"github.{key}") for key in keys)
@@ -109,10 +111,10 @@ def _command(entry: WorkflowEntry, front_ends: Collection[str]) -> str:
     task, program = task_name(entry.name), "invoke" if entry.command == "lane" else "nox"
     if program not in front_ends or task.startswith("-"):
         words = ["ci-toolkit", entry.command, entry.name]
+    elif program == "invoke":
+        words = ["invoke", task]
     else:
-        words = (
-            ["invoke", task] if program == "invoke" else ["nox", "-s", task.replace("-", "_"), "--"]
-        )
+        words = ["nox", "-s", task.replace("-", "_"), "--"]
     return text(shlex.join(["exec", *words, *entry.flags]))
 
 
@@ -177,7 +179,7 @@ def _parts(entry: WorkflowEntry) -> tuple[int, str | None]:
     """The number of parts, and the target time, which wins."""
     own = entry.settings
     target = own.target_time if isinstance(own, Suite) else None
-    count = 1 if isinstance(own, Cloud) else getattr(own, "parts", None) or 1
+    count = 1 if isinstance(own, Cloud) else own.parts or 1
     if count > MATRIX_LIMIT:
         raise InputError(
             f"{entry.name}: a matrix holds {MATRIX_LIMIT} jobs at most. Lower `parts`."
@@ -344,10 +346,9 @@ def _environment(entry: WorkflowEntry, settings: Settings) -> dict[str, str]:
     env = {"CI_RUNNER_LABEL": label, "CI_TOOLKIT_HISTORY": _HISTORY}
     if entry.command == "run" and settings.workflow.label_prefix is not None:
         env[PR_LABELS_VARIABLE] = _PR_LABELS
-    for name in (
-        name for name in mentioned if not _RUNNERS_OWN.fullmatch(name) and name not in given
-    ):
-        env[name] = expression(f"secrets.{name} || vars.{name}")
+    for name in mentioned:
+        if not _RUNNERS_OWN.fullmatch(name) and name not in given:
+            env[name] = expression(f"secrets.{name} || vars.{name}")
     return env | {name: expression(f"secrets.{name}") for name in secrets if name not in given}
 
 
