@@ -60,8 +60,9 @@ class CacheSession:
         self._private: Path | None = None
         self._in_use: dict[Path, _InUse] = {}
         self._keys = memoized(self._find_keys)
-        self._said: set[str] = set()
         self._emit: Emit = lambda event: None
+        # Each warning is given once.
+        self._warn = memoized(lambda text: self._emit(Notice(text, warning=True)))
 
     def offer(self, job: Job, step: Step, emit: Emit) -> Offer:
         name = job.suite or next(iter(self._policies))
@@ -206,11 +207,6 @@ class CacheSession:
             return self._checkout.first_change()
         except Unknown as why:
             return str(why)
-
-    def _warn(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._emit(Notice(text, warning=True))
 
 
 def _except(globs: Sequence[str]) -> Callable[[str], bool]:

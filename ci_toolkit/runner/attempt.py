@@ -19,7 +19,7 @@ from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.inside.probing.settings import SETTINGS_VARIABLE, ProbeSettings, settings_in
 from ci_toolkit.model.caches import OFFER_VARIABLE
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.model.events import Caches, Emit, Output
+from ci_toolkit.model.events import Emit, Output
 from ci_toolkit.model.job import (
     ARTIFACTS_VARIABLE,
     HELD_DEVICES_VARIABLE,
@@ -28,6 +28,7 @@ from ci_toolkit.model.job import (
     Pool,
     Step,
     WarmStart,
+    Work,
 )
 from ci_toolkit.model.result import Cause, Reason, Status, StepResult, Verdict
 from ci_toolkit.repo.paths import slug
@@ -57,6 +58,7 @@ _NOT_STARTED = 127
 class RunContext(Struct, dict=True):
     """What every attempt of a run shares."""
 
+    work: Work
     root: Path
     out: Path
     env: Mapping[str, str]
@@ -64,9 +66,6 @@ class RunContext(Struct, dict=True):
     emit: Emit
     #: Told of a failure of the host, which ends the run.
     on_fault: Callable[[HostError], None]
-    quarantine: tuple[str, ...] = ()
-    secret_names: tuple[str, ...] = ()
-    caches: Caches | None = None
     #: The variables that each set-up command has exported.
     exports: dict[str, dict[str, str]] = {}
 
@@ -96,9 +95,9 @@ class RunContext(Struct, dict=True):
 
     def caching(self, job: Job, step: Step, own: Mapping[str, str]) -> dict[str, str]:
         """The variables for a step's compile caches, given those that it has of its own."""
-        if not self.caches:
+        if not self.work.caches:
             return {}
-        offer = self.caches.offer(job, step, self.emit)
+        offer = self.work.caches.offer(job, step, self.emit)
         if step.workspace:  # Only its helper can ask the image for its variables.
             return {OFFER_VARIABLE: msgspec.json.encode(offer).decode()}
         return offer.variables({*self.env, *own})
@@ -144,7 +143,9 @@ class Attempt:
         self.output = self._log.write
         self._secrets_at_start = len(run.mask.values)
 
-    def command(self, leases: StepLeases) -> Command:
+    def next_command(self, leases: StepLeases) -> Command:
+        if self._outcome:
+            return self._follow_up_command(leases, self._outcome[0].status)
         step, inherited = self.step, self._run.env
         if line := self._hooks.first_line(step):
             self._log.line(line)
@@ -209,14 +210,13 @@ class Attempt:
     def has_follow_up(self) -> bool:
         return bool(self._follow_ups)
 
-    def follow_up(self, leases: StepLeases) -> Command:
+    def _follow_up_command(self, leases: StepLeases, status: Status) -> Command:
         """The next `after_each` command, which sees what the step saw and how it went."""
-        assert self._outcome
         step = self._follow_up = self._follow_ups.pop(0)
         self._log.line(f"after_each: {step.shown}")
         facts = {
             "CI_TEST_FILE": self.job.file,
-            "CI_TEST_STATUS": self._outcome[0].status.value,
+            "CI_TEST_STATUS": status.value,
             ARTIFACTS_VARIABLE: self._folder.path if self._folder else "",
         }
         devices = {
@@ -231,7 +231,7 @@ class Attempt:
         step = self.step
         if self._exports:
             exported = self._run.exports[step.exports] = self._exports.taken()
-            self._run.mask.add(mask_for([exported], self._run.secret_names).values)
+            self._run.mask.add(mask_for([exported], self._run.work.rules.secrets).values)
         if step.probed or step.helper:
             self._read_report()
         verdict = (
@@ -241,7 +241,7 @@ class Attempt:
             self._folder.drop_dumps()
         code = _TIMED_OUT if verdict.status is Status.TIMEOUT else ending.exit_code
         if verdict.status.at_fault and self.job.file:
-            verdict = quarantine.for_file(verdict, self.job.file, self._run.quarantine)
+            verdict = quarantine.for_file(verdict, self.job.file, self._run.work.quarantine)
         return verdict, _NOT_STARTED if ending.end == "unstarted" else code
 
     def finish(self, now: float) -> StepResult:
@@ -283,7 +283,7 @@ class Attempt:
         if self.report.junit:
             add_junit(self.report, Path(self._junit_file), self._run.mask)
         RootNames(self.step, self._run.root).apply(self.report)
-        self.report.cases = quarantine.marked(self.report.cases, self._run.quarantine)
+        self.report.cases = quarantine.marked(self.report.cases, self._run.work.quarantine)
         self._remove_reports()
 
     def _device_environment(self) -> dict[str, str]:

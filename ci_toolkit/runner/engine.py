@@ -41,7 +41,7 @@ from ci_toolkit.runner.host.admission import Admission, StepLeases
 from ci_toolkit.runner.host.busy_devices import MemoryGuard
 from ci_toolkit.runner.host.leases import release
 from ci_toolkit.runner.host.parents import ColdParent
-from ci_toolkit.runner.host.supervisor import Command, Ending, RunningStep, Supervisor
+from ci_toolkit.runner.host.supervisor import Ending, RunningStep, Supervisor
 from ci_toolkit.runner.mask import mask_of
 from ci_toolkit.runner.packing.packer import Packer, alone
 from ci_toolkit.runner.progress import JobProgress
@@ -88,10 +88,9 @@ class Engine:
         self.proof = Proof(self._pools, self._supervisor, self.now)
         self.packer.tell(self.proof.on_reading)
         self.ties: list[Ties] = []
-        root, mask = Path(work.root).absolute(), mask_of(work, env)
-        own = (work.quarantine, work.rules.secrets, work.caches)
-        self._context = RunContext(root, out, env, mask, self._emit, self.fail, *own)
-        self.mask = mask
+        self.mask = mask_of(work, env)
+        root = Path(work.root).absolute()
+        self._context = RunContext(work, root, out, env, self.mask, self._emit, self.fail)
         self._prepared: list[Hooks] = []
         self._awaited = {id for job in work.jobs for id in job.after}
         self._setup_ids = {job.id for job in work.setup}
@@ -171,7 +170,7 @@ class Engine:
         rank = next(self._ranks) - 2 * _TO_THE_FRONT * bool(job.steps[0].only)
         progress = self._open[job.id] = JobProgress(job, rank)
         heapq.heappush(self._delayed, (self.now(), progress.rank, job.id, 1))
-        self._dispatch_at = 0.0
+        self._dispatch_soon()
 
     def withdraw(self, id: str) -> None:
         del self._open[id]
@@ -215,11 +214,14 @@ class Engine:
         while self._open:
             if self.halted:
                 self._wind_down(self.halted)
-            elif self.now() >= self._dispatch_at:
-                self._dispatch()
-            if self.now() >= check_at:
-                check_at = self.now() + _POLL
-                self._restore_leases()
+            try:
+                if not self.halted and self.now() >= self._dispatch_at:
+                    self._dispatch()
+                if self.now() >= check_at:
+                    check_at = self.now() + _POLL
+                    self._restore_leases()
+            except HostError as fault:
+                self.fail(fault)
             if self.now() >= tick_at:
                 tick_at = self.now() + _TICK
                 self._emit(Tick())
@@ -267,11 +269,7 @@ class Engine:
             if progress := self._open.get(id):  # It is gone if it was withdrawn.
                 progress.begin_attempt(number)
                 self._submit(progress, 0)
-        try:
-            refused = self._start_what_can_start()
-        except HostError as fault:
-            self.fail(fault)
-            return
+        refused = self._start_what_can_start()
         next_due = self._delayed[0][0] if self._delayed else float("inf")
         pause = _READING_POLL if self._memory.is_asking else _POLL if refused else 1
         self._dispatch_at = min(next_due, self.now() + pause)
@@ -279,11 +277,7 @@ class Engine:
     def _restore_leases(self) -> None:
         """Takes again the leases whose files were deleted, since such a lock keeps nobody out."""
         held = {id: {*a.descriptors, *a.job_descriptors} for id, (_, a) in self._running.items()}
-        try:
-            restored = set(self._admission.restore(one for own in held.values() for one in own))
-        except HostError as fault:
-            self.fail(fault)
-            return
+        restored = set(self._admission.restore(one for own in held.values() for one in own))
         for id in (id for id, own in held.items() if own & restored):
             self._supervisor.hand_over(self._processes[id], list(held[id] & restored))
             text = f"the lease files of {id} were deleted, and are restored"
@@ -334,19 +328,13 @@ class Engine:
         self.proof.started(attempt, self._memory.levels, self.packer.samples(step.pool))
         self._running[job.id] = (attempt, leases)
         self._emit(StepStarted(job, step, attempt.slots, attempt.number, attempt.log))
-        self._launch(attempt, leases, attempt.command, step.warm)
+        self._launch(attempt, leases, step.warm)
 
-    def _launch(
-        self,
-        attempt: Attempt,
-        leases: StepLeases,
-        command: Callable[[StepLeases], Command],
-        warm: WarmStart | None,
-    ) -> None:
+    def _launch(self, attempt: Attempt, leases: StepLeases, warm: WarmStart | None) -> None:
         job = attempt.job
         try:
             self._processes[job.id] = self._supervisor.start(
-                command(leases),
+                attempt.next_command(leases),
                 [*leases.descriptors, *leases.job_descriptors],
                 attempt.output,
                 lambda ending: self._step_ended(job, ending),
@@ -364,7 +352,7 @@ class Engine:
         stopped = self.halted if ending.end == "stopped" or self.signal else None
         attempt.process_ended(ending, stopped)
         if attempt.has_follow_up:
-            self._launch(attempt, leases, attempt.follow_up, None)
+            self._launch(attempt, leases, warm=None)
             return
         del self._running[job.id]
         if not (ending.end == "lost" and ending.survivors):  # No keeper is left to hold them.

@@ -97,12 +97,9 @@ def execute(
             results = tuple(sorted(ended, key=lambda result: result.id))
             wall = round(engine.now(), 3)
         run = replace(run, accelerators=engine.proof.uses, ties=_joined_ties(engine.ties))
-        for notice in (
-            work.observer.finish(replace(run, results=results), bool(engine.signal))
-            if work.observer
-            else ()
-        ):
-            relay(notice)
+        if work.observer:
+            for notice in work.observer.finish(replace(run, results=results), bool(engine.signal)):
+                relay(notice)
         if text := _secrets_in_ids(results, engine.mask):
             relay(Notice(text, warning=True))
         cached = work.caches.close(bool(engine.signal), relay) if work.caches else None

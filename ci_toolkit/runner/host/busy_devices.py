@@ -6,6 +6,7 @@ A vendor's tool may take seconds, so it is asked in a thread, and a device is re
 import math
 import threading
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from ci_toolkit.devices import vendor_of
@@ -70,7 +71,7 @@ class MemoryGuard:
         #: Devices that never tell, and those whose memory stays in use with no process.
         self._silent: set[str] = set()
         self._always_used: set[str] = set()
-        self._said: set[str] = set()
+        self._warn_once = cache(lambda text: emit(Notice(text, warning=True)))
         #: Whether this round has refused a device only because its reading had not come.
         self.is_asking = False
         #: Keys of devices whose memory was never freed. The engine takes them from here.
@@ -153,8 +154,3 @@ class MemoryGuard:
             self.set_aside.append(device.key)
             self._warn_once(f"{state} and is set aside. End what uses it, or raise busy_memory_mb.")
         return True
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._emit(Notice(text, warning=True))

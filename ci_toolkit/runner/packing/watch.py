@@ -37,13 +37,9 @@ class MemoryWatch(Struct, kw_only=True):
     ) -> MemoryProfile | None:
         """What is now known, if that is news. A file that failed may not have reached its peak."""
         blank = MemoryProfile(model=self.model, peak_mb=None, at=at, digest=self.packing.digest)
-        if self.shared:
-            return (
-                replace(self.known or blank, peak_mb=None, at=at)
-                if self.needs_remeasuring
-                else None
-            )
-        if result.status not in (Status.PASSED, Status.SKIPPED):
+        if self.shared and self.needs_remeasuring:
+            return replace(self.known or blank, peak_mb=None, at=at)
+        if self.shared or result.status not in (Status.PASSED, Status.SKIPPED):
             return None
         facts = {"host_mb": round(host_mb), "device_mb": self.devices[0].memory_mb}
         known = replace(self.known or blank, **tests._asdict(), **facts)
