@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ci_toolkit.history.outcomes import FAILED, FLAKY, PASSED, SKIPPED, RunOfTests
 from ci_toolkit.history.single_tests import TestKey
+from ci_toolkit.history.trends import TestTrend, most_first
 
 #: A test's time is the median of this many of its newest passes.
 _RECENT = 3
@@ -23,12 +24,6 @@ class SlowTest(NamedTuple):
     test: str
     suite: str
     recent_s: float
-
-
-class CountedTest(NamedTuple):
-    test: str
-    suite: str
-    times: int
 
 
 class DeviceRecord(NamedTuple):
@@ -84,20 +79,22 @@ def slowest(runs: Sequence[RunOfTests]) -> list[SlowTest]:
     return sorted(found, key=lambda one: (-one.recent_s, one.test))
 
 
-def most_failing(runs: Sequence[RunOfTests]) -> list[CountedTest]:
-    failures = ((f.test, run.suite) for run in runs for f in run.failures if not f.is_excused)
-    return _most_first(Counter(failures))
+def most_failing(runs: Sequence[RunOfTests]) -> list[TestTrend]:
+    failures = (TestKey(r.suite, f.test) for r in runs for f in r.failures if not f.is_excused)
+    return most_first(Counter(failures))
 
 
-def always_skipped(runs: Sequence[RunOfTests]) -> list[CountedTest]:
+def always_skipped(runs: Sequence[RunOfTests]) -> list[TestTrend]:
     """The tests that have run nowhere, in any suite, on any host and backend."""
-    skips = Counter((name, r.suite) for r in runs for name in having(r, SKIPPED + SKIPPED.upper()))
-    left = {name for name, _ in skips}
+    skips = Counter((r.suite, name) for r in runs for name in having(r, SKIPPED + SKIPPED.upper()))
+    left = {name for _, name in skips}
     for run in runs:
         if left:
             ran = PASSED + FAILED + FLAKY
             left.difference_update(having(run, ran + ran.upper()))
-    return _most_first(Counter({key: count for key, count in skips.items() if key[0] in left}))
+    return most_first(
+        {TestKey(suite, name): n for (suite, name), n in skips.items() if name in left}
+    )
 
 
 def by_device(runs: Sequence[RunOfTests]) -> list[DeviceRecord]:
@@ -130,8 +127,3 @@ def _mask(run: RunOfTests, letters: str) -> bytes:
 def _each(label: str) -> list[str]:
     pool, _, ids = label.rpartition(" ")
     return [f"{pool} {id}" for id in ids.split(",") if id]
-
-
-def _most_first(counts: Counter[tuple[str, str]]) -> list[CountedTest]:
-    found = (CountedTest(*key, times) for key, times in counts.items())
-    return sorted(found, key=lambda one: (-one.times, one.test))

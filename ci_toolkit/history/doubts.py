@@ -77,9 +77,8 @@ class Doubts:
             for path in self._folder.glob("*.json"):
                 found[path] = Doubt()  # A note that cannot be read may have been about anything.
                 with suppress(msgspec.DecodeError, UnicodeError):
-                    if (
-                        doubt := msgspec.json.decode(path.read_bytes(), type=Doubt)
-                    ).format == FORMAT:
+                    doubt = msgspec.json.decode(path.read_bytes(), type=Doubt)
+                    if doubt.format == FORMAT:
                         found[path] = doubt
         return found
 

@@ -49,7 +49,7 @@ def unsettled(database: sqlite3.Connection, suite: str) -> Unsettled:
 
 def forget_deleted(database: sqlite3.Connection, suite: str, exists: Callable[[str], bool]) -> None:
     """A whole run has passed, so it has run these files' tests wherever they are now."""
-    for own, job, _ in list(rows(database, "unsettled_tests_1")):
+    for own, job, _ in rows(database, "unsettled_tests_1"):
         if own == suite and not exists(str(job)):
             database.execute(
                 "DELETE FROM unsettled_tests_1 WHERE (suite, job) = (?, ?)", (own, job)
@@ -80,7 +80,7 @@ def _note_peaks(database: sqlite3.Connection, result: Result) -> None:
             database.execute("INSERT INTO test_memory_1 VALUES (?,?,?)", (*key, megabytes))
 
 
-def after(earlier: Unsettled, result: Result, is_narrowed: bool = False) -> Unsettled:
+def after(earlier: Unsettled, result: Result, is_narrowed: bool) -> Unsettled:
     """Only a test's own pass clears its failure.
 
     A test that was not collected is kept too, since options, markers and devices all decide that.

@@ -106,17 +106,13 @@ class History:
 
         def write(database: sqlite3.Connection) -> bool:
             database.execute("PRAGMA synchronous = NORMAL")
-            with database:
-                results = _write(database, run, run.results)
-                alike = (
-                    key_of(r)._asdict() | {"status": record_of(run, r).status.value}
-                    for r in results
-                )
-                database.executemany(_TRIM, alike)
-                device_time.note(database, run)
-                outcomes.note(database, run)
-                if run.pytest and run.passed and not run.narrowed:
-                    single_tests.forget_deleted(database, run.name, exists)
+            for result in _write(database, run, run.results):
+                status = record_of(run, result).status.value
+                database.execute(_TRIM, key_of(result)._asdict() | {"status": status})
+            device_time.note(database, run)
+            outcomes.note(database, run)
+            if run.pytest and run.passed and not run.narrowed:
+                single_tests.forget_deleted(database, run.name, exists)
             return True
 
         with closing(self):
@@ -124,25 +120,16 @@ class History:
 
     def note(self, run: Run, results: Sequence[Result]) -> bool:
         """Record results while their run goes on, quickly. False if that could not be done."""
-
-        def write(database: sqlite3.Connection) -> bool:
-            with database:
-                _write(database, run, results)
-            return True
-
-        return bool(self._use(write, writes=True, again=True))
+        return self._use(lambda db: _write(db, run, results), writes=True, again=True) is not None
 
     def sources(self) -> set[str]:
         """The files or artifacts that have been read into it, where it is made from such."""
         return {name for (name,) in self._read(lambda db: tables.rows(db, "sources_1")) or ()}
 
     def note_source(self, name: str) -> None:
-        def write(database: sqlite3.Connection) -> None:
-            with database:
-                database.execute("INSERT OR IGNORE INTO sources_1 VALUES (?)", [name])
-
+        insert = "INSERT OR IGNORE INTO sources_1 VALUES (?)"
         with closing(self):
-            self._use(write, writes=True)
+            self._use(lambda database: database.execute(insert, [name]), writes=True)
 
     def close(self) -> None:
         if self._database:
@@ -166,7 +153,9 @@ class History:
     ) -> T | None:
         try:
             self._database = self._database or self._open(writes)
-            return action(self._database) if self._database else None
+            if self._database:
+                with self._database:  # One transaction.
+                    return action(self._database)
         # sqlite3 fails to decode its own message, where that quotes a damaged schema.
         except (OSError, sqlite3.DatabaseError, UnicodeDecodeError) as error:
             if _is_passing(error):

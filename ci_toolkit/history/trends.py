@@ -43,14 +43,12 @@ class Cost(NamedTuple):
     since: str
 
 
-def trends(
-    records: Mapping[Key, list[Record]], contradicted: Mapping[TestKey, int] | None = None
-) -> list[Trend]:
+def trends(records: Mapping[Key, list[Record]], contradicted: Mapping[TestKey, int]) -> list[Trend]:
     found = []
     for key, newest_first in records.items():
         ran = [r.status for r in newest_first if r.status.succeeded or r.status.at_fault]
         times = [record.duration_s for record in newest_first if record.status.succeeded]
-        lapses = min((contradicted or {}).get(TestKey(key.suite, key.job), 0), len(ran))
+        lapses = min(contradicted.get(TestKey(key.suite, key.job), 0), len(ran))
         recent, earlier = (
             median(part) if part else None for part in (times[:_RECENT], times[_RECENT:])
         )
@@ -82,24 +80,27 @@ def costs(records: Mapping[Key, list[Record]], held: Sequence[Held]) -> list[Cos
 class TestTrend(NamedTuple):
     test: str
     suite: str
-    #: How often it was flaky, or its newest passes in a row.
+    #: How often it was flaky, failed or skipped, or its newest passes in a row.
     times: int
 
 
+def most_first(counts: Mapping[TestKey, int], least: int = 1) -> list[TestTrend]:
+    found = (TestTrend(key.test, key.suite, n) for key, n in counts.items() if n >= least)
+    return sorted(found, key=lambda trend: (-trend.times, trend.test))
+
+
 def flaky_tests(
-    outcomes: Mapping[TestKey, list[str]], contradicted: Mapping[TestKey, int] | None = None
+    outcomes: Mapping[TestKey, list[str]], contradicted: Mapping[TestKey, int]
 ) -> list[TestTrend]:
-    counts = Counter(contradicted or {})
+    counts = Counter(contradicted)
     counts.update({key: own.count("flaky") for key, own in outcomes.items()})
-    found = (TestTrend(key.test, key.suite, times) for key, times in counts.items())
-    return sorted((trend for trend in found if trend.times), key=lambda t: (-t.times, t.test))
+    return most_first(counts)
 
 
 def recovered_tests(outcomes: Mapping[TestKey, list[str]]) -> list[TestTrend]:
     """The quarantined tests that have kept passing."""
     streaks = {key: len(list(takewhile("passed".__eq__, own))) for key, own in outcomes.items()}
-    found = (TestTrend(key.test, key.suite, n) for key, n in streaks.items() if n >= _RECENT)
-    return sorted(found, key=lambda trend: (-trend.times, trend.test))
+    return most_first(streaks, least=_RECENT)
 
 
 class LargeFile(NamedTuple):
