@@ -25,9 +25,7 @@ _LINES_ON_STOP, _MOST_AFTER_STOP = 100, 2**14
 
 
 class Console:
-    def __init__(
-        self, screen: Screen, work: Work, root: Path, out: Path, heartbeat: float = HEARTBEAT
-    ) -> None:
+    def __init__(self, screen: Screen, work: Work, root: Path, out: Path, heartbeat: float) -> None:
         self._screen = screen
         self._work = work
         self._root = root

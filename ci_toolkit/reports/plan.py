@@ -48,27 +48,23 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
             if pool.backend
             else f"{pool.name} slots: {len(pool.devices)}"
         )
-    for note in work.notes:
-        screen.line(note)
+    screen.lines(work.notes)
     for warning in work.warnings:
         screen.line(f"warning: {warning}", "yellow")
 
 
 def _show_folded(lines: list[str], what: str, screen: Screen, whole: bool) -> None:
     shown = lines if whole or len(lines) <= _MOST_ROWS else lines[: _MOST_ROWS // 2]
-    for line in shown:
-        screen.line(line)
+    screen.lines(shown)
     if rest := lines[len(shown) :]:
         title = f"        and {len(rest)} more {what}"
         if not screen.github:
             screen.line(f"{title}; --dry-run lists them")
             return
         with screen.block(title):
-            for line in rest:
-                screen.line(line)
+            screen.lines(rest)
 
 
 def _show_command(step: Step, screen: Screen, hide: Callable[[str], str]) -> None:
     # Later lines are not indented, so that the whole can be pasted.
-    for line in f"          {hide(step.shown or shlex.join(step.argv))}".split("\n"):
-        screen.line(line)
+    screen.lines(f"          {hide(step.shown or shlex.join(step.argv))}".split("\n"))

@@ -40,8 +40,8 @@ def show_recap(run: Run, screen: Screen, root: Path, out: Path, old_block: bool 
     for result in failures:
         show_failure(run, result, screen, root, out)
     annotate(failures, screen)
-    for line in summary_block(run, root) if old_block else ():
-        screen.line(line)
+    if old_block:
+        screen.lines(summary_block(run, root))
     show_ending(run, screen, root, out)
 
 
@@ -65,8 +65,8 @@ def show_ending(run: Run, screen: Screen, root: Path, out: Path, is_brief: bool 
                 screen.lines(_notes_and_replay(result), indent=" " * 10)
         if len(listed) > _MOST_LISTED:
             screen.line(f"{status:<9} and {len(listed) - _MOST_LISTED} more, in results.json")
-    for line in () if is_brief else use_lines(run):
-        screen.line(line)
+    if not is_brief:
+        screen.lines(use_lines(run))
     if run.compile_cache:
         screen.line(f"the compile cache {cache_use(run.compile_cache)}")
     for warning in run.warnings:
@@ -127,10 +127,8 @@ def show_failure(run: Run, result: Result, screen: Screen, root: Path, out: Path
         for case in red[:_MOST_LISTED]:
             place = f" ({case.file}:{case.line})" if case.file and case.line else ""
             screen.line(f"{case.status} {case.test or case.id}{place}", "red")
-            for line in printable(case.message).splitlines()[
-                : _MESSAGE_LINES if len(red) < 4 else 1
-            ]:
-                screen.line(f"    {line[:300]}")
+            lines = printable(case.message).splitlines()[: _MESSAGE_LINES if len(red) < 4 else 1]
+            screen.lines((line[:300] for line in lines), indent="    ")
         if len(red) > _MOST_LISTED:
             screen.line(f"and {len(red) - _MOST_LISTED} more, in results.json", "red")
         if result.log and (end := printable(tail(out / result.log, _TAIL_LINES))):

@@ -49,7 +49,7 @@ def append_summary(run: Run, out: Path, path: Path) -> None:
         file.write(text.encode())
 
 
-def summary(run: Run, out: Path, room: int = LIMIT) -> str:
+def summary(run: Run, out: Path, room: int) -> str:
     head = _head(run)
     room -= len(head.encode()) + _ROOM_FOR_NOTE
     if room < 0:

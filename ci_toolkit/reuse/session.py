@@ -130,12 +130,9 @@ class ReuseSession:
         if not (interrupted or is_unproven) and all(
             r.file and r.status is not Status.CANCELLED for r in run.results
         ):
-            for result in (
-                result
-                for result in run.results
-                if result.by_test and result.id not in self._suspects
-            ):
-                self._store_if_clean(result)
+            for result in run.results:
+                if result.by_test and result.id not in self._suspects:
+                    self._store_if_clean(result)
         self._recorder.close(_PATIENCE_AFTER_SIGNAL if interrupted else None)
         shutil.rmtree(self._traces, ignore_errors=True)
         if not interrupted:

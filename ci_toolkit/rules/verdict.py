@@ -10,7 +10,6 @@ from ci_toolkit.model.result import Case, Cause, Counts, Result, Status, StepRes
 
 NO_TEST = Verdict(Status.EMPTY, Cause.NO_TESTS, "it ran no test")
 PENDING = Verdict(Status.PENDING, None, "")
-_MOST_NAMED = 10
 
 
 def verdict_of(cases: Sequence[Case]) -> Verdict:
@@ -62,9 +61,9 @@ def result_of(
     return replace(result, **fields)
 
 
-def some_of(tests: Collection[str]) -> str:
-    more = f" and {len(tests) - _MOST_NAMED} more" if len(tests) > _MOST_NAMED else ""
-    return ", ".join(list(tests)[:_MOST_NAMED]) + more
+def some_of(tests: Collection[str], most: int = 10) -> str:
+    more = f" and {len(tests) - most} more" if len(tests) > most else ""
+    return ", ".join(list(tests)[:most]) + more
 
 
 def first_line(text: str) -> str:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ci_toolkit.model.job import IfAllSkipped
 from ci_toolkit.model.result import MERGED, AcceleratorUse, Cause, Run, Status
 from ci_toolkit.rules.retry import may_need_more_devices
+from ci_toolkit.rules.verdict import some_of
 
 _MOST_NAMED = 5
 _WAY_OUT = (
@@ -82,5 +83,4 @@ def _all_skipped(run: Run) -> str:
     if reused or causes != {Cause.SKIPPED_ITSELF} or not run.passed:
         return ""
     names = [result.id for result in run.results if result.cause is Cause.SKIPPED_ITSELF]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f"no test ran, because every file skipped itself: {', '.join(names[:_MOST_NAMED])}{more}"
+    return f"no test ran, because every file skipped itself: {some_of(names, _MOST_NAMED)}"
