@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import filterfalse
 
@@ -15,9 +14,9 @@ from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.reach import unreached
 from ci_toolkit.adopt.shortening import areas_of
 from ci_toolkit.inside.probing.id_patterns import matcher
-from ci_toolkit.lanes.items import expected_files
+from ci_toolkit.lanes.items import files_if_known
 from ci_toolkit.model.config import Config, Lane, Registry, task_name
-from ci_toolkit.model.errors import Finding, InputError, nearest
+from ci_toolkit.model.errors import Finding, nearest
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry import Scan
 from ci_toolkit.registry.arguments import KNOWN_ARGUMENTS
@@ -113,11 +112,9 @@ def _kills_by_name(config: Config, found: Scan, live: Sequence[Registration]) ->
 
 
 def _files_of(lane: Lane, config: Config) -> list[str]:
-    """They are named from the root."""
-    with suppress(InputError):  # Running the lane says which of its paths is wrong.
-        files = () if lane.template else expected_files(lane, config.root)
-        return [os.path.normpath(f"{lane.cwd}/{file}") for file in files]
-    return []
+    """The lane's files, named from the root."""
+    files = () if lane.template else files_if_known(lane, config.root)
+    return [os.path.normpath(f"{lane.cwd}/{file}") for file in files]
 
 
 def _in_no_suite_or_lane(config: Config, found: Scan) -> list[Finding]:

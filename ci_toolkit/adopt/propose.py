@@ -15,6 +15,7 @@ from ci_toolkit.adopt.shortening import areas_of, covering_paths
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.model.config import Settings
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.pytest_config import PytestConfigs
@@ -53,7 +54,7 @@ def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
     files = sorted({r.file for r in live})
     repository = Repository(root)
     packages = {file: repository.packages_loaded_by(file) for file in files}
-    suites = _grouped(live)
+    suites = grouped(live, lambda r: r.suite)
     hazards = find_hazards(repository, files)
     defaults, reasons = _apart(hazards, files)
     packs = len(hazards.watchers) <= _FEW_WATCHERS * len(files)
@@ -101,20 +102,15 @@ def savings(
 
     `devices` is the number of devices for each backend.
     """
-    for name, members in _grouped([r for r in registrations if r.disabled is None]).items():
+    for name, members in grouped(
+        [r for r in registrations if r.disabled is None], lambda r: r.suite
+    ).items():
         suite = settings.suite(name)
         for backend in sorted({r.backend for r in members}):
             files = sorted((r for r in members if r.backend == backend), key=lambda r: -r.est_time)
             at_once = files_at_once(replace(suite, devices_per_host=devices[backend]))
             before = sum(file.est_time for file in files)
             yield SideBySideSaving(name, backend, at_once, before, wall_time(files, suite, at_once))
-
-
-def _grouped(registrations: Sequence[Registration]) -> dict[str, list[Registration]]:
-    suites: dict[str, list[Registration]] = {}
-    for registration in registrations:
-        suites.setdefault(registration.suite, []).append(registration)
-    return suites
 
 
 def _suite(name: str, members: Sequence[Registration], packs: bool) -> dict[str, Any]:

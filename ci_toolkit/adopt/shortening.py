@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.repo.globs import literally
 
 _FEW_PATHS, _MOST_PATHS = 12, 64
@@ -68,7 +69,5 @@ def areas_of(files: Collection[str]) -> list[str]:
 
     There are no areas if a file lies in the root.
     """
-    by_top: dict[str, list[str]] = {}
-    for folder in map(os.path.dirname, files):
-        by_top.setdefault(folder.partition("/")[0], []).append(folder)
+    by_top = grouped(map(os.path.dirname, files), lambda folder: folder.partition("/")[0])
     return [] if "" in by_top else sorted(map(os.path.commonpath, by_top.values()))

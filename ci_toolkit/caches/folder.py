@@ -15,6 +15,8 @@ from pathlib import Path
 
 import msgspec
 
+from ci_toolkit.repo.writing import drafting
+
 LOCK, _LEDGER = ".lock", ".ledger"
 #: How long a run waits while another checks or trims the folder.
 _PATIENCE = 120
@@ -48,7 +50,7 @@ class Folder:
             for name, facts in files_in(other).items():
                 is_missing = name not in self._before and is_wanted(name)
                 if is_missing and (self._heals or _is_sound(other, name, facts, theirs)):
-                    with _replacing(self.path / name) as draft:
+                    with drafting(self.path / name) as draft:
                         shutil.copy2(other / name, draft)
                     self._before[name] = os.stat(self.path / name)
                     if name in theirs:
@@ -122,7 +124,7 @@ class Folder:
 
     def _write(self, ledger: Ledger) -> None:
         if not self._heals:
-            with _replacing(self.path / _LEDGER) as draft:
+            with drafting(self.path / _LEDGER) as draft:
                 draft.write_bytes(msgspec.msgpack.encode(ledger))
 
 
@@ -208,14 +210,3 @@ def _is_finished(path: str) -> bool:
         return not path.endswith((".tmp", ".lock")) and "/tmp.pid_" not in path
     with open(path, "rb") as file:
         return any(file.read(4))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.urandom(6).hex()}.tmp")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from ci_toolkit.commands.running.execution import Destination, with_destination
 from ci_toolkit.commands.running.lanes import run_lane
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
-from ci_toolkit.lanes.steps import LaneRun, container_of
+from ci_toolkit.lanes.steps import LaneRun
 from ci_toolkit.model.errors import InputError, named
 from ci_toolkit.repo.changes import Changes
 from ci_toolkit.services.containers.shell import shell_in
@@ -54,15 +54,14 @@ def command(
     if (
         flags["container"] == ""
         and not declared.backend
-        and (usual := container_of(declared, config))
+        and (usual := config.container_of(declared))
     ):
         declared = replace(declared, backend=usual.backend)
     lane = configured(name, declared, keys)
     if (shell or image) and not lane.container:
         raise InputError(f"lane {name} runs on the host. Add --container NAME.")
-    if image and lane.container:
-        chosen = named("container", lane.container, config.settings.containers)
-        containers = {lane.container: replace(chosen, image=image, dockerfile=None)}
+    if image and (chosen := config.container_of(lane)):
+        containers = {str(lane.container): replace(chosen, image=image, dockerfile=None)}
         config = replace(config, settings=replace(config.settings, containers=containers))
     run = LaneRun(
         name=name,

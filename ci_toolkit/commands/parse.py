@@ -66,6 +66,7 @@ def _as_json(records: Iterator[Record]) -> None:
             else:
                 fields = msgspec.structs.asdict(record)
                 del fields["modified"]
+                fields = {k: v for k, v in fields.items() if v or k not in ("memory", "peaks")}
                 timings.write(b",\n" + encode(fields))
         out.write(b'{"counts": ' + encode(Counts(**tally)))
         for name, listed in ((b"cases", cases), (b"timings", timings)):

@@ -19,7 +19,6 @@ from ci_toolkit.model.errors import named
 from ci_toolkit.model.result import Run
 from ci_toolkit.partition import Part
 from ci_toolkit.pipelines.durations import check_can_store, store_step_times
-from ci_toolkit.pipelines.examples import find_examples
 from ci_toolkit.pipelines.items import cell_items, lay_out
 from ci_toolkit.pipelines.jobs import HOST_MODES, PipelineJobs
 from ci_toolkit.plan import PlanRequest, plan
@@ -83,7 +82,7 @@ def command(
     pipeline = options.override(named("pipeline", name, config.settings.pipelines), flags)
     if store:
         check_can_store(name, pipeline, config.root, own_part)
-    cells = lay_out(pipeline, find_examples(name, pipeline, config.root), archs, modes)
+    cells = lay_out(name, pipeline, config.root, archs, modes)
     unchanged = Changes(config.root, changed_since, warn).why_skip(
         pipeline.paths, named_files(config, pipeline)
     )
@@ -109,7 +108,7 @@ def command(
         decide=passes.decide if passes else None,
     )
     again = options.rerun_flags("archs", "modes", "folders", "keyword", "part")
-    jobs = PipelineJobs(name, pipeline, cells, config.root, pools, config.settings.containers)
+    jobs = PipelineJobs(name, pipeline, cells, config, pools)
     work = jobs.work(plan(items, request, recent_records(config.root, items), jobs.order), again)
     if not to.dry_run:
         state_folder(config.root)

@@ -14,7 +14,6 @@ from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.item import Item
 from ci_toolkit.partition import Plan
-from ci_toolkit.pipelines.examples import find_examples
 from ci_toolkit.pipelines.items import cell_items, lay_out
 from ci_toolkit.plan import split
 from ci_toolkit.registry.configured import scan_configured
@@ -138,7 +137,7 @@ def _of_pipeline(config: Config, name: str, flags: dict[str, Any]) -> _Split:
     if flags["target_time"]:
         raise InputError(f"{name} is a pipeline, which has no target time. Give --parts.")
     pipeline = options.override(config.settings.pipelines[name], {"parts": flags["parts"]})
-    cells = lay_out(pipeline, find_examples(name, pipeline, config.root), (), ())
+    cells = lay_out(name, pipeline, config.root)
     times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
     items = cell_items(name, cells, None, times)
     return _Split(name, split(items, pipeline.parts or 1), items)

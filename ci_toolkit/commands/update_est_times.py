@@ -1,8 +1,6 @@
 import difflib
-import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +18,8 @@ from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.result import SHARED
 from ci_toolkit.model.test_ids import file_of
 from ci_toolkit.parsers import Timing, read_records
-from ci_toolkit.parsers.records import MeasuredTiming, TimingWithPeaks, epoch
+from ci_toolkit.parsers.records import epoch
 from ci_toolkit.registry.configured import scan_configured
-from ci_toolkit.repo.paths import slug, state_folder
 from ci_toolkit.repo.reading import decode, read_bytes
 from ci_toolkit.repo.writing import write_whole
 
@@ -128,18 +125,14 @@ def _remembered(root: Path) -> Iterator[Timing]:
             yield Timing(key.job, record.duration_s, None, *facts, record.run_id, at=at)
     for key, figures in history.figures().items():
         for figure in figures:
-            yield MeasuredTiming(key.job, 0, None, key.suite, key.backend, "untimed", memory=figure)
+            yield Timing(key.job, 0, None, key.suite, key.backend, "untimed", memory=figure)
     for (suite, test), megabytes in history.test_peaks().items():
-        yield TimingWithPeaks(
-            file_of(test), 0, None, suite, None, "untimed", peaks={test: megabytes}
-        )
+        yield Timing(file_of(test), 0, None, suite, None, "untimed", peaks={test: megabytes})
 
 
 def _from_github(samples: Samples, rules: EstTimes, root: Path) -> None:
     from ci_toolkit.est_time.from_github import Fetched, Gatherer
-    from ci_toolkit.services.github.actions import Actions
-    from ci_toolkit.services.github.address import find_address, find_token
-    from ci_toolkit.services.github.client import Client
+    from ci_toolkit.services.github.actions import connected
 
     def progress(so_far: Fetched) -> None:
         if sys.stderr.isatty():
@@ -151,10 +144,8 @@ def _from_github(samples: Samples, rules: EstTimes, root: Path) -> None:
         elif so_far.logs and so_far.logs % 100 == 0:
             say(f"run {so_far.runs} of up to {rules.max_runs}: {so_far.logs} logs")
 
-    api, repo = find_address(rules.repo, root, os.environ)
-    with closing(Client(api, find_token(api, os.environ), rules.max_wait, say)) as client:
-        cache = state_folder(root) / "github" / slug(f"{api}/{repo}")
-        fetched = Gatherer(Actions(client, repo), cache, samples, rules).gather(progress)
+    with connected(rules.repo, root, rules.max_wait, say) as (actions, cache):
+        fetched = Gatherer(actions, cache, samples, rules).gather(progress)
     say(f"read {fetched.logs} log(s) of {fetched.runs} run(s), {fetched.cached} from the cache")
     if fetched.unknown_jobs:
         say(

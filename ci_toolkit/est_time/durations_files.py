@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ci_toolkit.est_time.estimate import Estimate
 from ci_toolkit.est_time.samples import ANY_BACKEND, NEEDS_DEVICES, Samples
-from ci_toolkit.lanes.items import expected_files
+from ci_toolkit.lanes.items import files_if_known
 from ci_toolkit.model.config import Config, Lane
-from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.repo.durations import by_file, is_ours, read_durations, with_times
@@ -25,9 +23,7 @@ def lane_files(config: Config) -> Iterator[Registration]:
             lane.spread or lane.durations != Lane().durations or path.exists()
         ):
             continue
-        files = []
-        with suppress(InputError):  # Running the lane says which of its paths is wrong.
-            files = expected_files(lane, config.root)
+        files = files_if_known(lane, config.root)
         seconds = by_file(read_durations(path).items(), files)
         extra = {NEEDS_DEVICES: True} if lane.needs_devices else {}
         for file in files:
@@ -62,7 +58,7 @@ def edits(
         place = place_of(samples.registrations[key], config)
         if place and (place[0] in changes or is_ours(place[0])):
             for timing in sorted(timings, key=lambda timing: timing.at or 0):
-                peaks.setdefault(place[0], {}).update(timing.peaks)
+                peaks.setdefault(place[0], {}).update(timing.peaks or {})
     for path in dict.fromkeys([*changes, *measured, *peaks]):
         new = with_times(path, changes.get(path, {}), measured.get(path, {}), None, peaks.get(path))
         if path in changes or new != with_times(path, {}, {}):

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 
 from ci_toolkit.history import Key
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.memory import MemoryProfile
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.model.result import SHARED
-from ci_toolkit.parsers.records import MeasuredTiming, Timing, TimingWithPeaks
+from ci_toolkit.parsers.records import Timing
 
 #: An old line has no status. The caller passes those only from jobs that succeeded.
 _SAMPLED = (None, "passed", "flaky", SHARED)
@@ -37,18 +38,15 @@ class Samples:
         #: How many timings were of runs that did not pass, or that ran only some tests.
         self.not_passed = 0
         self.figures: dict[Key, list[MemoryProfile]] = {}
-        self.peaks: dict[Key, list[TimingWithPeaks]] = {}
-        self._keys: dict[str, list[Key]] = {}
-        self._by_name: dict[str, set[str]] = {}
-        for key in self.registrations:
-            self._keys.setdefault(key.job, []).append(key)
-            self._by_name.setdefault(key.job.rpartition("/")[2], set()).add(key.job)
+        self.peaks: dict[Key, list[Timing]] = {}
+        self._keys = grouped(self.registrations, lambda key: key.job)
+        self._by_name = grouped(self._keys, lambda file: file.rpartition("/")[2])
         self._found: dict[Key, dict[Hashable, Timing]] = {}
 
     def add(self, timing: Timing) -> None:
-        if isinstance(timing, MeasuredTiming) and isinstance(key := self._key_of(timing), Key):
+        if timing.memory and isinstance(key := self._key_of(timing), Key):
             self.figures.setdefault(key, []).append(timing.memory)
-        if isinstance(timing, TimingWithPeaks) and isinstance(key := self._key_of(timing), Key):
+        if timing.peaks and isinstance(key := self._key_of(timing), Key):
             self.peaks.setdefault(key, []).append(timing)
         if timing.status not in _SAMPLED:
             self.not_passed += timing.status != "untimed"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ci_toolkit.history.outcomes import FAILED, FLAKY, PASSED, SKIPPED, RunOfTests
 from ci_toolkit.history.single_tests import TestKey
 from ci_toolkit.history.trends import TestTrend, most_first
+from ci_toolkit.model.grouping import grouped
 
 #: A test's time is the median of this many of its newest passes.
 _RECENT = 3
@@ -37,9 +38,8 @@ class DeviceRecord(NamedTuple):
 
 
 def contradictions(runs: Sequence[RunOfTests]) -> Flakes:
-    alike: dict[tuple[str, ...], list[RunOfTests]] = {}
-    for run in (run for run in runs if run.clean and run.commit):
-        alike.setdefault((run.suite, run.commit, run.backend, run.model), []).append(run)
+    clean = (run for run in runs if run.clean and run.commit)
+    alike = grouped(clean, lambda run: (run.suite, run.commit, run.backend, run.model))
     found = Flakes(Counter(), Counter())
     for (suite, *_), group in alike.items():
         if len(group) > 1 and any(FAILED in run.letters.lower() for run in group):

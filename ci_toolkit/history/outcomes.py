@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.result import Case, Result, Run, Status, device_label
 from ci_toolkit.rules.signature import signature_of
 
@@ -80,9 +81,7 @@ def _unpacked(names: bytes) -> Sequence[str]:
 
 def parts_of(run: Run) -> list[Run]:
     """A merged run as the runs that it was made of, so that each of those counts once."""
-    parts: dict[str, list[Result]] = {}
-    for result in run.results:
-        parts.setdefault(result.run_id or run.run_id, []).append(result)
+    parts = grouped(run.results, lambda result: result.run_id or run.run_id)
     if parts.keys() <= {run.run_id}:
         return [run]
 
@@ -119,9 +118,7 @@ def name_of(case: Case, result: Result) -> str:
 
 def summaries(run: Run) -> Iterator[RunOfTests]:
     for part in parts_of(run):
-        groups: dict[tuple[str, str], list[Result]] = {}
-        for result in part.results:
-            groups.setdefault((result.suite, result.measured_on), []).append(result)
+        groups = grouped(part.results, lambda result: (result.suite, result.measured_on))
         yield from (_summary(part, *key, results) for key, results in groups.items())
 
 

@@ -77,6 +77,13 @@ def expected_files(lane: Lane, root: Path) -> list[str]:
     ]
 
 
+def files_if_known(lane: Lane, root: Path) -> list[str]:
+    """Running the lane says which of its paths is wrong, so here that is no error."""
+    with suppress(InputError):
+        return expected_files(lane, root)
+    return []
+
+
 def narrowed_to_paths(run: LaneRun, root: Path) -> Lane:
     """A lane with no `tests` runs the paths that it is given, so its parts balance those."""
     lane = run.lane
@@ -92,10 +99,7 @@ def names_only_some(run: LaneRun, root: Path) -> bool:
         return False
     if lane.tests and not all(lies_in(path, lane.tests, "/") for path in paths):
         return False
-    with suppress(InputError):  # pytest will say which of the lane's paths is wrong.
-        files = expected_files(lane, root)
-        return not all(lies_in(file, paths, str(root / lane.cwd)) for file in files)
-    return False
+    return not all(lies_in(f, paths, str(root / lane.cwd)) for f in files_if_known(lane, root))
 
 
 def _with_ties(items: list[Item], folder: Path) -> list[Item]:

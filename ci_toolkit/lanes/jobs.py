@@ -10,7 +10,7 @@ from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes import commands
-from ci_toolkit.lanes.steps import LaneRun, LaneSteps, backend_of, container_of
+from ci_toolkit.lanes.steps import LaneRun, LaneSteps, backend_of
 from ci_toolkit.model.config import A_YEAR, Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Hooks, Job, Pool, Work
@@ -63,7 +63,7 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
     work, lane = draft_work(run, plan, config), run.lane
     if not work.jobs or run.skip:
         return work
-    container, backend = container_of(lane, config), backend_of(lane, config, pools)
+    container, backend = config.container_of(lane), backend_of(lane, config, pools)
     width = lane.devices if isinstance(lane.devices, int) else None
     pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
     if container and container.backend and not lane.devices:

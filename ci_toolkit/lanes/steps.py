@@ -15,8 +15,8 @@ from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes import commands
-from ci_toolkit.model.config import Config, Container, HostRules, Lane, combined_rules
-from ci_toolkit.model.errors import InputError, named
+from ci_toolkit.model.config import Config, HostRules, Lane, combined_rules
+from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Pool, Step, exporting
 from ci_toolkit.model.result import Reason
 from ci_toolkit.plan import RunPlan
@@ -46,6 +46,7 @@ class LaneRun(Struct, frozen=True, kw_only=True):
     # The rest are for a spread lane.
     #: The command runs no test, as with --collect-only or --version.
     info_only: bool = False
+    #: The tests of --failed-from run in the order in which its list names them.
     is_replay: bool = False
     #: The output goes to a terminal.
     terminal: bool = False
@@ -56,14 +57,9 @@ class LaneRun(Struct, frozen=True, kw_only=True):
     flag_clash: Callable[[Sequence[str]], InputError] = lambda flags: InputError(flags[0])
 
 
-def container_of(lane: Lane, config: Config) -> Container | None:
-    containers = config.settings.containers
-    return named("container", lane.container, containers) if lane.container else None
-
-
 def backend_of(lane: Lane, config: Config, pools: DevicePools) -> str:
     """The kind of device that a lane's tests get: the one that is named, or else the host's."""
-    container = container_of(lane, config)
+    container = config.container_of(lane)
     if not (lane.spread or lane.devices):
         return "cpu"
     if backend := lane.backend or (container and container.backend):
@@ -86,7 +82,7 @@ class LaneSteps:
         self.quarantine = in_force(config.settings.quarantine)
         self.container = None
         self._secrets, name = lane.secrets, lane.python or "python3"
-        if container := container_of(lane, config):
+        if container := config.container_of(lane):
             from ci_toolkit.services.containers.steps import ContainerRunner
 
             on_cpu = lane.allow_cpu and not pool

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from ci_toolkit.merge.split_files import joined, lost_tests
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.result import MERGED, CacheUse, Cause, Result, Run, Status
 from ci_toolkit.rules.whole_run import combined, why_unproven
 
@@ -136,9 +137,7 @@ def _has_test(run: Run, name: str) -> bool:
 
 
 def _compare_commits(parts: dict[str, Run], problems: list[str], warnings: list[str]) -> None:
-    by_commit: dict[str, list[str]] = {}
-    for name, run in parts.items():
-        by_commit.setdefault(run.commit, []).append(name)
+    by_commit = grouped(parts, lambda name: parts[name].commit)
     unknown = by_commit.pop("", [])
     if len(by_commit) > 1:
         listed = (f"{commit[:12]} (part {', '.join(names)})" for commit, names in by_commit.items())

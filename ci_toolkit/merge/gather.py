@@ -76,7 +76,7 @@ def _rebased(run: Run, folder: Path, out: Path, copy_logs: bool) -> Run:
 
     def in_place(log: str) -> str:
         # A part may come from anywhere, and its logs' ends get published.
-        return f"{prefix}/{log}" if ".." not in log else ""
+        return f"{prefix}/{log}" if ".." not in log.split("/") else ""
 
     def copied(log: str) -> str:
         source, name = (folder / log).resolve(), f"logs/{slug(run.run_id)}/{os.path.basename(log)}"

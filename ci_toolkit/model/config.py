@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, convert, field
 from msgspec.structs import asdict
 
+from ci_toolkit.model.errors import named
 from ci_toolkit.model.failure_patterns import DEVICE_FAULTS, OUT_OF_MEMORY
 
 A_YEAR = 365 * 24 * 3600
@@ -765,6 +766,10 @@ class Config(Struct, frozen=True):
     durations: Path | None = None
     #: The keys that are written in each suite, lane and pipeline, by names such as `lanes.unit`.
     written: dict[str, tuple[str, ...]] = {}
+
+    def container_of(self, table: Runnable) -> Container | None:
+        name = table.container
+        return named("container", name, self.settings.containers) if name else None
 
 
 def task_name(name: str) -> str:

@@ -15,6 +15,9 @@ class JobControl(Protocol):
 
     #: Why no further job may start.
     halted: Reason | None
+    #: The folder for the results, and the way to the listeners.
+    out: Path
+    emit: Emit
 
     def now(self) -> float: ...
 
@@ -69,7 +72,3 @@ class Coordinator(Protocol):
         """The run's results, which need not be those of the jobs."""
 
     def close(self) -> None: ...
-
-
-#: Makes a coordinator, given the folder for its logs and a way to reach the listeners.
-NewCoordinator = Callable[[JobControl, Path, Emit], Coordinator]

@@ -11,13 +11,17 @@ from ci_toolkit.model.job import Job, Step
 from ci_toolkit.model.result import CacheUse, Result, Run, StepResult
 
 
-class RunStarted(Struct, frozen=True):
+class Event(Struct, frozen=True):
+    """Something that has happened in a run."""
+
+
+class RunStarted(Event, frozen=True):
     run: Run
     #: Whether at most one step can run at a time.
     serial: bool
 
 
-class JobsFound(Struct, frozen=True):
+class JobsFound(Event, frozen=True):
     """A planned job has turned out to be these, which are reported in its place."""
 
     parent: str
@@ -25,7 +29,7 @@ class JobsFound(Struct, frozen=True):
     pending: tuple[Result, ...]
 
 
-class StepStarted(Struct, frozen=True):
+class StepStarted(Event, frozen=True):
     job: Job
     step: Step
     slots: tuple[str, ...]
@@ -33,65 +37,51 @@ class StepStarted(Struct, frozen=True):
     log: str
 
 
-class Output(Struct, frozen=True):
+class Output(Event, frozen=True):
     """A piece of a step's output, with secrets masked."""
 
     job: Job
     data: bytes
 
 
-class StepEnded(Struct, frozen=True):
+class StepEnded(Event, frozen=True):
     job: Job
     result: StepResult
 
 
-class JobEnded(Struct, frozen=True):
+class JobEnded(Event, frozen=True):
     result: Result
     #: It only prepared the run, so it is not among the run's results.
     is_setup: bool = False
 
 
-class Notice(Struct, frozen=True):
+class Notice(Event, frozen=True):
     text: str
     warning: bool = False
 
 
-class Quiet(Struct, frozen=True):
+class Quiet(Event, frozen=True):
     """The user has asked pytest for little output."""
 
 
-class RanBeforeFailure(Struct, frozen=True):
+class RanBeforeFailure(Event, frozen=True):
     """These files ran before a failure in the same process, so they may have caused it."""
 
     files: Sequence[Item]
 
 
-class Tick(Struct, frozen=True):
+class Tick(Event, frozen=True):
     """Time has passed; sent a few times a second."""
 
 
-class Stopping(Struct, frozen=True):
+class Stopping(Event, frozen=True):
     reason: str
 
 
-class RunEnded(Struct, frozen=True):
+class RunEnded(Event, frozen=True):
     run: Run
 
 
-Event = (
-    RunStarted
-    | JobsFound
-    | StepStarted
-    | Output
-    | StepEnded
-    | JobEnded
-    | Notice
-    | Quiet
-    | RanBeforeFailure
-    | Tick
-    | Stopping
-    | RunEnded
-)
 Emit = Callable[[Event], None]
 
 

@@ -14,10 +14,10 @@ from ci_toolkit.model.memory import Packing
 from ci_toolkit.model.result import Cause, Result, Run, StepResult
 
 if TYPE_CHECKING:
-    from ci_toolkit.model.coordination import NewCoordinator
+    from ci_toolkit.model.coordination import Coordinator, JobControl
     from ci_toolkit.model.events import Caches, Observer
 else:
-    Caches = NewCoordinator = Observer = Any  # Those modules import this one.
+    Caches = Coordinator = JobControl = Observer = Any  # Those modules import this one.
 
 
 class Device(Struct, frozen=True):
@@ -308,7 +308,7 @@ class Work(Struct, frozen=True, kw_only=True):
     #: Why it has no job, where that needs saying.
     why_empty: str = ""
     #: Runs in place of `jobs`, which then only say what is planned.
-    coordinator: NewCoordinator | None = None
+    coordinator: Callable[[JobControl], Coordinator] | None = None
     #: A failure stops the other jobs only once there have been this many.
     max_fail: int = 1
     observer: Observer | None = None

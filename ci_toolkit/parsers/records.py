@@ -27,18 +27,9 @@ class Timing(Struct, frozen=True):
     at: float | None = None
     #: When the file that held it was last changed, which orders lines that have no time.
     modified: float = 0.0
-
-
-class MeasuredTiming(Timing, frozen=True, kw_only=True):
-    """From a run that has learnt something about the file's memory."""
-
-    memory: MemoryProfile
-
-
-class TimingWithPeaks(Timing, frozen=True, kw_only=True):
-    """From a run that has learnt the memory of some of the file's tests."""
-
-    peaks: dict[str, float | None]
+    #: What the run has learnt about the device memory of the file, or of some of its tests.
+    memory: MemoryProfile | None = None
+    peaks: dict[str, float | None] | None = None
 
 
 #: Counts stand for the tests that a report counts and does not name.

@@ -9,14 +9,7 @@ import msgspec
 from ci_toolkit.model.errors import InputError, UnknownFormat
 from ci_toolkit.model.result import RESULTS_FORMAT, Run
 from ci_toolkit.parsers.inputs import inputs
-from ci_toolkit.parsers.records import (
-    ForeignFile,
-    MeasuredTiming,
-    Record,
-    Timing,
-    TimingWithPeaks,
-    epoch,
-)
+from ci_toolkit.parsers.records import ForeignFile, Record, Timing, epoch
 from ci_toolkit.parsers.released import upgraded_run
 from ci_toolkit.repo.reading import as_utf8
 
@@ -55,12 +48,8 @@ def read_results(name: str, blocks: Iterable[bytes]) -> Iterator[Record]:
         at = epoch(run.started)
         if result.file:
             times = (result.duration_s, result.est_time)
-            if result.memory:
-                yield MeasuredTiming(result.file, *times, *facts, at=at, memory=result.memory)
-            elif result.peaks:
-                yield TimingWithPeaks(result.file, *times, *facts, at=at, peaks=result.peaks)
-            else:
-                yield Timing(result.file, *times, *facts, at=at)
+            peaks = result.peaks or None
+            yield Timing(result.file, *times, *facts, at=at, memory=result.memory, peaks=peaks)
         elif run.kind == "lane":
             files = result.seconds_by_file().items()
             yield from (

@@ -6,7 +6,6 @@ from ci_toolkit.model.config import Pipeline
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run, Status
 from ci_toolkit.partition import Part
-from ci_toolkit.pipelines.examples import find_examples
 from ci_toolkit.pipelines.items import lay_out
 from ci_toolkit.repo.durations import read_step_times, with_step_times
 from ci_toolkit.repo.paths import shown
@@ -42,6 +41,6 @@ def store_step_times(pipeline: Pipeline, root: Path, run: Run) -> str:
         for result in run.results
         if result.status is Status.PASSED and not (result.lacked_devices and result.id in stored)
     }
-    cells = lay_out(pipeline, find_examples(run.name, pipeline, root), (), ())
+    cells = lay_out(run.name, pipeline, root)
     write_whole(path, with_step_times(path, times, only=cells))
     return f"durations: {shown(path, root)}"

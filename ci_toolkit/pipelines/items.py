@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.model.config import Example, Pipeline, PipelineStep
 from ci_toolkit.model.errors import InputError, nearest
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Cause, Reason
+from ci_toolkit.pipelines.examples import find_examples
 
 
 class LaidOutCell(NamedTuple):
@@ -31,9 +33,9 @@ class LaidOutCell(NamedTuple):
 
 
 def lay_out(
-    pipeline: Pipeline, examples: Mapping[str, Example], archs: Sequence[str], modes: Sequence[str]
+    name: str, pipeline: Pipeline, root: Path, archs: Sequence[str] = (), modes: Sequence[str] = ()
 ) -> dict[str, LaidOutCell]:
-    cells = {}
+    cells, examples = {}, find_examples(name, pipeline, root)
     for folder, arch, mode in product(
         examples, _narrowed("arch", archs, pipeline.archs), _narrowed("mode", modes, pipeline.modes)
     ):

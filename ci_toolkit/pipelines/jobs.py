@@ -5,15 +5,13 @@ import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.model.config import Container, Pipeline, PipelineStep, combined_rules
-from ci_toolkit.model.errors import named
+from ci_toolkit.model.config import Config, Pipeline, PipelineStep, combined_rules
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Cell, Job, Pool, Step, Work, exporting
 from ci_toolkit.pipelines.cell import RESTORE_VARIABLE, CellHooks
@@ -55,24 +53,21 @@ class PipelineJobs:
         name: str,
         pipeline: Pipeline,
         cells: Mapping[str, LaidOutCell],
-        root: Path,
+        config: Config,
         pools: DevicePools,
-        containers: Mapping[str, Container],
     ) -> None:
         self._name = name
         self._pipeline = pipeline
         self._cells = cells
-        self._root = root
+        self._root = config.root
         self._device_pools = pools
         #: For each device mode that has a cell to run. None where CPU slots stand in.
         self._devices: dict[str, Pool | None] = {}
-        self._build_root = root / STATE_FOLDER / "build" / new_run_id()
+        self._build_root = config.root / STATE_FOLDER / "build" / new_run_id()
         self._builds = Pool.of_slots("build", pipeline.jobs or cpu_count())
         run_slots = pipeline.cpu_run_slots or len(self._builds.devices)
         self._host_runs = Pool.of_slots("cpu-run", run_slots)
-        self._container = (
-            named("container", pipeline.container, containers) if pipeline.container else None
-        )
+        self._container = config.container_of(pipeline)
         self._secrets = (*pipeline.secrets, *(self._container.secrets if self._container else ()))
         self._runner = cache(self._new_runner)
         self._setup: list[Step] = []

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.partition import Part, partition
 
@@ -17,12 +18,8 @@ def tests_of_part(
     """`seconds` has the times of files and tests. The tests of one group stay in one part."""
     weights = _weights(tests, seconds)
     scale = _TOTAL / (sum(weights.values()) or 1)
-    units: dict[str, list[str]] = {}
-    for test in tests:
-        units.setdefault(groups.get(test) or test, []).append(test)
-    by_file: dict[str, list[list[str]]] = {}
-    for unit in units.values():
-        by_file.setdefault(file_of(unit[0]), []).append(unit)
+    units = grouped(tests, lambda test: groups.get(test) or test)
+    by_file = grouped(units.values(), lambda unit: file_of(unit[0]))
     pieces: dict[str, list[str]] = {}
     for file, listed in by_file.items():
         sizes = [scale * sum(map(weights.__getitem__, unit)) for unit in listed]
@@ -39,9 +36,7 @@ def tests_of_part(
 
 def _weights(tests: Sequence[str], seconds: Mapping[str, float]) -> dict[str, float]:
     """A test with no time counts as an average one of its file, or else of all."""
-    files: dict[str, list[str]] = {}
-    for test in tests:
-        files.setdefault(file_of(test), []).append(test)
+    files = grouped(tests, file_of)
     known: dict[str, float] = {}
     for file, listed in ((file, listed) for file, listed in files.items() if file in seconds):
         timed = [seconds[test] for test in listed if test in seconds]

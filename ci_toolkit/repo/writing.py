@@ -23,21 +23,28 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path`, with its mode, once it is complete."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+def drafting(path: Path) -> Iterator[Path]:
+    """A hidden path, whose file takes the place of `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Hosts that share the folder may have the same pid, so the draft's name is random.
+    draft = path.with_name(f".{path.name.lstrip('.')}.{os.urandom(6).hex()}.tmp")
     try:
-        with writing(path):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as stream:
-                yield stream
-            with suppress(FileNotFoundError):
-                draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            draft.replace(target)
+        yield draft
+        draft.replace(path)
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path`, with its mode, once it is complete."""
+    target = Path(os.path.realpath(path))
+    with writing(path), drafting(target) as draft:
+        with draft.open("wb") as stream:
+            yield stream
+        with suppress(FileNotFoundError):
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -18,6 +18,7 @@ from typing import TypeVar
 import msgspec
 
 from ci_toolkit.repo.paths import STATE_FOLDER
+from ci_toolkit.repo.writing import drafting
 from ci_toolkit.reuse.checkout import Tree, digest_of
 from ci_toolkit.reuse.outline import Outline
 from ci_toolkit.reuse.trace import Trace
@@ -155,15 +156,8 @@ class Store:
         return None
 
     def _write(self, path: str, data: bytes) -> None:
-        folder = os.path.dirname(path)
-        os.makedirs(folder, exist_ok=True)
-        # Hosts that share the folder may have the same pid, so the draft's name is random.
-        draft = Path(folder, f".{os.urandom(8).hex()}")
-        try:
+        with drafting(Path(path)) as draft:
             draft.write_bytes(gzip.compress(data, 6, mtime=0))
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def _facts(path: str) -> tuple[float, int, str] | None:

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from msgspec import Struct
 
 from ci_toolkit.model.failure_patterns import HARDWARE_FAULTS
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.result import Cause, Status, device_label
 from ci_toolkit.rules.retry import AttemptEnd, first_match
 
@@ -147,8 +148,5 @@ def names_hardware(end: AttemptEnd) -> bool:
 
 
 def _blocks(ids: Sequence[str], width: int, aligned: bool) -> list[Place]:
-    blocks: dict[int, Place] = {}
-    for position, id in enumerate(ids):
-        number = (int(id) if aligned else position) // width
-        blocks[number] = (*blocks.get(number, ()), id)
-    return list(blocks.values())
+    blocks = grouped(ids, lambda id: (int(id) if aligned else ids.index(id)) // width)
+    return list(map(tuple, blocks.values()))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ci_toolkit.model.coordination import Coordinator, NewCoordinator
+from ci_toolkit.model.coordination import Coordinator, JobControl
 from ci_toolkit.model.errors import HostError, ToolkitError
 from ci_toolkit.model.events import (
     Emit,
@@ -76,7 +76,7 @@ class Engine:
         parent: ColdParent | None = None,
     ) -> None:
         self._began = time.monotonic()
-        self._listen = emit
+        self.out, self.emit = out, emit
         self.coordinator: Coordinator | None = None
         self._pools = {pool.name: pool for pool in work.pools}
         self._device_pools = {pool.name for pool in work.pools if pool.backend}
@@ -101,7 +101,7 @@ class Engine:
         #: Attempts that must wait: when each is due, its job's rank and id, and its number.
         self._delayed: list[tuple[float, int, str, int]] = []
         self._results: dict[str, Result] = {}
-        self._trials = JobTrials(self._pools if work.tries_devices else {}, self, emit)
+        self._trials = JobTrials(self._pools if work.tries_devices else {}, self)
         #: The jobs that have failed, which run again if their device is found to be bad.
         self._failed: dict[str, JobProgress] = {}
         #: Those of them whose failure stops the others, unless the trial under way clears it.
@@ -154,13 +154,15 @@ class Engine:
         self._loop()
         return list(self._results.values())
 
-    def coordinate(self, new: NewCoordinator, planned: Sequence[Job]) -> list[Result]:
+    def coordinate(
+        self, new: Callable[[JobControl], Coordinator], planned: Sequence[Job]
+    ) -> list[Result]:
         """Run the workers that a coordinator adds. The methods of `JobControl` are for it.
 
         `planned` does not run. Its steps say in which pools the workers book memory.
         """
         self.packer.begin(planned, self._pools)
-        self.coordinator = coordinator = new(self, self._context.out, self._listen)
+        self.coordinator = coordinator = new(self)
         coordinator.begin()
         self._loop()
         return coordinator.finish()
@@ -207,7 +209,7 @@ class Engine:
         self._supervisor.unwatch(descriptor)
 
     def _emit(self, event: Event) -> None:
-        (self.coordinator.on_event if self.coordinator else self._listen)(event)
+        (self.coordinator.on_event if self.coordinator else self.emit)(event)
 
     def _loop(self) -> None:
         tick_at = check_at = self._dispatch_at = 0.0

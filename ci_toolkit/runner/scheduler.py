@@ -11,6 +11,7 @@ from bisect import insort
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.job import Device, Job, Pool, Step
 from ci_toolkit.model.memory import Packing
 from ci_toolkit.runner.packing.room import MemoryUse, has_room, host_need
@@ -337,7 +338,5 @@ def _pick(pool: Pool, free: Sequence[Device], width: int) -> tuple[Device, ...] 
         return None
     if not pool.aligned or width == len(pool.devices):
         return tuple(free[:width])
-    blocks: dict[int, list[Device]] = {}
-    for device in free:
-        blocks.setdefault(int(device.id) // width, []).append(device)
+    blocks = grouped(free, lambda device: int(device.id) // width)
     return next((tuple(block) for block in blocks.values() if len(block) == width), None)

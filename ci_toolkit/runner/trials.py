@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices.vendors import models_of
 from ci_toolkit.model.coordination import JobControl
-from ci_toolkit.model.events import Emit, Notice
+from ci_toolkit.model.events import Notice
 from ci_toolkit.model.job import Job, OnFailure, Pool
 from ci_toolkit.model.result import Result, Status, StepResult
 from ci_toolkit.rules.bad_devices import BadDevices, Trial
@@ -15,8 +15,8 @@ from ci_toolkit.runner.packing.packer import alone
 
 
 class JobTrials:
-    def __init__(self, pools: Mapping[str, Pool], control: JobControl, emit: Emit) -> None:
-        self._control, self._emit = control, emit
+    def __init__(self, pools: Mapping[str, Pool], control: JobControl) -> None:
+        self._control = control
         self._devices = {
             name: BadDevices[Job](name, models_of(pool), pool.aligned)
             for name, pool in pools.items()
@@ -55,7 +55,7 @@ class JobTrials:
         if is_bad := devices.is_bad(trial.suspect):
             self._control.set_aside(pool, trial.suspect)
         if is_bad or not self._control.halted:
-            self._emit(Notice(devices.finding(trial, trial.subject.id), warning=is_bad))
+            self._control.emit(Notice(devices.finding(trial, trial.subject.id), warning=is_bad))
         return self._begin(pool, stops=trial.subject.on_failure is not OnFailure.CONTINUE)
 
     def _begin(self, pool: str, stops: bool) -> None:

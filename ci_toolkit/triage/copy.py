@@ -72,7 +72,7 @@ class Copy:
                 raise Untrusted(f"it used {path}, which belongs to your checkout")
 
     def _make(self) -> None:
-        self._top.mkdir(parents=True)
+        self._top.mkdir(parents=True, exist_ok=True)
         theirs = git(self._checkout, "rev-parse", "--path-format=absolute", "--git-common-dir")
         form = (git(self._checkout, "rev-parse", "--show-object-format") or "").strip()
         if not theirs or git(self._top, "init", "-q", f"--object-format={form}") is None:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ci_toolkit.inside.workers import messages
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job
 from ci_toolkit.model.test_ids import COPY, file_of, function_of
@@ -68,8 +69,8 @@ class TestCollection:
                 copies[test] += 1
                 test = f"{test}{COPY}{copies[test]}"
             positions[sys.intern(test)] = position
-        grouped = zip(positions, message.groups, strict=False)
-        self.groups = {test: group for test, group in grouped if group} | self.groups
+        pairs = zip(positions, message.groups, strict=False)
+        self.groups = {test: group for test, group in pairs if group} | self.groups
         names = list(positions) if message.needs else []
         for position, count, is_serial in message.needs:
             self.widths[names[position]] = count
@@ -79,7 +80,7 @@ class TestCollection:
 
     def begin(self, collected: dict[str, int], ranks: list[int], reuse: bool) -> Selected:
         self.first, self.known = collected, dict.fromkeys(collected)
-        if self.wanted is not None and not self._spread.is_replay:
+        if self.wanted is not None and not self._spread.run.is_replay:
             self.wanted = among_collected(
                 self.wanted, collected, self.groups, self._spread.is_defined, self._spread.is_part
             )
@@ -141,7 +142,7 @@ class TestCollection:
         items = items_of(tests, spread.planned, self.groups)
         files = list(plan(items, request if reuse else replace(request, decide=None)).items)
         kept = {test: file.skip is None for file in files for test in file.tests}
-        order = request.failed_tests or {} if spread.is_replay else tests
+        order = request.failed_tests or {} if spread.run.is_replay else tests
         due = [test for test in order if kept.get(test)]
         self._reused |= {file.id for file in files if file.skip}
         self.selected += len(due)
@@ -149,10 +150,7 @@ class TestCollection:
 
 
 def by_file(tests: Iterable[str]) -> dict[str, list[str]]:
-    files: dict[str, list[str]] = {}
-    for test in tests:
-        files.setdefault(file_of(test), []).append(test)
-    return files
+    return grouped(tests, file_of)
 
 
 def items_of(

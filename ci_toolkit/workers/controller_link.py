@@ -1,6 +1,5 @@
 """The toolkit's side of the controller: its job, its output, its messages and what it leaves."""
 
-import os
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,8 +14,9 @@ from ci_toolkit.model.result import COVERAGE_FILE, Cause, Result, Status
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.workers.attempt import TestAttempt
 from ci_toolkit.workers.exits import ControllerState, WorkerExit
+from ci_toolkit.workers.jobs import ControllerStart
 from ci_toolkit.workers.pipes import Pipes
-from ci_toolkit.workers.settings import ControllerStart, Spread
+from ci_toolkit.workers.settings import Spread
 from ci_toolkit.workers.state import WorkerState
 
 #: Reports are passed on at most this often, so that quick tests do not wake the controller each.
@@ -27,15 +27,10 @@ _MOST_CRASHES = 50
 
 class ControllerLink:
     def __init__(
-        self,
-        spread: Spread,
-        control: JobControl,
-        folder: Path,
-        emit: events.Emit,
-        read: Callable[[], None],
+        self, spread: Spread, control: JobControl, folder: Path, read: Callable[[], None]
     ) -> None:
         self._spread, self._control, self._folder = spread, control, folder
-        self._emit, self._read = emit, read
+        self._read = read
         self.id, self.state = "", ControllerState()
         #: What pytest's options and plugins say.
         self.options = messages.Ready()
@@ -66,7 +61,7 @@ class ControllerLink:
         self.send_secrets()
 
     def on_start(self) -> None:
-        lane = self._spread.lane
+        lane = self._spread.run.lane
         setting_up = lane.setup_timeout if lane.container or lane.uv else 0
         self._deadline = self._control.now() + lane.timeout + setting_up
 
@@ -120,7 +115,7 @@ class ControllerLink:
 
     def finish(self, has_run_all: bool, why_stopped: str) -> None:
         self.state = self.state._replace(is_finishing=True)
-        self._deadline = self._control.now() + self._spread.lane.timeout
+        self._deadline = self._control.now() + self._spread.run.lane.timeout
         self.send(messages.Finish(has_run_all and self._knows_all_workers, why_stopped))
 
     def on_tick(self) -> None:
@@ -131,7 +126,7 @@ class ControllerLink:
 
     def on_output(self, data: bytes) -> None:
         if self._held is None:
-            self._emit(events.Output(self._spread.planned, data))
+            self._control.emit(events.Output(self._spread.planned, data))
         else:
             self._held += data
 
@@ -140,23 +135,25 @@ class ControllerLink:
         if held:
             self.on_output(bytes(held))
 
-    def on_exit(self, out: Path) -> None:
+    def on_exit(self) -> None:
         """Takes a part's coverage data, and the reports that were written in a container."""
         assert self._pipes
         for descriptor in (self._pipes.up, *([self._pipes.down] if self._is_blocked else [])):
             self._control.unwatch(descriptor)
         self.close()
-        _copy(self._folder / "coverage", out / COVERAGE_FILE)
+        _copy(self._folder / "coverage", self._control.out / COVERAGE_FILE)
         top, target = self._folder / "reports", self._spread.reports_to
-        for folder, _, names in os.walk(top) if target and not top.is_symlink() else ():
-            for path in (Path(folder, name) for name in names):
-                _copy(path, (target or out) / path.relative_to(top))
+        if target and not top.is_symlink():
+            for path in top.rglob("*"):
+                _copy(path, target / path.relative_to(top))
 
     def plans_second_start(self, result: Result) -> bool:
         """The conftests may have failed only because they saw no device."""
         has_failed = not self.state.is_ready and result.cause is not Cause.NOT_STARTED
         if has_failed and self._is_first_start and (how := self._spread.processes.second_start()):
-            self._emit(events.Notice(f"pytest did not start with no device, so it starts {how}"))
+            self._control.emit(
+                events.Notice(f"pytest did not start with no device, so it starts {how}")
+            )
             self.next_start = how
         return bool(self.next_start)
 

@@ -4,7 +4,7 @@ The controller starts first, prepares each worker, and is told to finish when no
 coordinator starts no process and reads no clock: it asks the engine for both.
 """
 
-from pathlib import Path
+import shutil
 from typing import Any
 
 from ci_toolkit.inside.workers import messages
@@ -21,7 +21,7 @@ from ci_toolkit.workers.exits import ExitKind, controller_failure, worker_exit
 from ci_toolkit.workers.file_results import FileResults
 from ci_toolkit.workers.memory import DeviceMemory
 from ci_toolkit.workers.outcome import LaneOutcome
-from ci_toolkit.workers.pipes import PipeFolder
+from ci_toolkit.workers.pipes import new_pipe_folder
 from ci_toolkit.workers.recording import AttemptRecorder
 from ci_toolkit.workers.requirements import USUAL, WHOLE_POOL, Mode
 from ci_toolkit.workers.routing import TestRouter
@@ -35,26 +35,26 @@ from ci_toolkit.workers.worker_links import WorkerLinks
 
 
 class WorkerCoordinator:
-    def __init__(self, spread: Spread, control: JobControl, out: Path, emit: events.Emit) -> None:
-        self._spread, self._control, self._out, self._emit = spread, control, out, emit
+    def __init__(self, spread: Spread, control: JobControl) -> None:
+        self._spread, self._control = spread, control
         self._stop, self._notes, placement = Stop(control), set[str](), spread.placement
-        self._folder = folder = PipeFolder(spread.pipes_under)
-        self._controller = ControllerLink(spread, control, folder.path, emit, self._read_controller)
-        self._links = WorkerLinks(spread, control, folder.path, self._read_worker)
+        self._folder = folder = new_pipe_folder(spread.pipes_under)
+        self._controller = ControllerLink(spread, control, folder, self._read_controller)
+        self._links = WorkerLinks(spread, control, folder, self._read_worker)
         self._workers = self._links.workers
         self._collection = collection = TestCollection(spread)
         self._memory = memory = DeviceMemory(placement, spread.peaks)
         self._router = router = TestRouter(spread, collection, memory)
         self._scheduler = TestScheduler(placement, router, memory, self._workers)
-        self._files = files = FileResults(spread, control, out, emit)
+        self._files = files = FileResults(spread, control)
         self._outcome = outcome = LaneOutcome(spread, collection, self._stop)
         self._tests = tests = TestTracker(
             spread, collection, router, files, self._controller.report
         )
-        self._recorder = AttemptRecorder(spread, control, emit, files, tests, memory, outcome)
-        pool = None if spread.is_replay else placement.pool
+        self._recorder = AttemptRecorder(spread, control, files, tests, memory, outcome)
+        pool = None if spread.run.is_replay else placement.pool
         can_compare = pool and len(pool.devices) >= 2 * placement.width
-        self._trials = TestTrials(pool, tests, control, emit) if pool and can_compare else None
+        self._trials = TestTrials(pool, tests, control) if pool and can_compare else None
 
     # The engine calls these.
 
@@ -95,9 +95,9 @@ class WorkerCoordinator:
                     self._balance()
                 case events.Tick():
                     self._on_tick()
-                    self._emit(event)
+                    self._control.emit(event)
                 case events.Notice() | events.Stopping():
-                    self._emit(event)
+                    self._control.emit(event)
         except HostError as fault:
             self._control.fail(fault)
 
@@ -107,16 +107,16 @@ class WorkerCoordinator:
         stopped = self._stop.reason or Reason(Cause.OTHER, "no worker was left")
         results, workers = self._files.results(stopped, peaks), self._router.workers
         for line in closing.lines(self._spread, self._memory, self._tests, workers, results):
-            self._emit(events.Notice(line))
+            self._control.emit(events.Notice(line))
         finished = self._controller.state.finished or messages.Finished()
         if own := self._outcome.result(results, finished.why_empty):
-            self._emit(events.JobEnded(own))
+            self._control.emit(events.JobEnded(own))
         return [*results, own] if own else results
 
     def close(self) -> None:
         self._links.close()
         self._controller.close()
-        self._folder.remove()
+        shutil.rmtree(self._folder.parent, ignore_errors=True)
 
     def _on_tick(self) -> None:
         for worker in self._workers.having(Phase.TESTING):
@@ -203,18 +203,18 @@ class WorkerCoordinator:
         match message:
             case messages.Note(text) if text not in self._notes:
                 self._notes.add(text)
-                self._emit(events.Notice(hide(text), warning=True))
+                self._control.emit(events.Notice(hide(text), warning=True))
             case messages.SessionStopped(reason):
                 self._stop.request(hide(reason))
             case messages.WrongUsage(text):
                 self._control.fail(InputError(hide(text).strip()))
             case messages.FlagsKnown(flags):
-                self._control.fail(self._spread.flag_clash(flags))
+                self._control.fail(self._spread.run.flag_clash(flags))
 
     def _on_ready(self, options: messages.Ready) -> None:
         self._spread.rerun.learn(options.paths, options.seeds)
         if options.quiet:
-            self._emit(events.Quiet())
+            self._control.emit(events.Quiet())
         self._router.limit_workers(options.most_workers or self._router.workers)
         waiting = self._workers.having(Phase.STARTING, Phase.QUEUED, kind=USUAL)
         self._links.dismiss(waiting[self._router.workers :])
@@ -234,7 +234,7 @@ class WorkerCoordinator:
         elif message.runs_tests and collected is not collection.first:
             is_widest = kind.mode is Mode.WHOLE_POOL
             if not is_widest and (warning := collection.warning_of_unstable_ids(collected)):
-                self._emit(events.Notice(warning, warning=True))
+                self._control.emit(events.Notice(warning, warning=True))
             if kind.attempt == 1:
                 selected = collection.add(collected, is_widest and self._router.moves_tests)
         # With --collect-only, pytest only lists the tests.
@@ -357,7 +357,9 @@ class WorkerCoordinator:
         if result.cause is Cause.TIME_LIMIT and not worker.expired:
             worker.expired = timed_out = self._links.time_out_lane()
             self._stop.request(timed_out.text, timed_out.cause)
-        ending = worker_exit(worker, result, self._spread.lane.restart_on, self._is_wrong_usage())
+        ending = worker_exit(
+            worker, result, self._spread.run.lane.restart_on, self._is_wrong_usage()
+        )
         self._controller.note_exit(worker, ending)
         self._outcome.note_exit(ending, result.log)
         self._files.add_artifacts(file_of(worker.test), result.artifacts)
@@ -392,7 +394,7 @@ class WorkerCoordinator:
     def _on_controller_exit(self, result: Result) -> None:
         controller = self._controller
         self._read_controller()
-        controller.on_exit(self._out)
+        controller.on_exit()
         if result.status is Status.CANCELLED or self._stop.level >= StopLevel.AT_ONCE:
             return
         if controller.plans_second_start(result):
@@ -401,7 +403,7 @@ class WorkerCoordinator:
             return
         controller.show_held_output()
         is_red = bool(self._tests.red or self._stop.reason or self._outcome.failures)
-        timeout, has_tests = self._spread.lane.timeout, self._collection.selected > 0
+        timeout, has_tests = self._spread.run.lane.timeout, self._collection.selected > 0
         if failure := controller_failure(controller.state, result, timeout, has_tests, is_red):
             self._outcome.fail(failure.verdict, result.log)
             if failure.stops:

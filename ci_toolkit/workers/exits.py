@@ -1,11 +1,12 @@
 """Decides what the exit of a worker or of the controller means. Pure."""
 
+import re
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from ci_toolkit.inside.workers.messages import Finished
-from ci_toolkit.model.result import Cause, Result, Status, Verdict
+from ci_toolkit.model.result import LONGEST_MESSAGE, Cause, Result, Status, Verdict
 from ci_toolkit.rules.retry import first_match
 from ci_toolkit.workers.state import Phase, WorkerState
 
@@ -13,6 +14,9 @@ from ci_toolkit.workers.state import Phase, WorkerState
 _NO_TESTS = 5
 _SET_TO_NO_TESTS = Verdict(
     Status.FAILED, Cause.EXIT_STATUS, "a conftest or a plugin set the exit status to 5"
+)
+_STACK = re.compile(
+    r"(?:Current thread 0x|Thread 0x|Stack \().*most recent call first.*(?:\n  .*)+"
 )
 
 
@@ -62,6 +66,23 @@ def worker_exit(
     # Errors in collection are in their files' results.
     is_explained = worker.failed and verdict.cause is Cause.EXIT_STATUS
     return WorkerExit(ExitKind.WITHOUT_TESTS, verdict, None if is_explained else verdict)
+
+
+def as_crash(verdict: Verdict, when: str = "") -> Verdict:
+    """Such a process has failed, whatever its exit status."""
+    if verdict.status is Status.TIMEOUT:
+        return verdict._replace(reason=verdict.reason + when)
+    killed = verdict.cause in (Cause.CRASH, Cause.OUT_OF_MEMORY)
+    cause = verdict.cause if killed else Cause.UNFINISHED
+    return Verdict(Status.FAILED, cause, f"pytest ended{when}: {verdict.reason}")
+
+
+def with_stack(reason: str, output: str, file: str) -> str:
+    """The reason, and the stack that the dying process logged, down to the test's own frame."""
+    name = file.rpartition("/")[2]
+    lines = max(_STACK.findall(output), key=lambda stack: name in stack, default="").splitlines()
+    in_file = [number for number, line in enumerate(lines) if name in line]
+    return "\n".join([reason, *(lines[: in_file[-1] + 1] if in_file else lines)])[:LONGEST_MESSAGE]
 
 
 def repeats_fault(worker: WorkerState, texts: Sequence[str], restart_on: Sequence[str]) -> bool:

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -62,8 +61,8 @@ class FileRun(Struct):
 
 
 class FileResults:
-    def __init__(self, spread: Spread, control: JobControl, out: Path, emit: events.Emit) -> None:
-        self._spread, self._control, self._out, self._emit = spread, control, out, emit
+    def __init__(self, spread: Spread, control: JobControl) -> None:
+        self._spread, self._control = spread, control
         self._files: dict[str, _File] = {}
         self._narrowed: set[str] = set()
         #: What the workers have left in their artifact folders, by the last file of each.
@@ -88,7 +87,9 @@ class FileResults:
             file.result = None
             due.append(file)
         pending = tuple(self._result(file, PENDING) for file in due)
-        self._emit(events.JobsFound(self._spread.planned.id, tuple(f.job for f in due), pending))
+        self._control.emit(
+            events.JobsFound(self._spread.planned.id, tuple(f.job for f in due), pending)
+        )
 
     def record(self, test: str, cases: list[Case], final: bool, *notes: str) -> None:
         file = self._file(file_of(test))
@@ -112,19 +113,23 @@ class FileResults:
     def add_replay(self, tests: list[str]) -> None:
         """The last of `tests` has failed. A file's replay is that of its first failure."""
         if (file := self._file(file_of(tests[-1]))).replay is None:
-            file.replay = self._spread.rerun.replay(self._out, file.job.id, tests)
+            file.replay = self._spread.rerun.replay(self._control.out, file.job.id, tests)
 
     def begin_run(self, name: str, worker: WorkerState, attempt: int) -> FileRun:
         file, process = self._file(name), worker.started
         assert process
         if file.runs > len(file.steps) and not file.is_split:
             file.is_split = True
-            self._emit(events.Notice(f"{name} is split among workers, and its time is their sum"))
+            self._control.emit(
+                events.Notice(f"{name} is split among workers, and its time is their sum")
+            )
         file.runs += 1
         path = f"logs/{slug(name)}.{file.runs}.log"
         started = events.StepStarted(file.job, file.job.steps[0], process.slots, attempt, path)
-        self._emit(started)
-        log = Log({self._out / path: False}, self._spread.mask, lambda _: None, self._control.fail)
+        self._control.emit(started)
+        log = Log(
+            {self._control.out / path: False}, self._spread.mask, lambda _: None, self._control.fail
+        )
         sharers = process.step.packing.sharers if process.step.packing else 1
         return FileRun(name, started, log, self._control.now(), sharers)
 
@@ -151,7 +156,7 @@ class FileResults:
         file.result = None
         if ending and ending.status.at_fault:
             file.ending = file.ending or ending
-        self._emit(events.StepEnded(file.job, step))
+        self._control.emit(events.StepEnded(file.job, step))
         self.report([run.file])
 
     def report(self, names: Iterable[str], stopped: Reason | None = None) -> None:
@@ -188,7 +193,7 @@ class FileResults:
 
     def _end(self, file: _File, verdict: Verdict, cases: Sequence[Case] = ()) -> None:
         file.result = self._result(file, verdict, cases)
-        self._emit(events.JobEnded(file.result))
+        self._control.emit(events.JobEnded(file.result))
 
     def _result(self, file: _File, verdict: Verdict, cases: Sequence[Case] = ()) -> Result:
         job, final = file.job, set(map(id, cases))
@@ -212,7 +217,7 @@ class FileResults:
             parent=self._spread.planned.id,
             by_test=True,
             peaks=dict(file.peaks),
-            narrowed=self._spread.narrowed or job.id in self._narrowed,
+            narrowed=self._spread.run.narrowed or job.id in self._narrowed,
         )
 
     def _whole_log(self, name: str, steps: Sequence[StepResult]) -> str | None:
@@ -220,9 +225,9 @@ class FileResults:
         if len(steps) < 2:
             return steps[0].log if steps else None
         path = f"logs/{slug(name)}.log"
-        with writing(self._out / path), (self._out / path).open("wb") as whole:
+        with writing(self._control.out / path), (self._control.out / path).open("wb") as whole:
             for step in sorted(steps, key=lambda step: step.status.at_fault):
-                with (self._out / step.log).open("rb") as piece:
+                with (self._control.out / step.log).open("rb") as piece:
                     shutil.copyfileobj(piece, whole)
         return path
 

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from collections.abc import Collection
+from enum import StrEnum
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,7 +20,6 @@ from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.model.memory import CONTEXT_MB, Packing
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.requirements import Mode, WorkerRequirements
-from ci_toolkit.workers.settings import ControllerStart
 
 #: Where a container sees the pipes.
 _PIPES = "/tmp/ci-workers"
@@ -35,6 +35,13 @@ _COMPILER_POOLS = ("TORCHINDUCTOR_COMPILE_THREADS", "MAX_JOBS")
 _FEWEST_THREADS = 2
 #: An idle thread would otherwise spin on a neighbour's core. OpenBLAS waits for 2**4 cycles.
 _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0", "OPENBLAS_THREAD_TIMEOUT": "4"}
+
+
+class ControllerStart(StrEnum):
+    USUAL = "with no device"
+    #: The other ways are for conftests that did not load without a device.
+    WITH_A_DEVICE = "with a worker's device"
+    WITHOUT_CONFTESTS = "without conftests"
 
 
 class ProcessJobs:
@@ -71,6 +78,7 @@ class ProcessJobs:
     def worker(
         self, id: str, kind: WorkerRequirements, width: int, pipes: Path, crashes: Collection[str]
     ) -> Job:
+        """A `width` of 0 is the usual one. `crashes` are the files not to import."""
         placement = self._placement
         shares = placement.shares and kind.is_usual
         settings = self._settings | ProbeSettings(
@@ -144,6 +152,7 @@ class ProcessJobs:
         return Job(id=id, est_time=0, steps=(self._placed(steps, step, pipes),))
 
     def second_start(self) -> ControllerStart | None:
+        """What to try if the controller does not start in the usual way."""
         if not (pool := self._placement.pool):
             return None
         can_share = self._vendor.can_share(pool.devices)

@@ -42,7 +42,7 @@ class LaneOutcome:
             session,
             selection=spread.mask.id(session.selection) + spread.selection,
             collected=tuple(map(without_copy, self._collection.known)) if is_cut else None,
-            narrowed=spread.narrowed or self._collection.wanted is not None,
+            narrowed=spread.run.narrowed or self._collection.wanted is not None,
         )
 
     def result(self, files: Sequence[Result], why_empty: str) -> Result | None:

@@ -1,7 +1,6 @@
 """The toolkit's end of the named pipes to the workers and the controller."""
 
 import os
-import shutil
 import tempfile
 from collections import deque
 from pathlib import Path
@@ -14,18 +13,13 @@ from ci_toolkit.repo.writing import writing
 _BLOCK = 1 << 16
 
 
-class PipeFolder:
+def new_pipe_folder(parent: Path | None) -> Path:
     """A container's user may write to this folder, but only we may enter its parent."""
-
-    def __init__(self, parent: Path | None) -> None:
-        with writing(parent or Path(tempfile.gettempdir())):
-            self._private = tempfile.mkdtemp(prefix="ci-workers-", dir=parent)
-            self.path = Path(self._private, "pipes")
-            self.path.mkdir()
-            self.path.chmod(0o777)
-
-    def remove(self) -> None:
-        shutil.rmtree(self._private, ignore_errors=True)
+    with writing(parent or Path(tempfile.gettempdir())):
+        folder = Path(tempfile.mkdtemp(prefix="ci-workers-", dir=parent), "pipes")
+        folder.mkdir()
+        folder.chmod(0o777)
+    return folder
 
 
 class Pipes:

@@ -14,8 +14,7 @@ from ci_toolkit.rules.verdict import verdict_of
 from ci_toolkit.runner.probe_report import case_in, failure_texts
 from ci_toolkit.workers.attempt import Report, RunningTest, TestAttempt, new_case
 from ci_toolkit.workers.collection import items_of
-from ci_toolkit.workers.crashes import as_crash, before_stack, with_stack
-from ci_toolkit.workers.exits import repeats_fault
+from ci_toolkit.workers.exits import as_crash, repeats_fault, with_stack
 from ci_toolkit.workers.file_results import FileResults, FileRun
 from ci_toolkit.workers.memory import DeviceMemory
 from ci_toolkit.workers.outcome import LaneOutcome
@@ -31,13 +30,12 @@ class AttemptRecorder:
         self,
         spread: Spread,
         control: JobControl,
-        emit: events.Emit,
         files: FileResults,
         tests: TestTracker,
         memory: DeviceMemory,
         outcome: LaneOutcome,
     ) -> None:
-        self._spread, self._control, self._emit = spread, control, emit
+        self._spread, self._control = spread, control
         self._files, self._tests, self._memory, self._outcome = files, tests, memory, outcome
         #: The file that each worker is in.
         self._runs: dict[WorkerState, FileRun] = {}
@@ -60,7 +58,7 @@ class AttemptRecorder:
             run.log.write(data)
         is_news = worker.phase not in BEFORE_TESTS and not worker.is_dying
         if is_news or self._spread.planned.steps[0].interactive:
-            self._emit(events.Output(self._spread.planned, data))
+            self._control.emit(events.Output(self._spread.planned, data))
 
     def on_case(self, worker: WorkerState, message: messages.CaseEnded) -> None:
         running, (case, failure) = worker.running, case_in(message, self._spread.mask)
@@ -78,7 +76,7 @@ class AttemptRecorder:
         if not case.failing:
             worker.skipped += [] if message.late else [(case, message.data)]
         elif message.late:
-            if not repeats_fault(worker, failure, self._spread.lane.restart_on):
+            if not repeats_fault(worker, failure, self._spread.run.lane.restart_on):
                 if not running.session_failed:
                     self._fail_session(worker, f"a teardown failed after {case.test}")
                 self._fail_outside_a_test(worker, attempt)
@@ -91,7 +89,7 @@ class AttemptRecorder:
     def on_session_failure(self, worker: WorkerState, message: messages.SessionFailed) -> None:
         mask = self._spread.mask
         raised = failure_texts(message.raised, mask)
-        if not repeats_fault(worker, raised, self._spread.lane.restart_on):
+        if not repeats_fault(worker, raised, self._spread.run.lane.restart_on):
             self._fail_session(worker, mask.text(message.reason))
 
     def on_test_end(self, worker: WorkerState, message: messages.TestEnded) -> None:
@@ -100,10 +98,12 @@ class AttemptRecorder:
 
     def end_test(self, worker: WorkerState) -> TestAttempt:
         running, ended = worker.running, worker.running.ended
-        if (fault := first_match(self._spread.lane.restart_on, running.raised)) or ended.faulted:
+        if (
+            fault := first_match(self._spread.run.lane.restart_on, running.raised)
+        ) or ended.faulted:
             worker.faulted = True
             what = repr(fault[0]) if fault else "it spoilt the device's context"
-            self._emit(events.Notice(f"{worker.test}: {what}; going on in a fresh process"))
+            self._control.emit(events.Notice(f"{worker.test}: {what}; going on in a fresh process"))
         if ended.asks and not running.session_failed:
             return self._end_for_another_worker(worker, ended.asks)
         attempt = self._end(worker, messages.Reports(worker.name, ended.data))
@@ -119,7 +119,7 @@ class AttemptRecorder:
         worker.running.cases = [new_case(test, "failed", message, self._spread.quarantine, seconds)]
         worker.running.failure_text += f"\n{without_copy(test)}: {message}\n"
         ending = as_crash(verdict, f" during {without_copy(test)}")
-        output = before_stack(worker.output)[-_OUTPUT_REPORTED:]
+        output = worker.printed_before_stack[-_OUTPUT_REPORTED:]
         report = messages.Failure(worker.name, test, message, output, seconds)
         return self._end(worker, report, AttemptEnd(ending, (), worker.printed, code))
 
@@ -135,7 +135,7 @@ class AttemptRecorder:
     def suspect_earlier_files(self, worker: WorkerState) -> None:
         """If the files before a failure were reused next time, the failure might not come."""
         tests, worker.before_failure = worker.tests[worker.before_failure :], len(worker.tests)
-        self._emit(events.RanBeforeFailure(items_of(tests, self._spread.planned)))
+        self._control.emit(events.RanBeforeFailure(items_of(tests, self._spread.planned)))
 
     def _end(
         self, worker: WorkerState, report: Report, end: AttemptEnd | None = None

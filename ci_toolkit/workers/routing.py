@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.test_ids import file_of
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.workers.collection import TestCollection, by_file
@@ -16,8 +17,8 @@ class TestRouter:
     def __init__(self, spread: Spread, collection: TestCollection, memory: DeviceMemory) -> None:
         self._spread, self._collection, self._memory = spread, collection, memory
         self._placement = spread.placement
-        self._locks = {lock: file_matcher(globs) for lock, globs in spread.lane.locks.items()}
-        self._exclusive = file_matcher(spread.lane.exclusive)
+        self._locks = {lock: file_matcher(globs) for lock, globs in spread.run.lane.locks.items()}
+        self._exclusive = file_matcher(spread.run.lane.exclusive)
         #: The most workers at once.
         self.workers = spread.placement.workers
         self.queues: dict[WorkerRequirements, TestQueue] = {}
@@ -50,9 +51,7 @@ class TestRouter:
         """Queues newly collected tests. `seconds` has the known times of files and tests."""
         units = files = by_file(tests)
         if groups := self._collection.groups:
-            units = {}
-            for test in tests:
-                units.setdefault(groups.get(test) or file_of(test), []).append(test)
+            units = grouped(tests, lambda test: groups.get(test) or file_of(test))
             seconds = seconds | _seconds_of(units, files, seconds)
         by_kind: dict[WorkerRequirements, dict[str, list[str]]] = {}
         is_mixed = bool(self._collection.widths or self._spread.peaks)

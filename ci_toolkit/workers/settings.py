@@ -1,54 +1,30 @@
 """All that the coordinator of a spread lane is told."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from enum import StrEnum
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from msgspec import Struct
 
 from ci_toolkit.inside.masking.mask import Mask
-from ci_toolkit.model.config import Lane
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.lanes.steps import LaneRun
 from ci_toolkit.model.job import Job
 from ci_toolkit.partition import Part
 from ci_toolkit.plan import PlanRequest
 from ci_toolkit.runner.probe_report import RootNames
+from ci_toolkit.workers.jobs import ProcessJobs
 from ci_toolkit.workers.placement import Placement
-from ci_toolkit.workers.requirements import WorkerRequirements
 from ci_toolkit.workers.rerun import RerunLines
 
 #: Given the tests by file, it has the seconds of those files and tests that have a known time.
 Times = Callable[[Mapping[str, Sequence[str]]], dict[str, float]]
 
 
-class ControllerStart(StrEnum):
-    USUAL = "with no device"
-    #: The other ways are for conftests that did not load without a device.
-    WITH_A_DEVICE = "with a worker's device"
-    WITHOUT_CONFTESTS = "without conftests"
-
-
-class Processes(Protocol):
-    """Makes the jobs. `pipes` is the start of the names of a process's pipes."""
-
-    def worker(
-        self, id: str, kind: WorkerRequirements, width: int, pipes: Path, crashes: Collection[str]
-    ) -> Job:
-        """A `width` of 0 is the usual one. `crashes` are the files not to import."""
-
-    def controller(self, id: str, start: ControllerStart, pipes: Path) -> Job: ...
-
-    def second_start(self) -> ControllerStart | None:
-        """What to try if the controller does not start in the usual way."""
-
-
 class Spread(Struct, frozen=True, kw_only=True):
-    lane: Lane
+    run: LaneRun
     #: Stands for the lane in the plan. Its result appears only if no file can tell what happened.
     planned: Job
     placement: Placement
-    processes: Processes
+    processes: ProcessJobs
     #: Where the pipes must be, if not in the usual temporary folder.
     pipes_under: Path | None
     #: Where the reports go that the controller writes in a container.
@@ -64,18 +40,12 @@ class Spread(Struct, frozen=True, kw_only=True):
     rerun: RerunLines
     #: Selects among the tests that are collected, by --failed and by reuse.
     request: PlanRequest
-    #: The tests of `request` run in the order in which it names them.
-    is_replay: bool = False
     #: Other parts or Slurm tasks run some of the lane's tests.
     is_part: bool = False
     #: With `split_files`, the part and then the chunk to take from what is collected.
     cuts: tuple[Part, ...] = ()
     #: What selects tests beside pytest's own options, which all parts must agree on.
     selection: str = ""
-    #: The arguments leave some tests out, of any file.
-    narrowed: bool = False
-    #: Gives the error for flags of ours that pytest knows too.
-    flag_clash: Callable[[Sequence[str]], InputError] = lambda flags: InputError(flags[0])
     #: The device memory of the tests that are known to be large, in megabytes.
     peaks: Mapping[str, float] = {}
     #: Says whether `-n auto` would help, given the most memory that a worker has held.

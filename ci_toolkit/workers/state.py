@@ -8,6 +8,7 @@
 A worker's process can end in any phase, and `exits.py` says what that means.
 """
 
+import re
 from enum import Enum, auto
 
 from msgspec import Struct, field
@@ -15,10 +16,11 @@ from msgspec import Struct, field
 from ci_toolkit.model.events import StepStarted
 from ci_toolkit.model.result import Case, Reason
 from ci_toolkit.workers.attempt import RunningTest
-from ci_toolkit.workers.crashes import STACK_START
 from ci_toolkit.workers.requirements import WorkerRequirements
 
 _OUTPUT_KEPT = 1 << 18
+#: How Python begins the stacks that it logs as it dies.
+_STACK_START = re.compile(rb"Fatal Python error|(?:Current t|T)hread 0x|Stack \(most recent")
 
 
 class Phase(Enum):
@@ -91,6 +93,11 @@ class WorkerState(Struct, eq=False):
         return self.output.decode(errors="replace")
 
     @property
+    def printed_before_stack(self) -> str:
+        found = _STACK_START.search(self.output)
+        return self.output[: found.start() if found else None].decode(errors="replace")
+
+    @property
     def ran_short_at_start(self) -> bool:
         """Nothing that such a worker has collected counts."""
         return self.ran_short and self.collected is None
@@ -106,7 +113,7 @@ class WorkerState(Struct, eq=False):
 
     def add_output(self, data: bytes) -> None:
         self.output += data
-        self.is_dying |= bool(STACK_START.search(self.output, len(self.output) - len(data) - 20))
+        self.is_dying |= bool(_STACK_START.search(self.output, len(self.output) - len(data) - 20))
         del self.output[:-_OUTPUT_KEPT]
 
 

@@ -30,7 +30,7 @@ class TestTracker:
     ) -> None:
         self._spread, self._collection, self._router = spread, collection, router
         self._files, self._report = files, report
-        self._retry = Retry.of(spread.lane)
+        self._retry = Retry.of(spread.run.lane)
         #: Failed tests, each with the time at which it may run again.
         self.pending_retries: deque[tuple[float, WorkerRequirements, str]] = deque()
         #: The tests that have ended red.

@@ -6,7 +6,7 @@ in doubt.
 
 from ci_toolkit.devices.vendors import models_of
 from ci_toolkit.model.coordination import JobControl
-from ci_toolkit.model.events import Emit, Notice
+from ci_toolkit.model.events import Notice
 from ci_toolkit.model.job import Pool
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules.bad_devices import BadDevices, names_hardware
@@ -17,8 +17,8 @@ from ci_toolkit.workers.tracker import TestTracker
 
 
 class TestTrials:
-    def __init__(self, pool: Pool, tests: TestTracker, control: JobControl, emit: Emit) -> None:
-        self._pool, self._tests, self._control, self._emit = pool.name, tests, control, emit
+    def __init__(self, pool: Pool, tests: TestTracker, control: JobControl) -> None:
+        self._pool, self._tests, self._control = pool.name, tests, control
         self._devices = BadDevices[TestAttempt](pool.name, models_of(pool), pool.aligned)
         #: The last attempts of red tests.
         self._held: list[TestAttempt] = []
@@ -69,7 +69,7 @@ class TestTrials:
         if is_bad := self._devices.is_bad(trial.suspect):
             self._control.set_aside(self._pool, trial.suspect)
         text = self._devices.finding(trial, without_copy(trial.subject.test))
-        self._emit(Notice(text, warning=is_bad))
+        self._control.emit(Notice(text, warning=is_bad))
         return self.release(everything=False)
 
     def release(self, everything: bool = True) -> None:

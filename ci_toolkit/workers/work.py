@@ -93,7 +93,7 @@ def spread_work(
     is_listed = lane.locks or lane.exclusive or explains_reuse
     expected = expected_files(lane, config.root) if is_listed else ()
     spread = Spread(
-        lane=lane,
+        run=run,
         planned=planned,
         placement=placement,
         processes=processes,
@@ -110,13 +110,10 @@ def spread_work(
         quarantine=steps.quarantine,
         rerun=rerun,
         request=replace(request, chunk=None),
-        is_replay=run.is_replay,
         is_part=is_part,
         cuts=cuts,
         selection=" --failed" * bool(request.failed_tests)
         + f" seed={processes.hash_seed}" * bool(cuts),
-        narrowed=run.narrowed,
-        flag_clash=run.flag_clash,
         peaks=peaks,
         could_gain=partial(could_gain, placement, run, pools),
         is_defined=partial(_is_defined, config.root),

@@ -56,9 +56,9 @@ class WorkerLinks:
             self._pipes[worker].send(messages.Begin())
 
     def note_import(self, worker: WorkerState, path: str) -> None:
-        worker.importing, now, limit = path, self._control.now(), self._spread.lane.test_timeout
+        worker.importing, now, limit = path, self._control.now(), self._spread.run.lane.test_timeout
         if worker.phase is Phase.COLLECTING:
-            self._deadline = self._deadline or now + self._spread.lane.timeout
+            self._deadline = self._deadline or now + self._spread.run.lane.timeout
             limit = max(limit, _LEAST_IMPORT_LIMIT) if limit and path else None
             worker.begin(Phase.COLLECTING, now, limit)
 
@@ -70,7 +70,7 @@ class WorkerLinks:
 
     def run_test(self, worker: WorkerState, test: str, following: str | None, stays: bool) -> None:
         positions = worker.collected or {}
-        worker.begin(Phase.TESTING, self._control.now(), self._spread.lane.test_timeout)
+        worker.begin(Phase.TESTING, self._control.now(), self._spread.run.lane.test_timeout)
         worker.earlier_test, worker.test = worker.test, test
         worker.tests.append(test)
         message = messages.RunTest(positions[test], positions.get(following or ""), stays)
@@ -78,7 +78,7 @@ class WorkerLinks:
 
     def stop(self, worker: WorkerState, excused: bool) -> None:
         """The worker's fixtures have yet to be torn down, and on a faulted device they may hang."""
-        lane = self._spread.lane
+        lane = self._spread.run.lane
         limit = lane.test_timeout or (lane.exit_wait if worker.faulted else None)
         worker.begin(Phase.EXITING, self._control.now(), limit)
         worker.earlier_test, worker.excused = worker.test, excused
@@ -116,7 +116,7 @@ class WorkerLinks:
         return None
 
     def time_out_lane(self) -> Reason:
-        why = f"the lane timed out after {self._spread.lane.timeout:g} s"
+        why = f"the lane timed out after {self._spread.run.lane.timeout:g} s"
         self._deadline, reason = None, Reason(Cause.TIME_LIMIT, why)
         for worker in self.workers.having(*BEFORE_TESTS, Phase.TESTING, Phase.EXITING):
             self.expire(worker, reason)

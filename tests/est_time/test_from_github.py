@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.services.github import client
 from ci_toolkit.services.github.address import find_address
 from tests.harness import TASKS
@@ -106,7 +106,7 @@ def test_a_limit_with_no_end_is_waited_for_longer_each_time(github, monkeypatch)
     (job,) = github.add_run(("s", "success", b"log"))
     github.faults[job] = [429] * 9
     api = client.Client(github.url, TOKEN, 900, lambda text: None)
-    with pytest.raises(client.RateLimited):
+    with pytest.raises(HostError, match="rate limit"):
         api.get(f"{github.url}/repos/o/r/actions/jobs/{job}/logs", lambda reply: reply.text)
     times = [at for at, *_ in github.api_requests]
     assert len(times) == 5 and times[4] - times[3] >= 0.08

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.workers import messages
+from ci_toolkit.lanes.steps import LaneRun
 from ci_toolkit.model import events
 from ci_toolkit.model.config import Lane
 from ci_toolkit.model.job import Device, Job, Pool, Step
@@ -14,9 +15,10 @@ from ci_toolkit.model.result import Cause, Reason, Result, Status
 from ci_toolkit.plan import PlanRequest
 from ci_toolkit.runner.probe_report import RootNames
 from ci_toolkit.workers.coordinator import WorkerCoordinator
+from ci_toolkit.workers.jobs import ControllerStart
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.rerun import RerunLines
-from ci_toolkit.workers.settings import ControllerStart, Spread
+from ci_toolkit.workers.settings import Spread
 
 STEP = Step(name="test", argv=(), cwd="/r", timeout=99, pool="cuda")
 TESTS = ("a.py::one", "a.py::two", "b.py::one")
@@ -49,10 +51,11 @@ class Engine:
         self.time, self.queued, self.running, self.expired, self.notices = 0.0, [], [], [], []
         self.ids, self.reserved, self.bad, self.controllers = ids, (), [], []
         self._sharers, self._readers, self._reported, self._on_reading = sharers, {}, [], None
+        self.out = out
         self._placement = Placement("cuda", pool, 1, workers, sharers, widths, asked)
         self.coordinator = WorkerCoordinator(
             Spread(
-                lane=Lane(spread=True, **keys),
+                run=LaneRun(name="lane", lane=Lane(spread=True, **keys)),
                 planned=Job(id="lane", est_time=0, steps=(STEP,)),
                 placement=self._placement,
                 processes=self,
@@ -68,8 +71,6 @@ class Engine:
                 peaks=peaks or {},
             ),
             self,
-            out,
-            self._hear,
         )
         self.coordinator.begin()
         self.start_controller()
@@ -125,7 +126,7 @@ class Engine:
 
     flush = unwatch = add
 
-    def _hear(self, event):
+    def emit(self, event):
         if isinstance(event, events.Notice):
             self.notices.append(event.text)
 

@@ -6,7 +6,7 @@ import pytest
 
 from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
 from ci_toolkit.inside.workers import messages
-from ci_toolkit.workers.settings import ControllerStart
+from ci_toolkit.workers.jobs import ControllerStart
 from tests.workers.simulated import ASSERTION, CARD_MB, TESTS, Ending
 
 MANY = [f"{file}.py::{n}" for file in "abcd" for n in range(3)]

@@ -133,7 +133,7 @@ def run_work(
     if to.submits and any(job.skip is None for job in work.jobs):
         from ci_toolkit.commands.running.slurm import submit
 
-        return submit(work, config, to.out, to.dry_run, to.detach, then, width, in_chunks)
+        return submit(work, config, to, then, width, in_chunks)
     work = work if to.dry_run else explaining(work, config, to.out)
     return run_locally(work, config.root, to.out, to.dry_run, then)
 

@@ -4,7 +4,6 @@ import os
 import zipfile
 import zlib
 from collections.abc import Sequence
-from contextlib import closing
 from itertools import islice, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +19,7 @@ from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run
 from ci_toolkit.parsers.results import LARGEST, load_run
-from ci_toolkit.repo.paths import slug, state_folder
+from ci_toolkit.repo.paths import state_folder
 
 if TYPE_CHECKING:
     from ci_toolkit.services.github.actions import Actions, Artifact
@@ -49,18 +48,13 @@ def from_folders(folders: Sequence[Path], root: Path) -> History:
 
 
 def from_github(config: Config, since: str) -> History:
-    from ci_toolkit.services.github.actions import Actions
-    from ci_toolkit.services.github.address import find_address, find_token
-    from ci_toolkit.services.github.client import Client
+    from ci_toolkit.services.github.actions import connected
 
     rules, own = config.settings.est_times, config.settings.workflow
-    api, repo = find_address(
-        rules.repo or os.environ.get("GITHUB_REPOSITORY"), config.root, os.environ
-    )
-    folder = state_folder(config.root) / "github" / slug(f"{api}/{repo}")
-    history = History(folder / "history.sqlite", warn)
-    with closing(Client(api, find_token(api, os.environ), rules.max_wait, say)) as client:
-        actions, read = Actions(client, repo), history.sources()
+    repo = rules.repo or os.environ.get("GITHUB_REPOSITORY")
+    with connected(repo, config.root, rules.max_wait, say) as (actions, folder):
+        history = History(folder / "history.sqlite", warn)
+        read = history.sources()
         try:
             workflow = actions.workflow(own.file)
         except InputError:

@@ -118,7 +118,9 @@ def _spread_work(
     passes = reuse.session(
         config, "lane", tables, pools, to.out, own.reuse_audit, is_whole, run.pytest_args
     )
-    failed = _failed(run, planned, config, own, to, records)
+    if to.submits and own.failed and not own.failed_from:
+        raise InputError("the tasks of --slurm cannot share one history. Use --failed-from DIR.")
+    failed = _failed(run, planned, config, own, records)
     request = PlanRequest(
         failed_tests=failed, chunk=to.chunk, decide=passes.decide if passes else None
     )
@@ -129,12 +131,7 @@ def _spread_work(
 
 
 def _failed(
-    run: LaneRun,
-    planned: RunPlan,
-    config: Config,
-    own: LaneFlags,
-    to: Destination,
-    records: Records,
+    run: LaneRun, planned: RunPlan, config: Config, own: LaneFlags, records: Records
 ) -> Unsettled | None:
     """The tests that --failed, --failed-from or a replay keeps. None stands for all."""
     from ci_toolkit.workers.rerun import read_replay
@@ -145,8 +142,6 @@ def _failed(
         return failed_tests_in(earlier_run(own.failed_from, run.name))
     if not own.failed or not (jobs := draft_work(run, planned, config).jobs):
         return None
-    if to.submits:
-        raise InputError("the tasks of --slurm cannot share one history. Use --failed-from DIR.")
     history = history_of(config.root)
     unsettled = history.unsettled_tests(run.name)
     if history.doubts_about([run.name]):

@@ -8,6 +8,7 @@ import click
 from msgspec.structs import replace
 
 from ci_toolkit.commands.output import stdout_screen
+from ci_toolkit.commands.running.execution import Destination
 from ci_toolkit.commands.running.history import remember
 from ci_toolkit.commands.running.known import with_what_is_known
 from ci_toolkit.commands.running.publishing import publish, results_folder
@@ -33,9 +34,7 @@ from ci_toolkit.services.slurm.state import FILE, LONGEST_ARRAY, State, load_sta
 def submit(
     work: Work,
     config: Config,
-    out: Path | None,
-    dry_run: bool,
-    detach: bool,
+    to: Destination,
     then: Callable[[Run, Path], None],
     width: int,
     in_chunks: Callable[[Work, int], Work] | None,
@@ -47,23 +46,23 @@ def submit(
     try:
         tasks_at_once = client.capacity(settings)
     except HostError:
-        if not dry_run:
+        if not to.dry_run:
             raise
         tasks_at_once = 1
     tasks_at_once = min(tasks_at_once, settings.array_limit or tasks_at_once)
     if in_chunks:
         work = in_chunks(work, settings.chunks or tasks_at_once)
     state = new_state(work, settings, tasks_at_once, click.get_current_context().obj, run_id)
-    if dry_run:
+    if to.dry_run:
         first_array = state.sbatch_options(min(len(state.tries), LONGEST_ARRAY))
         click.echo(f"# sbatch {shlex.join(first_array)}")
-        click.echo(state.script(out.absolute() if out else Path("OUT")), nl=False)
+        click.echo(state.script(to.out.absolute() if to.out else Path("OUT")), nl=False)
         return 0
-    folder = results_folder(config.root, out, run_id)
+    folder = results_folder(config.root, to.out, run_id)
     if (folder / FILE).exists():
         raise InputError(f"{folder} holds a Slurm run already. Use --resume, or another --out.")
     remember(state.run, config.root)  # Recorded as pending, in case nobody ever resumes it.
-    return _drive(state, folder, config.root, detach, bool(out), then)
+    return _drive(state, folder, config.root, to.detach, bool(to.out), then)
 
 
 def resume(folder: Path, detach: bool) -> int:

@@ -30,10 +30,7 @@ CACHE = Cache(
     "TORCHINDUCTOR_CACHE_DIR",
     packages=("torch-",),
     salted_by="TORCH_COMPILE_CACHE_KEY_TAG",
-    unsafe_layers_off={
-        "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
-        "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
-    },
+    unsafe_layers_off={"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
     autotuning=("*.best_config", "cache/*", "memoizer_cache.json"),
     unmovable=("fxgraph/*", "aotautograd/*", "precompiled_headers/*", "triton/*"),
 )

@@ -15,16 +15,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def _watch_unittest(module: Any) -> None:
-    from ci_toolkit.inside.probing.probe_unittest import watch
-
-    watch(module)
-
-
-def _watch_pytest(module: Any) -> None:
-    from ci_toolkit.inside.probing.probe_pytest import watch
-
-    watch(module)
+def _lazy_watcher(name: str) -> Callable[[Any], None]:
+    """Our module for a test runner is imported only once the tests have imported that runner."""
+    return lambda module: __import__(f"{__package__}.{name}", fromlist=["watch"]).watch(module)
 
 
 def _framework_watcher(package: str, name: str) -> Callable[[Any], None]:
@@ -40,14 +33,14 @@ def _framework_watcher(package: str, name: str) -> Callable[[Any], None]:
 
 
 _OF_SCRIPTS: dict[str, Callable[[Any], None]] = {
-    "unittest": _watch_unittest,
+    "unittest": _lazy_watcher("probe_unittest"),
     "threading": sessions.watch_threads,
     "subprocess": children.watch_subprocess,
     "multiprocessing.process": children.watch_multiprocessing,
     "os": children.watch_os,
 }
 _OF_ALL: dict[str, Callable[[Any], None]] = {
-    "pytest": _watch_pytest,
+    "pytest": _lazy_watcher("probe_pytest"),
     **{package: _framework_watcher(package, name) for package, name in frameworks.PACKAGES.items()},
 }
 #: What to call when each module has loaded.

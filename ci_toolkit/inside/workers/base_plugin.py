@@ -8,13 +8,7 @@ from typing import Any
 import pytest
 
 from ci_toolkit.inside.probing import record
-from ci_toolkit.inside.workers import (
-    command_line,
-    marks,
-    messages,
-    special_cases,
-    xdist_face,
-)
+from ci_toolkit.inside.workers import command_line, marks, messages, special_cases, xdist_face
 from ci_toolkit.inside.workers.channel import Channel
 from ci_toolkit.inside.workers.lease_guard import LeaseGuard
 

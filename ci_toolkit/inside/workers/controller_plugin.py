@@ -20,12 +20,7 @@ import pytest
 
 from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.probing import exit_wait, record, report_files, sessions
-from ci_toolkit.inside.workers import (
-    channel,
-    command_line,
-    messages,
-    special_cases,
-)
+from ci_toolkit.inside.workers import channel, command_line, messages, special_cases
 from ci_toolkit.inside.workers.base_plugin import BasePlugin
 from ci_toolkit.inside.workers.identity import muted
 from ci_toolkit.inside.workers.replay import Node, Replayer

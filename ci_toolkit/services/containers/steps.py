@@ -18,14 +18,7 @@ from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.inside.probing.settings import ProbeSettings, settings_in
 from ci_toolkit.model.config import Container
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.job import (
-    ARTIFACTS_VARIABLE,
-    Device,
-    Job,
-    Pool,
-    Step,
-    helper_command,
-)
+from ci_toolkit.model.job import ARTIFACTS_VARIABLE, Device, Job, Pool, Step, helper_command
 from ci_toolkit.repo.globs import literally
 from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.containers.copying import GIT_FOLDER, git_folders

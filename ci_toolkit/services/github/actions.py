@@ -1,6 +1,8 @@
 """Workflow runs, their jobs and artifacts, and the timing lines in their logs."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote, urlencode
@@ -11,7 +13,9 @@ import requests
 from ci_toolkit.model.errors import HostError, InputError, nearest
 from ci_toolkit.parsers.log import read_timings
 from ci_toolkit.parsers.records import Timing
+from ci_toolkit.repo.paths import slug, state_folder
 from ci_toolkit.repo.reading import as_utf8
+from ci_toolkit.services.github.address import find_address, find_token
 from ci_toolkit.services.github.client import Client
 
 
@@ -43,6 +47,16 @@ class RunJob(_Item, frozen=True):
 
 
 Item = TypeVar("Item", bound=_Item)
+
+
+@contextmanager
+def connected(
+    repo: str | None, root: Path, max_wait: float, say: Callable[[str], None]
+) -> Iterator[tuple["Actions", Path]]:
+    """A repository's Actions, and the folder in which to keep what is read from there."""
+    api, repo = find_address(repo, root, os.environ)
+    with closing(Client(api, find_token(api, os.environ), max_wait, say)) as client:
+        yield Actions(client, repo), state_folder(root) / "github" / slug(f"{api}/{repo}")
 
 
 class Actions:

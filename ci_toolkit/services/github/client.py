@@ -39,10 +39,6 @@ class Refused(HostError):
         self.status = status
 
 
-class RateLimited(HostError):
-    """The limit lasts longer than we may wait."""
-
-
 class _TransientError(Exception):
     """A fault that may be gone on the next try."""
 
@@ -94,7 +90,7 @@ class Client:
     def blocks(self, reply: requests.Response) -> Iterator[bytes]:
         for block in reply.iter_content(1 << 18):
             if self._over.is_set():
-                raise RateLimited(self._why_over)
+                raise HostError(self._why_over)
             yield block
 
     def _follow(self, url: str) -> requests.Response:
@@ -123,7 +119,7 @@ class Client:
                 if self._over.wait(left):
                     break
             if self._over.is_set():
-                raise RateLimited(self._why_over)
+                raise HostError(self._why_over)
             return self._session.get(
                 url, auth=sign, allow_redirects=False, stream=True, timeout=_TIMEOUT
             )
@@ -136,7 +132,7 @@ class Client:
                     "was fetched is kept."
                 )
                 self._over.set()
-                raise RateLimited(self._why_over)
+                raise HostError(self._why_over)
             if self._resume_at < time.monotonic():
                 self._say(f"GitHub's rate limit was reached; waiting {seconds:.0f} s")
             self._resume_at = max(self._resume_at, time.monotonic() + seconds)

@@ -10,6 +10,7 @@ from typing import NamedTuple, get_args
 
 from ci_toolkit.model.config import Cloud, Event, Lane, Runnable, Settings, task_name
 from ci_toolkit.model.errors import InputError, named, nearest
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.registration import Registration
 
 EVENTS: tuple[Event, ...] = get_args(Event)
@@ -69,10 +70,8 @@ class WorkflowEntry(NamedTuple):
 
 def find_entries(settings: Settings, registrations: Sequence[Registration]) -> list[WorkflowEntry]:
     workflow = settings.workflow
-    suites: dict[str, list[Registration]] = {}
-    for r in sorted(registrations, key=lambda r: r.suite):
-        if r.disabled is None:
-            suites.setdefault(r.suite, []).append(r)
+    enabled = (r for r in registrations if r.disabled is None)
+    suites = grouped(sorted(enabled, key=lambda r: r.suite), lambda r: r.suite)
     lanes = {name: lane for name, lane in settings.lanes.items() if not lane.template}
     entries = [
         entry

@@ -12,7 +12,7 @@ from ci_toolkit.runner import execute
 class Coordinator:
     session = None
 
-    def __init__(self, jobs, control, out, emit):
+    def __init__(self, jobs, control):
         self._jobs, self._control, self._results = jobs, control, []
 
     def begin(self):
