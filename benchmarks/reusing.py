@@ -14,7 +14,7 @@ from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.plan.order import simulate
-from ci_toolkit.reuse.store import Pass, Store
+from ci_toolkit.reuse.store import Pass, Store, stamp
 
 #: An interpreter from 3.12 on, and a checkout whose suite `s` runs under one.
 PYTHON, REAL = os.environ.get("BENCHMARK_PYTHON", "python3"), os.environ.get("BENCHMARK_SUITE")
@@ -68,7 +68,7 @@ def deciding(folder: Path) -> Rows:
     (found,) = store.passes(name := "suite\ns\ncpu\ntest_0.py")
     assert isinstance(found, Pass) and found.trace
     for n in range(1, FILES):
-        store.add(replace(found, job=name.replace("_0", f"_{n}")), store.now())
+        store.add(replace(found, job=name.replace("_0", f"_{n}")), stamp())
     for n in random.Random(1).sample(range(2 * IMPORTED), 20):
         path = folder / f"p{n // 100}/m{n}.py"
         path.write_text(path.read_text().replace("x + 7", "x - 7"))

@@ -23,7 +23,6 @@ from ci_toolkit.pipelines.items import cell_items, lay_out
 from ci_toolkit.pipelines.jobs import HOST_MODES, PipelineJobs
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.repo.changes import Changes
-from ci_toolkit.repo.durations import read_step_times
 from ci_toolkit.repo.paths import state_folder
 
 
@@ -86,8 +85,7 @@ def command(
     unchanged = Changes(config.root, changed_since, warn).why_skip(
         pipeline.paths, named_files(config, pipeline)
     )
-    times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
-    items = cell_items(name, cells, unchanged, times)
+    items = cell_items(name, pipeline, config.root, cells, unchanged)
     pools = DevicePools(device_ids, os.environ, to.only_plans, config.settings)
     pools.warnings += without_effect(config, {name: pipeline}, options.typed_flags())
     for mode in set(modes or pipeline.modes) - set(HOST_MODES):

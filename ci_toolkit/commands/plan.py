@@ -17,7 +17,6 @@ from ci_toolkit.partition import Plan
 from ci_toolkit.pipelines.items import cell_items, lay_out
 from ci_toolkit.plan import split
 from ci_toolkit.registry.configured import scan_configured
-from ci_toolkit.repo.durations import read_step_times
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.reports.text import columns, duration
 from ci_toolkit.services.github import MATRIX_LIMIT
@@ -137,9 +136,7 @@ def _of_pipeline(config: Config, name: str, flags: dict[str, Any]) -> _Split:
     if flags["target_time"]:
         raise InputError(f"{name} is a pipeline, which has no target time. Give --parts.")
     pipeline = options.override(config.settings.pipelines[name], {"parts": flags["parts"]})
-    cells = lay_out(name, pipeline, config.root)
-    times = read_step_times(config.root / pipeline.durations) if pipeline.durations else {}
-    items = cell_items(name, cells, None, times)
+    items = cell_items(name, pipeline, config.root, lay_out(name, pipeline, config.root), None)
     return _Split(name, split(items, pipeline.parts or 1), items)
 
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from ci_toolkit.model.config import Config, Lane, Pipeline, Suite
-
-Table = Suite | Lane | Pipeline
+from ci_toolkit.model.config import Config, Lane, Runnable, Suite
 
 _RETRY_KEYS = ("max_attempts", "retry_wait_seconds", "retry_on", "retry_never")
 _RETRY_FLAGS = (*_RETRY_KEYS, "retry_timeouts", "retry_timeout_increase")
@@ -13,7 +11,7 @@ _PACKING_KEYS = ("memory_mb", "device_memory_mb", "max_sharers")
 
 
 def without_effect(
-    config: Config, tables: Mapping[str, Table], flags: Mapping[str, str]
+    config: Config, tables: Mapping[str, Runnable], flags: Mapping[str, str]
 ) -> list[str]:
     """A warning for each. `tables` have the flags applied, and `flags` are by their keys."""
     warnings: dict[str, str] = {}
@@ -29,7 +27,7 @@ def without_effect(
     return [f"{subject} has no effect {why}." for subject, why in sorted(warnings.items())]
 
 
-def _unused_keys(table: Table) -> Iterator[tuple[tuple[str, ...], str]]:
+def _unused_keys(table: Runnable) -> Iterator[tuple[tuple[str, ...], str]]:
     if isinstance(table, Suite):
         if not table.preload:
             yield ("fast_exit", "preload_exclude"), "without `preload`"

@@ -32,10 +32,9 @@ def draft_work(run: LaneRun, plan: RunPlan, config: Config) -> Work:
     }
     est_time = plan.partition.est_times[plan.part]
     jobs = [
-        Job(id=id, est_time=est_time, suite=run.name, backend="cpu") for id in planned[plan.part]
+        Job(id=id, est_time=est_time, suite=run.name, backend="cpu", skip=run.skip)
+        for id in planned[plan.part]
     ]
-    if run.skip:
-        jobs = [replace(job, skip=run.skip.text, skip_cause=run.skip.cause) for job in jobs]
     return Work(
         name=run.name,
         kind="lane",

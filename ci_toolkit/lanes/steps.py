@@ -15,7 +15,7 @@ from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes import commands
-from ci_toolkit.model.config import Config, HostRules, Lane, combined_rules
+from ci_toolkit.model.config import Config, Lane
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Pool, Step, exporting
 from ci_toolkit.model.result import Reason
@@ -93,11 +93,8 @@ class LaneSteps:
             self._python = self.container.program(name)
         else:
             self._python = interpreter(name, config.root, lane.env, bool(lane.setup))
+        self.rules = replace(lane, secrets=self._secrets)
         self._setup = commands.setup_commands(lane, self._python, config.root)
-
-    @property
-    def rules(self) -> HostRules:
-        return combined_rules([replace(self._lane, secrets=self._secrets)])
 
     @property
     def urls(self) -> tuple[str, ...]:

@@ -106,10 +106,8 @@ def _of_parts(model: Run, parts: dict[str, Run]) -> Iterator[str]:
 
 
 def _of_selections(parts: dict[str, Run]) -> Iterator[str]:
-    by_selection: dict[str, list[str]] = {}
-    for name, run in sorted(parts.items()):
-        if run.pytest:
-            by_selection.setdefault(run.pytest.selection, []).append(name)
+    sessions = {name: run.pytest for name, run in sorted(parts.items()) if run.pytest}
+    by_selection = grouped(sessions, lambda name: sessions[name].selection)
     if len(by_selection) > 1:
         listed = (f"`{words}` (part {', '.join(names)})" for words, names in by_selection.items())
         yield (

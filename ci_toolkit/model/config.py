@@ -156,6 +156,9 @@ class RunsTests(Runnable, frozen=True):
     artifacts: Texts = ()
     """Globs for the files to keep with the results."""
 
+    def __post_init__(self) -> None:
+        _check_patterns((*self.retry_on, *self.retry_never))
+
 
 class Suite(RunsTests, frozen=True):
     backend: str | None = None
@@ -220,9 +223,6 @@ class Suite(RunsTests, frozen=True):
     else the cores"""
     max_fail: Count | None = None
     """Start no more files after this many failures, whatever `continue_on_error` says."""
-
-    def __post_init__(self) -> None:
-        _check_patterns((*self.retry_on, *self.retry_never))
 
 
 class SuiteGlob(Suite, frozen=True):

@@ -3,7 +3,6 @@
 from enum import IntEnum
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ci_toolkit.model.job import Job
 from ci_toolkit.model.result import Reason
@@ -55,12 +54,12 @@ class Item(Struct, frozen=True, kw_only=True):
 
     def bare_job(self, file: str = "") -> Job:
         """Its job, with no step yet."""
-        job = Job(
+        return Job(
             id=self.id,
             est_time=self.est_time,
             file=file,
             suite=self.suite,
             backend=self.backend,
             notes=self.notes,
+            skip=self.skip,
         )
-        return replace(job, skip=self.skip.text, skip_cause=self.skip.cause) if self.skip else job

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from ci_toolkit.model.config import HostRules, Lane, Suite
+from ci_toolkit.model.config import HostRules, RunsTests, Suite
 from ci_toolkit.model.memory import Packing
-from ci_toolkit.model.result import Cause, Result, Run, StepResult
+from ci_toolkit.model.result import Reason, Result, Run, StepResult
 
 if TYPE_CHECKING:
     from ci_toolkit.model.coordination import Coordinator, JobControl
@@ -154,15 +154,10 @@ class Retry(Struct, frozen=True):
     timeouts: bool = False
 
     @classmethod
-    def of(cls, table: Suite | Lane) -> "Retry | None":
+    def of(cls, table: RunsTests) -> "Retry | None":
         timeouts = isinstance(table, Suite) and table.retry_timeouts
-        retry = cls(
-            table.max_attempts,
-            table.retry_wait_seconds,
-            table.retry_on,
-            table.retry_never,
-            timeouts,
-        )
+        patterns = table.retry_on, table.retry_never
+        retry = cls(table.max_attempts, table.retry_wait_seconds, *patterns, timeouts)
         return retry if table.enable_retry else None
 
 
@@ -221,8 +216,7 @@ class Job(Struct, frozen=True, kw_only=True):
     suite: str = ""
     backend: str = ""
     #: Why it does not run.
-    skip: str | None = None
-    skip_cause: Cause = Cause.OTHER
+    skip: Reason | None = None
     #: Host-wide names that it holds from its first step to its last.
     locks: tuple[str, ...] = ()
     exclusive: bool = False
@@ -237,14 +231,9 @@ class Job(Struct, frozen=True, kw_only=True):
     #: How many of its steps must pass before the jobs that wait for it start. None means all.
     awaited_steps: int | None = None
     group: Group | None = None
-    hooks: Hooks | None = None
+    hooks: Hooks = Hooks()
     #: Shown by --dry-run, and kept in its result.
     notes: tuple[str, ...] = ()
-
-    @property
-    def build_steps(self) -> int:
-        """The number of steps up to the last one of the stage `build`."""
-        return max((n + 1 for n, step in enumerate(self.steps) if step.stage == "build"), default=0)
 
 
 class Cell(Struct, frozen=True):
@@ -265,12 +254,9 @@ class Cell(Struct, frozen=True):
 
     def applied_to(self, job: Job) -> Job:
         """The job in the cell's place among the others."""
-        return replace(
-            job,
-            after=self.after,
-            awaited_steps=job.build_steps,
-            group=Group(self.mode, self.ahead, job.build_steps) if self.ahead else None,
-        )
+        built = max((n + 1 for n, step in enumerate(job.steps) if step.stage == "build"), default=0)
+        group = Group(self.mode, self.ahead, built) if self.ahead else None
+        return replace(job, after=self.after, awaited_steps=built, group=group)
 
 
 IfAllSkipped = Literal["pass", "warn", "fail"]

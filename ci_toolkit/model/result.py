@@ -1,5 +1,6 @@
 """What happened. `Run` is the content of results.json."""
 
+from collections import Counter
 from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum, auto
@@ -164,10 +165,7 @@ class Counts(Struct, frozen=True):
 
     @classmethod
     def of(cls, cases: Iterable[Case]) -> "Counts":
-        tally: dict[str, int] = {}
-        for case in cases:
-            tally[case.status] = tally.get(case.status, 0) + 1
-        return cls(**tally)
+        return cls(**Counter[str](case.status for case in cases))
 
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

@@ -1,6 +1,6 @@
 """Lays out example x arch x mode as cells, and makes an item of each. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from ci_toolkit.model.errors import InputError, nearest
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.result import Cause, Reason
 from ci_toolkit.pipelines.examples import find_examples
+from ci_toolkit.repo.durations import read_step_times
 
 
 class LaidOutCell(NamedTuple):
@@ -58,12 +59,10 @@ def lay_out(
 
 
 def cell_items(
-    name: str,
-    cells: Mapping[str, LaidOutCell],
-    unchanged: Reason | None,
-    durations: Mapping[str, Sequence[float]],
+    name: str, pipeline: Pipeline, root: Path, cells: dict[str, LaidOutCell], skip: Reason | None
 ) -> list[Item]:
-    """`unchanged` says why the whole pipeline need not run. `durations` has times of steps."""
+    """`skip` says why the whole pipeline need not run."""
+    durations = read_step_times(root / pipeline.durations) if pipeline.durations else {}
 
     def item(cell: LaidOutCell) -> Item:
         times, estimate = tuple(durations.get(cell.id, ())), cell.example.est_time
@@ -78,7 +77,7 @@ def cell_items(
             step_times=times if measured else tuple(estimate / len(cell.steps) for _ in cell.steps),
             measured=measured,
             after=cell.after,
-            skip=unchanged or (Reason(Cause.UNSUPPORTED, cell.skip) if cell.skip else None),
+            skip=skip or (Reason(Cause.UNSUPPORTED, cell.skip) if cell.skip else None),
             weightless=bool(cell.skip),
         )
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.model.config import Config, Pipeline, PipelineStep, combined_rules
+from ci_toolkit.model.config import Config, Pipeline, PipelineStep
 from ci_toolkit.model.item import Item
 from ci_toolkit.model.job import Cell, Job, Pool, Step, Work, exporting
 from ci_toolkit.pipelines.cell import RESTORE_VARIABLE, CellHooks
@@ -92,7 +92,7 @@ class PipelineJobs:
             root=str(self._root),
             jobs=tuple(self._job(item, backlog, rerun_flags) for item in plan.items),
             pools=pools,
-            rules=combined_rules([replace(self._pipeline, secrets=self._secrets)]),
+            rules=replace(self._pipeline, secrets=self._secrets),
             limit=self._limit,
             max_fail=self._pipeline.max_fail or 1,
             part=plan.part,

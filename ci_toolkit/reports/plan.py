@@ -13,10 +13,9 @@ _MOST_ROWS = 20
 
 def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], str]) -> None:
     running = [job for job in work.jobs if job.skip is None]
-    reused = [job for job in work.jobs if job.skip_cause is Cause.PASSED_BEFORE]
-    skipped = [
-        j for j in work.jobs if j.skip is not None and j.skip_cause is not Cause.PASSED_BEFORE
-    ]
+    skips = [(job.skip.cause, f"{job.id}: {job.skip.text}") for job in work.jobs if job.skip]
+    reused = [line for cause, line in skips if cause is Cause.PASSED_BEFORE]
+    skipped = [line for cause, line in skips if cause is not Cause.PASSED_BEFORE]
     total = duration(sum(job.est_time for job in running))
     heading = f"{work.name}, part {work.part}"
     if not work.jobs:
@@ -38,8 +37,8 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
         for step in job.steps:
             _show_command(step, screen, hide)
     _show_folded([] if commands else lines, "to run", screen, commands)
-    _show_folded([f"  skip  {job.id}: {job.skip}" for job in skipped], "skipped", screen, commands)
-    _show_folded([f"  reuse {job.id}: {job.skip}" for job in reused], "reused", screen, commands)
+    _show_folded([f"  skip  {line}" for line in skipped], "skipped", screen, commands)
+    _show_folded([f"  reuse {line}" for line in reused], "reused", screen, commands)
     used = {step.pool for job in work.jobs for step in job.steps}
     for pool in (pool for pool in work.pools if pool.name in used):
         ids = ",".join(device.id for device in pool.devices)

@@ -19,7 +19,7 @@ from ci_toolkit.reuse.decide import READ_ONLY, Decider
 from ci_toolkit.reuse.differences import Rules
 from ci_toolkit.reuse.environment import Environment, JobSettings, describe
 from ci_toolkit.reuse.recorder import Passed, PassRecorder, is_clean
-from ci_toolkit.reuse.store import Store, folder_for
+from ci_toolkit.reuse.store import Store, folder_for, stamp
 from ci_toolkit.rules.whole_run import why_unproven
 
 _PATIENCE_AFTER_SIGNAL = 1.0
@@ -177,7 +177,7 @@ class ReuseSession:
             environment=lambda: _known(self._after(result.suite, result.backend)),
             began_ns=self._began.get(result.id, 0),
             set_up_ns=next(iter(self._began.values()), 0),
-            ended=self._store.now(),
+            ended=stamp(),
             traces=traces if policy.traces else "it ran without one, or in a container",
             lines=policy.lines,
         )

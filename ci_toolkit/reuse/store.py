@@ -52,14 +52,14 @@ def folder_for(root: Path) -> Path:
     return Path(os.environ.get(VARIABLE) or root / STATE_FOLDER / "passes").absolute()
 
 
-def _stamp(age: float = 0) -> str:
+def stamp(age: float = 0) -> str:
     return f"{datetime.now(UTC) - timedelta(seconds=age):%Y%m%dT%H%M%S.%f}"
 
 
 class Store:
     def __init__(self, folder: Path, max_age: float) -> None:
         self._folder = f"{folder}/{FORMAT}"
-        self._oldest = _stamp(max_age)
+        self._oldest = stamp(max_age)
         self._max_age = max_age
 
     def passes(self, job: str) -> Iterator[Pass | str]:
@@ -80,7 +80,7 @@ class Store:
         self._write(path, msgspec.json.encode(found))
 
     def add_failure(self, job: str) -> None:
-        self._write(f"{self._job_folder(job)}/{_stamp()}-{os.urandom(4).hex()}.failed", b"")
+        self._write(f"{self._job_folder(job)}/{stamp()}-{os.urandom(4).hex()}.failed", b"")
 
     def is_read_only(self, job: str) -> bool:
         folder = self._job_folder(job)
@@ -90,9 +90,6 @@ class Store:
         """A full disk has no room for a failure, but lets its job's passes go."""
         for name in reversed(self._names(folder := self._job_folder(job))):
             os.unlink(f"{folder}/{name}")
-
-    def now(self) -> str:
-        return _stamp()
 
     def tree(self, digest: str) -> Tree | None:
         data = self._read(f"{self._folder}/trees/{digest}")

@@ -23,7 +23,6 @@ from ci_toolkit.model.events import Emit, Output
 from ci_toolkit.model.job import (
     ARTIFACTS_VARIABLE,
     HELD_DEVICES_VARIABLE,
-    Hooks,
     Job,
     Pool,
     Step,
@@ -113,7 +112,6 @@ class Attempt:
         self.slots = tuple(device.id for device in start.devices)
         self.log = f"logs/{slug(self.job.id)}{f'.attempt{number}' if number > 1 else ''}.log"
         self.report = ProbeReport()
-        self._hooks = self.job.hooks or Hooks()
         self._pool = pool
         self._ready_at, self._started_at = times
         self._run = run
@@ -147,7 +145,7 @@ class Attempt:
         if self._outcome:
             return self._follow_up_command(leases, self._outcome[0].status)
         step, inherited = self.step, self._run.env
-        if line := self._hooks.first_line(step):
+        if line := self.job.hooks.first_line(step):
             self._log.line(line)
         env = {"PYTHONUNBUFFERED": inherited.get("PYTHONUNBUFFERED", "1"), **leases.env}
         scratch = None
@@ -157,7 +155,7 @@ class Attempt:
             env |= self._run.temp_caches.variables
         own = step.env | self._run.exported_to(step) | self._device_environment()
         own |= {} if step.helper else self._run.tracing(step.trace, own)
-        env |= self._run.caching(self.job, step, own) | self._hooks.variables(step, own)
+        env |= self._run.caching(self.job, step, own) | self.job.hooks.variables(step, own)
         if step.probed or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
         if self.is_proven and SETTINGS_VARIABLE in own:
@@ -264,7 +262,7 @@ class Attempt:
             log=self.log,
             stage=step.stage,
         )
-        if line := self._hooks.last_line(result, self.slots if self._pool.backend else ()):
+        if line := self.job.hooks.last_line(result, self.slots if self._pool.backend else ()):
             self._log.line(line)
         self._log.close()
         if len(self._run.mask.values) > self._secrets_at_start:

@@ -149,7 +149,7 @@ class Engine:
                 self._scheduler.submit(ReadyStep(rank, job, 0))
         for job in jobs:
             if job.skip is not None:
-                self._end(self._open[job.id], verdict_of_skip(Reason(job.skip_cause, job.skip)))
+                self._end(self._open[job.id], verdict_of_skip(job.skip))
         self._end_what_cannot_fit()
         self._loop()
         return list(self._results.values())
@@ -254,7 +254,7 @@ class Engine:
 
     def _submit(self, progress: JobProgress, position: int) -> None:
         job = progress.job
-        can_wait = job.hooks and job.hooks.can_wait(job.steps[position:])
+        can_wait = job.hooks.can_wait(job.steps[position:])
         ready = ReadyStep(progress.rank + (_TO_THE_BACK if can_wait else 0), job, position)
         if self._scheduler.fits(ready.step):
             progress.ready_at = self.now()
@@ -318,7 +318,7 @@ class Engine:
         progress = self._open[job.id]
         times = (progress.ready_at, self.now())
         try:
-            if job.hooks and not progress.steps:
+            if not progress.steps:
                 job.hooks.prepare()
                 self._prepared.append(job.hooks)
             attempt = Attempt(start, self._pools[step.pool], progress.attempt, times, self._context)

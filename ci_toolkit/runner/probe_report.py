@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ci_toolkit.inside.frameworks.facts import USED
+from ci_toolkit.inside.frameworks import USED
 from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.workers.messages import CaseEnded, Exceptions
 from ci_toolkit.model.errors import InputError

@@ -112,4 +112,4 @@ class JobProgress(Struct):
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
             **self.report.fields,
         )
-        return job.hooks.complete(result) if job.hooks else result
+        return job.hooks.complete(result)

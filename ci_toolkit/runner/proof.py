@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from ci_toolkit.devices import vendor_of
-from ci_toolkit.inside.frameworks import facts
+from ci_toolkit.inside import frameworks
 from ci_toolkit.model.job import Pool
 from ci_toolkit.model.result import AcceleratorUse
 from ci_toolkit.rules.whole_run import combined
@@ -68,13 +68,15 @@ class Proof:
             return tuple(one.build for one in views if one.view == view)
 
         # To say that it sees the device, JAX takes some of its memory.
-        asked_at = min((one.asked_at for one in views if one.view == facts.SEES), default=math.inf)
+        asked_at = min(
+            (one.asked_at for one in views if one.view == frameworks.SEES), default=math.inf
+        )
         use = AcceleratorUse(
             backend=step.pool,
-            used=bool(builds(facts.USED)) or seen_at < asked_at,
-            sees=builds(facts.SEES),
-            blind=builds(facts.BLIND),
-            fell_back=builds(facts.FELL_BACK),
+            used=bool(builds(frameworks.USED)) or seen_at < asked_at,
+            sees=builds(frameworks.SEES),
+            blind=builds(frameworks.BLIND),
+            fell_back=builds(frameworks.FELL_BACK),
             needs_a_test=step.fail_on_unrun is not False,
         )
         self.uses = combined([*self.uses, use])

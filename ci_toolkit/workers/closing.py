@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
+from ci_toolkit.inside.frameworks import DEVICE_COUNT, FREE_MEMORY
 from ci_toolkit.model.result import Result
 from ci_toolkit.model.test_ids import without_copy
 from ci_toolkit.rules.verdict import some_of

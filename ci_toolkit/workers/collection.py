@@ -34,8 +34,6 @@ class Selected(NamedTuple):
 
 
 class TestCollection:
-    __test__ = False
-
     def __init__(self, spread: Spread) -> None:
         self._spread = spread
         #: The tests that --failed or a replay keeps. None stands for all.

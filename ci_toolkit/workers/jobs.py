@@ -11,8 +11,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
-from ci_toolkit.inside.frameworks import jax
-from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
+from ci_toolkit.inside.frameworks import DEVICE_COUNT, FREE_MEMORY, jax
 from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import A_YEAR, Config

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT
+from ci_toolkit.inside.frameworks import DEVICE_COUNT
 from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.test_ids import file_of
 from ci_toolkit.repo.globs import file_matcher

@@ -211,7 +211,7 @@ def test_the_store_is_bounded_and_a_failure_outlasts_the_passes_before_it(tmp_pa
                 stores.Pass(
                     job=job, run_id=str(n), commit="", tree="", environment={}, variables=[]
                 ),
-                store.now(),
+                stores.stamp(),
             )
 
     add("busy", 20), add("failed", 2), store.add_failure("failed")

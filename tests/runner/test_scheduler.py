@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Group, Job, Pool, Step, Work
+from ci_toolkit.model.result import Cause, Reason
 from ci_toolkit.plan.order import longest_first, simulate
 from ci_toolkit.runner import execute
 from ci_toolkit.runner.scheduler import ReadyStep, Scheduler
@@ -139,7 +140,11 @@ def test_a_wait_that_could_never_end_is_refused(tmp_path, after, words):
 
 
 def test_a_job_that_waits_for_a_skipped_one_is_cancelled(tmp_path):
-    jobs = (job("a", 1, skip="off"), job("b", 1, after=("a",)), job("c", 1, after=("b",)))
+    jobs = (
+        job("a", 1, skip=Reason(Cause.DISABLED, "off")),
+        job("b", 1, after=("a",)),
+        job("c", 1, after=("b",)),
+    )
     work = Work(name="w", jobs=jobs, pools=(Pool.of_slots("p", 1),))
     run = execute(work, tmp_path, env={"CI_TOOLKIT_LEASE_DIR": str(tmp_path)}).run
     assert [result.cause for result in run.results] == ["other", *["dependency_failed"] * 2]

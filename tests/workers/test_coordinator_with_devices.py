@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT, FREE_MEMORY
+from ci_toolkit.inside.frameworks import DEVICE_COUNT, FREE_MEMORY
 from ci_toolkit.inside.workers import messages
 from ci_toolkit.workers.jobs import ControllerStart
 from tests.workers.simulated import ASSERTION, CARD_MB, TESTS, Ending

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.commands.running import reuse
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.model.config import Config
+from ci_toolkit.model.config import Config, Runnable
 from ci_toolkit.model.job import Work
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def added_to(
     work: Work,
     config: Config,
-    tables: Mapping[str, reuse.Table],
+    tables: Mapping[str, Runnable],
     pools: DevicePools,
     out: Path | None,
     passes: "ReuseSession | None" = None,

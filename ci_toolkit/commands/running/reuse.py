@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.model.config import Config, Lane, Pipeline, ReuseMode, Suite
+from ci_toolkit.model.config import Config, ReuseMode, Runnable, Suite
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Work
 from ci_toolkit.repo.paths import STATE_FOLDER, interpreter
@@ -18,13 +18,11 @@ if TYPE_CHECKING:
     from ci_toolkit.reuse.environment import JobSettings
     from ci_toolkit.reuse.session import ReuseSession
 
-Table = Suite | Lane | Pipeline
-
 
 def session(
     config: Config,
     kind: str,
-    tables: Mapping[str, Table],
+    tables: Mapping[str, Runnable],
     pools: DevicePools,
     out: Path | None,
     audit: bool,
@@ -63,13 +61,13 @@ def listening(work: Work, session: "ReuseSession | None") -> Work:
     return replace(work, observer=session, warnings=(*work.warnings, *session.warnings))
 
 
-def _mode(table: Table, audit: bool) -> ReuseMode:
+def _mode(table: Runnable, audit: bool) -> ReuseMode:
     mode: ReuseMode = "traced" if audit and table.reuse == "off" else table.reuse
     return "exact" if mode == "traced" and not isinstance(table, Suite) else mode
 
 
 def job_settings_of(
-    table: Table, config: Config, pools: DevicePools, arguments: Sequence[str], backend: str
+    table: Runnable, config: Config, pools: DevicePools, arguments: Sequence[str], backend: str
 ) -> "JobSettings":
     from ci_toolkit.reuse.environment import JobSettings
 

@@ -7,3 +7,16 @@ These modules answer from what the tests have loaded. Only `try_devices` imports
 PACKAGES = {"torch": "torch", "torch_npu": "torch", "torch_musa": "torch", "jax": "jax"}
 #: Names the folder of our compile caches. A test's own cache elsewhere is left alone.
 CACHE_VARIABLE = "CI_TOOLKIT_CACHE_IN_USE"
+
+# The modules answer in these words, which are texts so that they can be sent.
+#: What a framework has done with the job's accelerator.
+USED = "used"
+#: The framework can see the device, and nothing has initialised it.
+SEES = "sees"
+BLIND = "blind"
+#: The framework found no device, and went on with the CPU although nobody had asked for that.
+FELL_BACK = "fell-back"
+
+#: The questions whose answer we change, by giving a worker fewer devices or a shared one.
+DEVICE_COUNT = "device-count"
+FREE_MEMORY = "free-memory"

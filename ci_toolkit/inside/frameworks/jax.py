@@ -7,8 +7,8 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from ci_toolkit.inside.frameworks import BLIND, DEVICE_COUNT, FELL_BACK, SEES, USED
 from ci_toolkit.inside.frameworks.cache import Cache, draft_of, is_ours
-from ci_toolkit.inside.frameworks.facts import BLIND, DEVICE_COUNT, FELL_BACK, SEES, USED
 
 #: Otherwise the first process on a device takes most of its memory.
 NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

@@ -9,8 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from ci_toolkit.inside.frameworks import BLIND, DEVICE_COUNT, FREE_MEMORY, SEES, USED
 from ci_toolkit.inside.frameworks.cache import Cache, draft_of, is_ours
-from ci_toolkit.inside.frameworks.facts import BLIND, DEVICE_COUNT, FREE_MEMORY, SEES, USED
 
 #: The module of torch for each of our backends. `torch_npu` and `torch_musa` add theirs.
 _MODULES = {

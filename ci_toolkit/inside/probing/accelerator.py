@@ -7,8 +7,7 @@ import time
 import warnings
 from contextlib import suppress
 
-from ci_toolkit.inside.frameworks import jax, torch
-from ci_toolkit.inside.frameworks.facts import SEES, USED
+from ci_toolkit.inside.frameworks import SEES, USED, jax, torch
 from ci_toolkit.inside.probing import failures, record
 
 #: What people and Slurm put in a visibility variable to say that there is no device.

@@ -16,6 +16,7 @@ import pytest
 
 from ci_toolkit.inside import COVERAGE_ARTIFACT
 from ci_toolkit.inside.probing import record
+from ci_toolkit.inside.probing.report_files import coverage_plugin, coverage_settings
 
 
 class CoverageFiles:
@@ -37,11 +38,8 @@ class CoverageFiles:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: Any) -> None:
-        plugin = session.config.pluginmanager.get_plugin("_cov")
-        is_used = plugin and plugin.cov_controller and not hasattr(session.config, "workerinput")
-        if is_used and plugin.options.cov_fail_under:
-            from ci_toolkit.inside.probing.report_files import coverage_settings
-
+        plugin = coverage_plugin(session.config)
+        if plugin and plugin.options.cov_fail_under and not hasattr(session.config, "workerinput"):
             record.write("coverage", coverage_settings(plugin, record.settings.top))
             plugin.options.cov_fail_under = 0
             self._data = plugin.cov_controller.cov.get_option("run:data_file")

@@ -51,7 +51,5 @@ def message_of(error: object) -> str:
 
 
 def _is_assertion(error: BaseException) -> bool:
-    return isinstance(error, AssertionError) or kinds_of(error)[:2] == [
-        "Failed",
-        "OutcomeException",
-    ]
+    is_pytest_fail = kinds_of(error)[:2] == ["Failed", "OutcomeException"]
+    return isinstance(error, AssertionError) or is_pytest_fail

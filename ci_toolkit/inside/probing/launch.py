@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 
+from ci_toolkit.inside.frameworks import FREE_MEMORY
 from ci_toolkit.inside.probing import (
     calls,
     children,
@@ -57,7 +58,6 @@ def run(mode: str, *arguments: str) -> int:
 
 
 def _listen_for_free_memory() -> None:
-    from ci_toolkit.inside.frameworks.facts import FREE_MEMORY
     from ci_toolkit.inside.probing import questions
 
     def on_question(kind: str, frame: FrameType) -> None:

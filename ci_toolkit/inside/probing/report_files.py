@@ -39,6 +39,11 @@ def redirect(options: Any, top: str, folder: str) -> None:
         setattr(options, option, type(path)(moved))
 
 
+def coverage_plugin(config: Any) -> Any:
+    plugin = config.pluginmanager.get_plugin("_cov")
+    return plugin if plugin and plugin.cov_controller else None
+
+
 def coverage_reports(plugin: Any) -> dict[str, str]:
     """The file or folder of each report that pytest-cov writes."""
     asked, coverage = plugin.options.cov_report, plugin.cov_controller.cov

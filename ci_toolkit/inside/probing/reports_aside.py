@@ -34,7 +34,6 @@ class ReportsAside:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: Any) -> None:
         """Coverage is still measured, since a failure may depend on that."""
-        plugin = session.config.pluginmanager.get_plugin("_cov")
-        if plugin and plugin.cov_controller:
+        if plugin := report_files.coverage_plugin(session.config):
             plugin.options.cov_report = plugin.cov_controller.cov_report = {}
             plugin.options.cov_fail_under = 0

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from ci_toolkit.inside.frameworks.facts import DEVICE_COUNT
+from ci_toolkit.inside.frameworks import DEVICE_COUNT
 from ci_toolkit.inside.probing import questions
 from ci_toolkit.inside.probing.selection import path_of
 from ci_toolkit.inside.workers import marks

@@ -71,7 +71,7 @@ class ControllerPlugin(BasePlugin):
         # A conftest may refuse to start only because it sees no device.
         if self._is_ready or not record.settings.has_second_start:
             self.report_wrong_usage(outcome)
-        plugin = special_cases.coverage_plugin(config)
+        plugin = report_files.coverage_plugin(config)
         data = [plugin.cov_controller.cov.get_option("run:data_file")] if plugin else []
         if data and record.settings.is_part:
             with suppress(OSError):
@@ -176,7 +176,7 @@ class ControllerPlugin(BasePlugin):
             quiet=options.verbose < 0,
             most_workers=most,
             handles_crashes=others_implementing(config, "pytest_handlecrashitem"),
-            measures_coverage=bool(special_cases.coverage_plugin(config)),
+            measures_coverage=bool(report_files.coverage_plugin(config)),
             paths=command_line.places_of_paths(config, record.settings.arguments_given),
             seeds=command_line.seeds(options),
             facts=facts,
@@ -184,7 +184,7 @@ class ControllerPlugin(BasePlugin):
 
     def _leave_coverage_to_merge(self, config: Any) -> dict[str, Any] | None:
         """A part has only some of the coverage, so no limit can be applied to it."""
-        if not (record.settings.is_part and (plugin := special_cases.coverage_plugin(config))):
+        if not (record.settings.is_part and (plugin := report_files.coverage_plugin(config))):
             return None
         options, settings = plugin.options, report_files.coverage_settings(plugin, self._top)
         limit, options.cov_fail_under = settings["limit"], 0
@@ -195,7 +195,7 @@ class ControllerPlugin(BasePlugin):
         return settings
 
     def _low_coverage(self, config: Any) -> str:
-        plugin = special_cases.coverage_plugin(config)
+        plugin = report_files.coverage_plugin(config)
         total, limit = plugin and plugin.cov_total, plugin and plugin.options.cov_fail_under
         is_low = total is not None and limit and total < limit
         return f"the coverage is {total:.2f}%, and its limit is {limit:g}%" if is_low else ""

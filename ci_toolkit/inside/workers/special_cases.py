@@ -10,6 +10,7 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+from ci_toolkit.inside.probing.report_files import coverage_plugin
 from ci_toolkit.inside.workers.channel import packed
 
 
@@ -25,11 +26,6 @@ def unbatch_testmon() -> None:
     """testmon sends many tests' data with the last one's report, which no worker can foresee."""
     if module := sys.modules.get("testmon.testmon_core"):
         vars(module)["TEST_BATCH_SIZE"] = 1
-
-
-def coverage_plugin(config: Any) -> Any:
-    plugin = config.pluginmanager.get_plugin("_cov")
-    return plugin if plugin and plugin.cov_controller else None
 
 
 def save_early_coverage(config: Any) -> None:
