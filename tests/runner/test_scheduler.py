@@ -147,4 +147,4 @@ def test_a_job_that_waits_for_a_skipped_one_is_cancelled(tmp_path):
     )
     work = Work(name="w", jobs=jobs, pools=(Pool.of_slots("p", 1),))
     run = execute(work, tmp_path, env={"CI_TOOLKIT_LEASE_DIR": str(tmp_path)}).run
-    assert [result.cause for result in run.results] == ["other", *["dependency_failed"] * 2]
+    assert [result.cause for result in run.results] == ["disabled", *["dependency_failed"] * 2]
