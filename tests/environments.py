@@ -21,7 +21,12 @@ ENVIRONMENTS = {
 #: Its packages go on the path of the tests' own Python, which has torch.
 COMPILERS = "compilers"
 BUILDERS = "builders"
+#: Each minor release of pytest that we support, and the last one that we do not.
+TOO_OLD, *RELEASES = (
+    f"pytest=={v}.*" for v in ["7.3", "7.4", "8.0", "8.1", "8.2", "8.3", "8.4", "9.0", "9.1", "9.2"]
+)
 _PACKAGES = ENVIRONMENTS | {
+    **{release: [release] for release in (TOO_OLD, *RELEASES)},
     COMPILERS: ["jax", "triton"],
     BUILDERS: ["setuptools", "setuptools-scm"],
 }
@@ -30,7 +35,10 @@ _PACKAGES = ENVIRONMENTS | {
 def python_of(name):
     need((BIN / "uv").exists(), "uv")
     packages = _PACKAGES[name]
-    home = CACHE / f"{name}-{hashlib.sha256(f'{packages}{sys.version}'.encode()).hexdigest()[:8]}"
+    home = (
+        CACHE
+        / f"{name.replace('==', '').rstrip('.*')}-{hashlib.sha256(f'{packages}{sys.version}'.encode()).hexdigest()[:8]}"
+    )
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / "environments.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -14,6 +14,7 @@ from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.reach import unreached
 from ci_toolkit.adopt.shortening import areas_of
 from ci_toolkit.inside.probing.id_patterns import matcher
+from ci_toolkit.lanes.by_test import why_refused
 from ci_toolkit.lanes.items import files_if_known
 from ci_toolkit.model.config import Config, Lane, Registry, task_name
 from ci_toolkit.model.errors import Finding, nearest
@@ -54,6 +55,7 @@ def lint(config: Config, found: Scan) -> dict[str, list[Finding]]:
         "over-the-time-limit": _over_the_limit(config, live),
         "suite-in-no-workflow": _in_no_workflow(workflows, config, live),
         "stale-quarantine": _stale_quarantine(config),
+        "lane-cannot-run": _refused_lanes(config),
     }
     # An unreadable registration may be the very one that these two miss.
     if not found.findings:
@@ -156,6 +158,14 @@ def _stale_quarantine(config: Config) -> Iterator[Finding]:
         if not (config.root / path).exists() and not any(map(matcher((path,)), files)):
             problem = f"the quarantine names {entry.test}, but there is no {path}."
             yield Finding(*place, problem, "Remove the entry, or name the file from the root.")
+
+
+def _refused_lanes(config: Config) -> Iterator[Finding]:
+    for name, lane in config.settings.lanes.items():
+        if config.file and not lane.template and (why := why_refused(name, lane, config.root)):
+            line = read_text(config.file).partition(f"lanes.{name}")[0].count("\n") + 1
+            problem, _, fix = why.rpartition(". ")
+            yield Finding(shown(config.file, config.root), line, f"{problem}.", fix)
 
 
 def _over_the_limit(config: Config, live: Sequence[Registration]) -> Iterator[Finding]:

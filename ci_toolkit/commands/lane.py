@@ -57,16 +57,16 @@ def command(
         and (usual := config.container_of(declared))
     ):
         declared = replace(declared, backend=usual.backend)
-    lane = configured(name, declared, keys)
+    run = configured(LaneRun(name=name, lane=declared, pytest_args=passed_on), keys, config.root)
+    lane = run.lane
     if (shell or image) and not lane.container:
         raise InputError(f"lane {name} runs on the host. Add --container NAME.")
     if image and (chosen := config.container_of(lane)):
         containers = {str(lane.container): replace(chosen, image=image, dockerfile=None)}
         config = replace(config, settings=replace(config.settings, containers=containers))
-    run = LaneRun(
-        name=name,
-        lane=lane,
-        pytest_args=passed_on,
+    run = replace(
+        run,
+        by_test=run.by_test and not shell,
         skip=Changes(config.root, changed_since, warn).why_skip(
             lane.paths, named_files(config, lane)
         ),

@@ -49,12 +49,12 @@ def command(passed_on: tuple[str, ...], to: Destination, **flags: Any) -> int:
         flags["python"] = flags["python"] or _default_python()
     run = LaneRun(
         name=PLAIN_NAME,
-        lane=configured(PLAIN_NAME, lane, flags),
+        lane=lane,
         pytest_args=passed_on,
         rerun=["ci-toolkit", "pytest", *options.rerun_flags()],
         as_program=True,
     )
-    return run_lane(run, config, own, to)
+    return run_lane(configured(run, flags, config.root), config, own, to)
 
 
 def _default_python() -> str:

@@ -8,6 +8,7 @@ from ci_toolkit.commands import NAMES_TAKEN, options
 from ci_toolkit.commands.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.config.named_files import named_files
+from ci_toolkit.lanes.by_test import why_refused
 from ci_toolkit.model.config import Config, Workflow
 from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.registry.configured import scan_configured
@@ -47,6 +48,9 @@ def command(weekly: bool, check: bool, only_unrun: bool, dry_run: bool) -> int:
         file, content = est_times.FILE, est_times.est_times_workflow(settings.workflow)
     else:
         entries = find_entries(settings, scan_configured(config).checked())
+        for name in (entry.name for entry in entries if entry.command == "lane"):
+            if why := why_refused(name, settings.lanes[name], config.root):
+                raise InputError(why)
         file, bare = settings.workflow.file, next(_without_install(entries), None)
         listed = listed_files(config.root, "--cached", "--others", "--exclude-standard")
         files_of = partial(_files_that_count, config, set(listed))

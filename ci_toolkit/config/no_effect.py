@@ -38,6 +38,6 @@ def _unused_keys(table: Runnable) -> Iterator[tuple[tuple[str, ...], str]]:
     elif table.reuse == "traced":
         yield ("reuse",), "beyond `exact` here, since only suites can be `traced`"
     if isinstance(table, Lane) and not table.spread:
-        yield ("restart_on", "split_files", *_SHARING_KEYS, *_RETRY_KEYS), "without `spread`"
+        yield _SHARING_KEYS, "without `spread`"
         if not table.devices:
             yield ("backend", "device_ids"), "in a lane without `devices`"

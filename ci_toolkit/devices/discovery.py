@@ -88,11 +88,13 @@ def nvidia_memory() -> dict[str, float]:
 
 def nvidia_sizes() -> dict[str, Size]:
     sizes = {}
-    for uuid, rest in _nvidia_rows("--query-gpu=uuid,memory.total,memory.used,name"):
-        if facts := re.fullmatch(r"([^,]*), *([^,]*), *(.*)", rest):
-            total, used, name = facts.groups()
-            tells = total.isdigit() and used.isdigit()
-            sizes[uuid] = Size(name, float(total) if total.isdigit() else 0, tells)
+    for uuid, rest in _nvidia_rows("--query-gpu=uuid,memory.total,memory.used,memory.free,name"):
+        if facts := re.fullmatch(r"([^,]*), *([^,]*), *([^,]*), *(.*)", rest):
+            total, used, free, name = facts.groups()
+            size = float(total) if total.isdigit() else 0
+            # The total includes what the driver reserves, which is neither used nor free.
+            tells = used.isdigit() and free.isdigit()
+            sizes[uuid] = Size(name, int(used) + int(free) if tells else size, tells)
     return sizes
 
 

@@ -96,7 +96,9 @@ def has_failed_outside_tests(run: Run) -> bool:
     """Whether running only its failed jobs or tests again could pass, and leave it unexplained."""
     if run.cause in (Cause.NO_DEVICE, Cause.SKIPPED_ITSELF):
         return True
-    if run.kind == "lane" and any(r.status.at_fault and not r.by_test for r in run.results):
+    if run.kind == "lane" and any(
+        r.status.at_fault and not (r.by_test or r.complete) for r in run.results
+    ):
         return True
     is_cut_short = not run.finished or run.cause in (Cause.SIGNAL, Cause.WRONG_USAGE)
     return not (run.passed or is_cut_short) and all(r.status.green for r in run.results)

@@ -6,11 +6,13 @@ from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from ci_toolkit.history.outcomes import is_excused
 from ci_toolkit.history.tables import rows
+from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.result import Case, Result, Run
-from ci_toolkit.model.test_ids import function_of
+from ci_toolkit.model.test_ids import file_of, function_of
 
 KEPT_PER_TEST = 50
 _TRIM = f"""
@@ -34,6 +36,9 @@ def note(database: sqlite3.Connection, run: Run, results: Iterable[Result]) -> N
         if result.by_test:
             _settle(database, result, run.narrowed)
             _note_peaks(database, result)
+        elif result.complete:
+            for file, cases in grouped(result.cases, lambda case: file_of(case.test)).items():
+                _settle(database, replace(result, id=file, cases=tuple(cases)), run.narrowed)
         for case in filter(_is_watched, result.cases):
             key = TestKey(result.suite, case.test)
             is_flaky = case.flaky and not is_excused(case.device, run, result)

@@ -16,6 +16,7 @@ from ci_toolkit.history.doubts import Doubt, Doubts
 from ci_toolkit.history.figures import Figures
 from ci_toolkit.history.records import Key, Record, key_of, record_of
 from ci_toolkit.model.result import Result, Run, Status
+from ci_toolkit.model.test_ids import file_of
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ class History:
         return self._read(read) or {}
 
     def unsettled_tests(self, suite: str) -> single_tests.Unsettled | None:
-        """The tests of a spread lane that have failed or not run. None if that cannot be read."""
+        """The tests of a lane that have failed or not run. None if that cannot be read."""
         return self._read(lambda database: single_tests.unsettled(database, suite))
 
     def test_outcomes(self, since: str = "") -> dict[single_tests.TestKey, list[str]]:
@@ -207,14 +208,18 @@ def _write(database: sqlite3.Connection, run: Run, results: Sequence[Result]) ->
 def _recorded(run: Run, results: Sequence[Result]) -> list[Result]:
     """A pass of some tests says nothing about their file. An ordinary lane's files get records."""
     kept = [result for result in results if result.status.at_fault or not result.narrowed]
-    lanes = (r for r in kept if run.kind == "lane" and r.status.succeeded and not r.by_test)
-    files = [
+    lanes = (r for r in kept if run.kind == "lane" and not r.by_test)
+    return [*kept, *(file for lane in lanes for file in _files_of(lane))]
+
+
+def _files_of(lane: Result) -> list[Result]:
+    """All files of a lane that has passed, or else the red ones of one that is complete."""
+    red = {file_of(case.test) for case in lane.cases if case.red} if lane.complete else ()
+    return [
         replace(lane, id=file, duration_s=seconds, steps=())
-        for lane in lanes
         for file, seconds in lane.seconds_by_file().items()
-        if file
+        if file and (lane.status.succeeded or file in red)
     ]
-    return [*kept, *files]
 
 
 def _row(run: Run, result: Result) -> tuple[object, ...]:

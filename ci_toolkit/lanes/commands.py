@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +14,7 @@ from ci_toolkit.config.document import Document
 from ci_toolkit.inside.probing.part import lies_in
 from ci_toolkit.model.config import Lane, Locked, Uv
 from ci_toolkit.model.errors import InputError
+from ci_toolkit.repo.pytest_config import PytestConfigs
 
 #: Each worker takes a range of ports, of which a host has some hundreds.
 _MOST_WORKERS = 256
@@ -157,7 +159,21 @@ def workers_asked(words: Sequence[str]) -> int | Literal["auto"] | None:
         return "auto"
     if value is not None and not (value.isdecimal() and int(value) <= _MOST_WORKERS):
         raise InputError(f"-n takes `auto`, or a number up to {_MOST_WORKERS}, not {value!r}.")
-    return None if value is None else max(int(value), 1)
+    return None if value is None else int(value)
+
+
+def xdist_workers(lane: Lane, root: Path, more: Sequence[str]) -> int | Literal["auto"] | None:
+    """What -n says to an ordinary lane, from each place where pytest takes its options."""
+    folder = os.path.normpath(f"{lane.cwd}/{lane.tests[0] if lane.tests else '.'}/file")
+    words = [
+        *PytestConfigs(root).names_for(folder).addopts,
+        *lane.env.get("PYTEST_ADDOPTS", os.environ.get("PYTEST_ADDOPTS", "")).split(),
+        *lane.args,
+        *more,
+    ]
+    with suppress(InputError):  # Here -n is pytest's, which will say what is wrong with it.
+        return workers_asked(words)
+    return None
 
 
 def _positional(words: Sequence[str]) -> list[str]:

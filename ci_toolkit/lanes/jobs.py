@@ -1,8 +1,6 @@
 """Builds the job that runs an ordinary lane, or one part of it."""
 
-import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -12,12 +10,10 @@ from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes import commands
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps, backend_of
 from ci_toolkit.model.config import A_YEAR, Config
-from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.job import Hooks, Job, Pool, Work
 from ci_toolkit.model.result import Cause, Result
 from ci_toolkit.plan import RunPlan
 from ci_toolkit.repo.git import head_commit
-from ci_toolkit.repo.pytest_config import PytestConfigs
 
 #: Each takes a range of ports, of which a host has some hundreds.
 _MOST_SHARES = 64
@@ -96,19 +92,8 @@ def lane_work(run: LaneRun, plan: RunPlan, config: Config, pools: DevicePools) -
 
 
 def _shares(run: LaneRun, config: Config) -> int:
-    """The number of xdist workers, from each place where pytest takes its options."""
-    lane = run.lane
-    folder = os.path.normpath(f"{lane.cwd}/{lane.tests[0] if lane.tests else '.'}/file")
-    words = [
-        *PytestConfigs(config.root).names_for(folder).addopts,
-        *lane.env.get("PYTEST_ADDOPTS", os.environ.get("PYTEST_ADDOPTS", "")).split(),
-        *lane.args,
-        *run.pytest_args,
-    ]
-    with suppress(InputError):  # Here -n is pytest's, which will say what is wrong with it.
-        asked = commands.workers_asked(words)
-        return min(cpu_count() if asked == "auto" else asked or 1, _MOST_SHARES)
-    return 1
+    asked = commands.xdist_workers(run.lane, config.root, run.pytest_args)
+    return min(cpu_count() if asked == "auto" else asked or 1, _MOST_SHARES)
 
 
 class _LaneResult(Hooks):

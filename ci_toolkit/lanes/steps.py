@@ -43,7 +43,8 @@ class LaneRun(Struct, frozen=True, kw_only=True):
     interactive: bool = False
     #: The run stands in for the `pytest` program, and not for `python -m pytest`.
     as_program: bool = False
-    # The rest are for a spread lane.
+    #: Its tests are given out one by one, to several workers or to one. The rest is for that.
+    by_test: bool = False
     #: The command runs no test, as with --collect-only or --version.
     info_only: bool = False
     #: The tests of --failed-from run in the order in which its list names them.
@@ -116,7 +117,7 @@ class LaneSteps:
         typed = commands.typed_start(lane, self._python)
         typed += commands.typed_arguments(lane, more, other_files)
         top = self.container.path(str(self._root)) if self.container else self._root
-        runs_tests = settings.role in ("lane", "worker")
+        runs_tests = settings.role in ("lane", "worker", "session")
         accelerator = to_be_proven(pool, lane.allow_cpu) if runs_tests else ()
         probe = settings | ProbeSettings(
             top=str(top),

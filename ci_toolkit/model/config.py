@@ -56,6 +56,9 @@ class WorkflowJob(Table, frozen=True):
     them has changed."""
     runs_on: Texts = ("ubuntu-latest",)
     """The labels of the runner for the workflow's job."""
+    forks: Literal["fail", "skip"] = "fail"
+    """What follows if the workflow's job is withheld from a fork's pull request. With `skip`, it is
+    not due, and `ci-passed` can pass."""
     timeout_minutes: Count | None = None
     """The time limit of the workflow's job. Default: a lane's own limits added up, or else 360"""
     needs: Texts = ()
@@ -326,11 +329,12 @@ class Lane(RunsTests, frozen=True):
     spread: bool = False
     """Keep a pytest worker on each device, and share the tests out among them."""
     jobs: Count | None = None
-    """With `spread`, the most workers. Default: one for each device or core"""
+    """With `spread`, the most workers. With 1, that worker has all devices unless `devices` is set.
+    Default: one for each device or core"""
     test_timeout: Limit | None = None
-    """With `spread`, the time limit for each test."""
+    """The time limit for each test."""
     restart_on: Texts = DEVICE_FAULTS
-    """With `spread`, regular expressions for `Kind: message`. After such an exception the worker is
+    """Regular expressions for `Kind: message`. After such an exception, a worker is
     replaced. Default: the lasting faults of CUDA and HIP"""
     split_files: bool = False
     """With `spread`, cut a file that is longer than a part between the parts, by test."""
@@ -348,6 +352,11 @@ class Lane(RunsTests, frozen=True):
     def width(self) -> int:
         """The devices for each worker, or the fewest with which an ordinary lane can run."""
         return self.devices if isinstance(self.devices, int) else 1
+
+    @property
+    def is_by_test(self) -> bool:
+        """Whether its keys ask for its tests to be given out one by one."""
+        return bool(self.spread or self.test_timeout or self.enable_retry or self.reuse != "off")
 
     @property
     def needs_devices(self) -> bool:

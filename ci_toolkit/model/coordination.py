@@ -32,6 +32,9 @@ class JobControl(Protocol):
     def flush(self, id: str) -> None:
         """Deliver what a running job has printed so far."""
 
+    def cpu_seconds(self, id: str) -> float | None:
+        """The processor time of a running job's processes so far, if that can be read."""
+
     def usable(self, pool: str) -> int:
         """How many of a pool's devices have not been set aside."""
 

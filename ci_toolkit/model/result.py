@@ -269,6 +269,8 @@ class Result(Struct, frozen=True, kw_only=True):
     run_id: str | None = None
     #: Its tests were scheduled one by one, so each of them is either in `cases` or in `unrun`.
     by_test: bool = False
+    #: An ordinary lane ran all of its tests, and nothing but they went wrong.
+    complete: bool = False
     #: A command that runs what ran before its first failure on that worker, and then the failure.
     replay: str = ""
     #: For a suite's file under a coverage limit. Its data is among its artifacts.

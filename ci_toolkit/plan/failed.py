@@ -34,7 +34,7 @@ def _is_settled(item: Item, records: Sequence[Record]) -> bool:
 
 
 def failed_tests(job: str, records: Records, unsettled: Unsettled | None) -> Unsettled | None:
-    """The tests that --failed keeps of the spread lane's part `job`. None stands for all."""
+    """The tests that --failed keeps of the lane's part `job`. None stands for all."""
     if not records and not unsettled:
         raise InputError("--failed needs an earlier run of this lane here. Run without it first.")
     own = [
@@ -50,12 +50,13 @@ def failed_tests(job: str, records: Records, unsettled: Unsettled | None) -> Uns
     # Once its tests are collected, the lane stays pending and its files tell what happened.
     files = (record for listed in records.values() for record in listed)
     collected = any(record.run_id >= newest.run_id and record not in own for record in files)
-    return None if newest.status.at_fault or not collected else unsettled
+    # An ordinary lane's record has steps, and its files have records only if it was complete.
+    return None if (newest.status.at_fault and not newest.steps) or not collected else unsettled
 
 
 def failed_tests_in(run: Run) -> Unsettled | None:
     """The same, from one run's results."""
-    is_told_by_tests = all(result.status.green or result.by_test for result in run.results)
+    is_told_by_tests = all(r.status.green or r.by_test or r.complete for r in run.results)
     if run.problems or has_failed_outside_tests(run) or not is_told_by_tests:
         return None
     failed = (case.test for result in run.results for case in result.cases if case.failing)

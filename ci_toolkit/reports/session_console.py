@@ -13,8 +13,8 @@ from ci_toolkit.reports.screen import Screen
 
 #: The files beyond these have their commands in results.json.
 _MOST_EXPLAINED, _MOST_KNOWN = 5, 50
-#: What the controller prints has been shown as it came.
-_CONTROLLER_LOG = re.compile(r"_controller(_2)?-[0-9a-f]+\.log$")
+#: What the controller or a run's only worker prints has been shown as it came.
+_SHOWN_LOG = re.compile(r"_(controller|session)(_\d+)?-[0-9a-f]+\.log$")
 
 
 class SessionConsole(Console):
@@ -82,7 +82,7 @@ class SessionConsole(Console):
     def _explain(self, run: Run, result: Result) -> None:
         """pytest has shown the failures. Only a process that it never heard from needs its log."""
         is_ours = result.cause is not Cause.TESTS_FAILED
-        if not result.by_test and result.log and not _CONTROLLER_LOG.search(result.log):
+        if not result.by_test and result.log and not _SHOWN_LOG.search(result.log):
             recap.show_failure(run, result, self._screen, self._root, self._out)
             return
         if not self._is_quiet:

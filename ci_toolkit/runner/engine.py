@@ -187,6 +187,9 @@ class Engine:
         if id in self._processes:
             self._supervisor.flush(self._processes[id])
 
+    def cpu_seconds(self, id: str) -> float | None:
+        return self._supervisor.cpu_seconds(self._processes[id])
+
     def usable(self, pool: str) -> int:
         return self._scheduler.usable(pool)
 

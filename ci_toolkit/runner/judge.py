@@ -72,7 +72,7 @@ def _not_found(named: Collection[str], verdict: Verdict, report: ProbeReport) ->
     return [t for t in named if not (any(map(matcher((t,), False), ran)) or matcher(ran, False)(t))]
 
 
-def _nothing_else_went_wrong(code: int, report: ProbeReport) -> bool:
+def nothing_else_went_wrong(code: int, report: ProbeReport) -> bool:
     """Whether the failed tests are all that went wrong, and kept no other test from running."""
     complete = report.sessions == report.finished_sessions and not report.stopped_early
     has_failed = report.uncaught or report.session_failure
@@ -83,7 +83,7 @@ def _judge_tests(code: int, report: ProbeReport, during: str) -> Verdict:
     verdict, counts = verdict_of(report.cases), Counts.of(report.cases)
     exited = f"exit status {code}"
     if verdict.cause is Cause.TESTS_FAILED:
-        if verdict.status is Status.QUARANTINED and _nothing_else_went_wrong(code, report):
+        if verdict.status is Status.QUARANTINED and nothing_else_went_wrong(code, report):
             return verdict
         dropped = "" if code else ", yet the file dropped that result"
         if report.sessions > report.finished_sessions:

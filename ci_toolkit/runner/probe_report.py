@@ -56,6 +56,7 @@ class ProbeReport(Struct):
     #: Those of them that surely are tests, and were meant to run.
     cannot_run: list[str] = []
     skipped_subtests: int = 0
+    teardown_failed: bool = False
     #: It asked how much of the device is free, or ran out of memory and went on.
     needs_free_memory: bool = False
     frameworks: list[FrameworkView] = []
@@ -194,6 +195,8 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
             report.cannot_run += map(mask.id, tests)
         case ("subtest-skipped",):
             report.skipped_subtests += 1
+        case ("teardown-failed",):
+            report.teardown_failed = True
         case ("needs-free-memory",):
             report.needs_free_memory = True
         case ("framework", *fields):

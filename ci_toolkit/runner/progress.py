@@ -11,7 +11,7 @@ from ci_toolkit.model.result import Reason, Result, Status, StepResult, Verdict,
 from ci_toolkit.rules.retry import after_retry, no_retry_note
 from ci_toolkit.rules.verdict import result_of
 from ci_toolkit.runner.attempt import Attempt
-from ci_toolkit.runner.judge import unrun_text
+from ci_toolkit.runner.judge import nothing_else_went_wrong, unrun_text
 from ci_toolkit.runner.log import stage_log
 from ci_toolkit.runner.probe_report import ProbeReport
 
@@ -76,6 +76,14 @@ class JobProgress(Struct):
             self.steps[-1] = replace(self.steps[-1], cases=tuple(self.report.cases))
         self.attempt = number
 
+    def _has_run_all(self, steps: list[StepResult]) -> bool:
+        """pytest blames the last test for a wide fixture's teardown, so no test explains that."""
+        report, code = self.report, steps[-1].exit_code if steps else None
+        if code is None or not report.sessions or report.teardown_failed or report.junit:
+            return False
+        is_explained = any(case.failing for case in report.cases) == bool(code)
+        return nothing_else_went_wrong(code, report) and is_explained and not report.unrun
+
     def result(self, verdict: Verdict, device_pools: Collection[str] = ()) -> Result:
         job = self.job
         last = [step for step in self.steps if step.attempt == self.steps[-1].attempt]
@@ -108,6 +116,7 @@ class JobProgress(Struct):
             notes=(*job.notes, *self.notes, *(waited if lock else ())),
             artifacts=tuple(self.artifacts),
             memory=self.memory,
+            complete=not job.file and self._has_run_all(last),
             failing_step=failing.name if failing else None,
             stage_logs={step.stage: stage_log(step.log, step.stage) for step in last if step.stage},
             **self.report.fields,

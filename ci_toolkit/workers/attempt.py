@@ -27,6 +27,9 @@ class RunningTest(Struct):
     ended: messages.TestEnded = messages.TestEnded()
     #: Every exception that the test raised, whatever its outcome was.
     raised: list[str] = []
+    #: The last exception so far, and the reruns that pytest-rerunfailures allows.
+    last_raised: messages.TestRaised | None = None
+    reruns: int = 0
     #: The verdict waits until the device has given this many readings, or until this time.
     awaited: tuple[int, float] | None = None
 
@@ -46,6 +49,8 @@ class TestAttempt(NamedTuple):
     is_incomplete: bool = False
     #: The question about the devices to which this worker has another answer than plain pytest.
     asks: str = ""
+    #: After a shortage, the wide fixtures that the test's neighbours in its file should not reload.
+    fixtures: frozenset[str] = frozenset()
     #: Notes for the result of the test's file.
     notes: tuple[str, ...] = ()
 

@@ -47,6 +47,9 @@ class TestCollection:
         #: The devices that tests ask for by their marks, and the tests that are serial.
         self.widths: dict[str, int] = {}
         self.serial: set[str] = set()
+        #: The wide fixtures of each test, and the parameters by which pytest groups some tests.
+        self.fixtures: dict[str, frozenset[str]] = {}
+        self.parameters: dict[str, str] = {}
         self.selected = 0
         #: The files of which another part has some tests.
         self.cut_files: set[str] = set()
@@ -56,6 +59,10 @@ class TestCollection:
         #: The functions that the last worker runs under ids of its own.
         self._renamed: set[str] = set()
         self._first_is_ours: dict[str, bool] = {}
+
+    @property
+    def planned(self) -> messages.Planned:
+        return messages.Planned(self.selected, len(self.known) - self.selected)
 
     def positions(self, message: messages.Collected) -> dict[str, int]:
         """A worker's tests, named from the root."""
@@ -69,7 +76,11 @@ class TestCollection:
             positions[sys.intern(test)] = position
         pairs = zip(positions, message.groups, strict=False)
         self.groups = {test: group for test, group in pairs if group} | self.groups
-        names = list(positions) if message.needs else []
+        pairs = zip(positions, message.parameters, strict=False)
+        self.parameters = {test: key for test, key in pairs if key} | self.parameters
+        names = list(positions)
+        for fixtures, users in message.fixtures:
+            self.fixtures.update(dict.fromkeys((names[n] for n in users), frozenset(fixtures)))
         for position, count, is_serial in message.needs:
             self.widths[names[position]] = count
             self.serial.update([names[position]] if is_serial else ())

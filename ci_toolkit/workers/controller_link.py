@@ -1,7 +1,6 @@
 """The toolkit's side of the controller: its job, its output, its messages and what it leaves."""
 
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from ci_toolkit.inside.workers import messages
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
-from ci_toolkit.model.result import COVERAGE_FILE, Cause, Result, Status
+from ci_toolkit.model.result import COVERAGE_FILE, Cause, Result
 from ci_toolkit.repo.writing import writing
 from ci_toolkit.workers.attempt import TestAttempt
 from ci_toolkit.workers.exits import ControllerState, WorkerExit
@@ -21,8 +20,6 @@ from ci_toolkit.workers.state import WorkerState
 
 #: Reports are passed on at most this often, so that quick tests do not wake the controller each.
 _PAUSE = 0.05
-#: A plugin may ask for a crashed test to run again. This keeps that from going on for ever.
-_MOST_CRASHES = 50
 
 
 class ControllerLink:
@@ -33,7 +30,7 @@ class ControllerLink:
         self._read = read
         self.id, self.state = "", ControllerState()
         #: What pytest's options and plugins say.
-        self.options = messages.Ready()
+        self.options, self._has_options = messages.Ready(), False
         #: How the controller is to be started, while it is not running.
         self.next_start: ControllerStart | None = ControllerStart.USUAL
         self._is_first_start = True
@@ -45,9 +42,20 @@ class ControllerLink:
         self._deadline: float | None = None
         #: Every worker has ended its session, and so has told the plugins what it did.
         self._knows_all_workers = True
-        #: How often each test has crashed, and the crashes on which the plugins have yet to decide.
-        self._crash_counts: Counter[str] = Counter()
+        #: Why we ended the process, if we did.
+        self.expired = ""
+        #: The crashes on which the plugins have yet to decide.
         self.undecided_crashes: dict[str, TestAttempt] = {}
+
+    @property
+    def is_serving(self) -> bool:
+        """Whether workers can be started and answered."""
+        return self.state.is_ready and not self.state.is_finishing
+
+    @property
+    def lets_worker_report(self) -> bool:
+        """Whether the running worker may write the run's reports itself."""
+        return False
 
     def start(self) -> None:
         how, self.next_start = self.next_start, None
@@ -56,6 +64,7 @@ class ControllerLink:
         self.id = f"{self._spread.planned.id} controller{'' if self._is_first_start else ' 2'}"
         prefix = self._folder / f"controller{1 if self._is_first_start else 2}"
         self._pipes, self._is_blocked, self._held = Pipes(prefix), False, bytearray()
+        self.expired = ""
         self._control.watch(self._pipes.up, self._read)
         self._control.add(self._spread.processes.controller(self.id, how, prefix))
         self.send_secrets()
@@ -69,16 +78,24 @@ class ControllerLink:
         for message in self._pipes.receive() if self._pipes else ():
             if isinstance(message, messages.Ready):
                 self.state = self.state._replace(is_ready=True)
-                self.options, self._deadline = message, None
+                self._deadline = self._deadline if self.state.is_finishing else None
                 self.show_held_output()
             elif isinstance(message, messages.Finished):
                 self.state = self.state._replace(finished=message)
             yield message
 
-    def introduce(self, worker: WorkerState, workers: int) -> None:
+    def take_options(self, options: messages.Ready) -> bool:
+        """Only the first session's count. Returns whether these are that one's."""
+        is_first, self._has_options = not self._has_options, True
+        self.options = options if is_first else self.options
+        return is_first
+
+    def introduce(self, worker: WorkerState, workers: int) -> list[Any]:
+        """Returns the messages that begin the worker's session, if it need not wait for those."""
         if self.state.is_ready and not (worker.is_known_to_controller or self._control.halted):
             worker.is_known_to_controller = True
             self.send(messages.AddWorker(worker.name, workers))
+        return []
 
     def note_exit(self, worker: WorkerState, ending: WorkerExit) -> None:
         if worker.is_known_to_controller:
@@ -88,19 +105,15 @@ class ControllerLink:
 
     def asks_plugins_about(self, crash: TestAttempt) -> bool:
         """Whether a plugin is to say if the crashed test runs again, as under xdist."""
-        assert crash.end and isinstance(crash.report, messages.Failure)
-        self._crash_counts[crash.test] += 1
-        is_late = crash.end.verdict.status is Status.TIMEOUT
-        is_decided = is_late or crash.shortage or crash.kind.only
-        may_ask = self.options.handles_crashes and self._crash_counts[crash.test] < _MOST_CRASHES
-        if asks := may_ask and not is_decided:
+        assert isinstance(crash.report, messages.Failure)
+        if asks := self.options.handles_crashes:
             self.undecided_crashes[crash.test] = crash
             self.send(crash.report._replace(ask=True))
         return asks
 
     def send_secrets(self) -> None:
-        if (mask := self._spread.mask).values:
-            self.send(messages.HideSecrets(mask.declared, list(mask.inferred)))
+        if self._spread.mask.values:
+            self.send(self._secrets())
 
     def report(self, message: Any) -> None:
         """Sends a message that can wait a moment."""
@@ -120,9 +133,12 @@ class ControllerLink:
 
     def on_tick(self) -> None:
         if self._deadline and self._control.now() > self._deadline:
-            self._deadline = None
-            self._control.expire(self.id)
+            self.expire(f"timed out after {self._spread.run.lane.timeout:g} s")
         self._flush()
+
+    def expire(self, why: str) -> None:
+        self._deadline, self.expired = None, why
+        self._control.expire(self.id)
 
     def on_output(self, data: bytes) -> None:
         if self._held is None:
@@ -136,16 +152,11 @@ class ControllerLink:
             self.on_output(bytes(held))
 
     def on_exit(self) -> None:
-        """Takes a part's coverage data, and the reports that were written in a container."""
         assert self._pipes
         for descriptor in (self._pipes.up, *([self._pipes.down] if self._is_blocked else [])):
             self._control.unwatch(descriptor)
         self.close()
-        _copy(self._folder / "coverage", self._control.out / COVERAGE_FILE)
-        top, target = self._folder / "reports", self._spread.reports_to
-        if target and not top.is_symlink():
-            for path in top.rglob("*"):
-                _copy(path, target / path.relative_to(top))
+        self._take_files()
 
     def plans_second_start(self, result: Result) -> bool:
         """The conftests may have failed only because they saw no device."""
@@ -161,6 +172,17 @@ class ControllerLink:
         pipes, self._pipes, self._deadline = self._pipes, None, None
         if pipes:
             pipes.close()
+
+    def _secrets(self) -> messages.HideSecrets:
+        return messages.HideSecrets(self._spread.mask.declared, list(self._spread.mask.inferred))
+
+    def _take_files(self) -> None:
+        """Takes a part's coverage data, and the reports that were written in a container."""
+        _copy(self._folder / "coverage", self._control.out / COVERAGE_FILE)
+        top, target = self._folder / "reports", self._spread.reports_to
+        if target and not top.is_symlink():
+            for path in top.rglob("*"):
+                _copy(path, target / path.relative_to(top))
 
     def _flush(self) -> None:
         if not self._pipes:

@@ -1,7 +1,8 @@
 """Routes the engine's events and pytest's messages to the parts that decide, and acts on that.
 
-The controller starts first, prepares each worker, and is told to finish when no worker is left. The
-coordinator starts no process and reads no clock: it asks the engine for both.
+With several workers, the controller starts first, prepares each, and is told to finish when none is
+left. With one, `SessionLink` takes its place. The coordinator starts no process and reads no clock:
+it asks the engine for both.
 """
 
 import shutil
@@ -17,6 +18,7 @@ from ci_toolkit.workers import closing
 from ci_toolkit.workers.attempt import TestAttempt
 from ci_toolkit.workers.collection import TestCollection
 from ci_toolkit.workers.controller_link import ControllerLink
+from ci_toolkit.workers.crashes import Crashes
 from ci_toolkit.workers.exits import ExitKind, controller_failure, worker_exit
 from ci_toolkit.workers.file_results import FileResults
 from ci_toolkit.workers.memory import DeviceMemory
@@ -26,11 +28,13 @@ from ci_toolkit.workers.recording import AttemptRecorder
 from ci_toolkit.workers.requirements import USUAL, WHOLE_POOL, Mode
 from ci_toolkit.workers.routing import TestRouter
 from ci_toolkit.workers.scheduler import StartTest, TestScheduler
+from ci_toolkit.workers.session_link import SessionLink
 from ci_toolkit.workers.settings import Spread
 from ci_toolkit.workers.state import Phase, WorkerState
 from ci_toolkit.workers.stopping import Stop, StopLevel
 from ci_toolkit.workers.tracker import TestTracker
 from ci_toolkit.workers.trials import TestTrials
+from ci_toolkit.workers.waits import WaitWatch
 from ci_toolkit.workers.worker_links import WorkerLinks
 
 
@@ -39,11 +43,12 @@ class WorkerCoordinator:
         self._spread, self._control = spread, control
         self._stop, self._notes, placement = Stop(control), set[str](), spread.placement
         self._folder = folder = new_pipe_folder(spread.pipes_under)
-        self._controller = ControllerLink(spread, control, folder, self._read_controller)
+        link = SessionLink if placement.is_single else ControllerLink
+        self._controller = link(spread, control, folder, self._read_controller)
         self._links = WorkerLinks(spread, control, folder, self._read_worker)
         self._workers = self._links.workers
         self._collection = collection = TestCollection(spread)
-        self._memory = memory = DeviceMemory(placement, spread.peaks)
+        self._memory = memory = DeviceMemory(placement, spread.peaks, collection.fixtures)
         self._router = router = TestRouter(spread, collection, memory)
         self._scheduler = TestScheduler(placement, router, memory, self._workers)
         self._files = files = FileResults(spread, control)
@@ -52,9 +57,10 @@ class WorkerCoordinator:
             spread, collection, router, files, self._controller.report
         )
         self._recorder = AttemptRecorder(spread, control, files, tests, memory, outcome)
-        pool = None if spread.run.is_replay else placement.pool
-        can_compare = pool and len(pool.devices) >= 2 * placement.width
-        self._trials = TestTrials(pool, tests, control) if pool and can_compare else None
+        pool = placement.pool if spread.tries_devices else None
+        self._trials = TestTrials(pool, tests, control) if pool else None
+        self._crashes = Crashes()
+        self._watch = WaitWatch(spread, control, folder, self._controller, self._links)
 
     # The engine calls these.
 
@@ -66,10 +72,14 @@ class WorkerCoordinator:
     def begin(self) -> None:
         if self._spread.placement.shares:
             self._control.watch_memory(self._memory.on_reading)
-        self._controller.start()
+        if self._spread.placement.is_single:
+            self._start_first_workers()
+        else:
+            self._controller.start()
 
     def on_event(self, event: events.Event) -> None:
         controller = self._controller
+        self._watch.on_event(event)
         try:
             match event:
                 case events.Output() | events.Stopping() if self._is_wrong_usage():
@@ -80,13 +90,14 @@ class WorkerCoordinator:
                     self._recorder.on_output(self._workers[job.id], data)
                 case events.StepStarted(job) if job.id == controller.id:
                     controller.on_start()
-                    for kind in self._router.first_workers():
-                        self._links.start(kind)
+                    if not controller.state.is_finishing:
+                        self._start_first_workers()
                 case events.StepStarted(job):
                     worker = self._workers[job.id]
                     worker.started, worker.phase = event, Phase.STARTING
                     self._memory.join(worker, event.slots)
-                    controller.introduce(worker, self._router.workers)
+                    if first := controller.introduce(worker, self._router.workers):
+                        self._links.begin_session(worker.name, first)
                 case events.JobEnded(result) if result.id == controller.id:
                     self._on_controller_exit(result)
                 case events.JobEnded(result):
@@ -124,6 +135,7 @@ class WorkerCoordinator:
                 self._on_request(worker)
         if timed_out := self._links.enforce_limits():
             self._stop.request(timed_out.text, timed_out.cause)
+        self._watch.on_tick()
         self._balance()
         self._controller.on_tick()
 
@@ -135,6 +147,7 @@ class WorkerCoordinator:
     def _read_controller(self) -> None:
         try:
             for message in self._controller.receive():
+                self._watch.on_controller_message(message)
                 self._on_controller_message(message)
         except HostError as fault:
             self._control.fail(fault)
@@ -151,9 +164,6 @@ class WorkerCoordinator:
 
     def _on_controller_message(self, message: Any) -> None:
         match message:
-            case messages.Ready(dist="each"):
-                advice = "--dist each would run every test more than once. Drop it."
-                self._control.fail(InputError(advice))
             case messages.Ready():
                 self._on_ready(message)
             case messages.Configured(name):
@@ -181,12 +191,26 @@ class WorkerCoordinator:
                 self._memory.note_usage(worker, message)
             case messages.FailureText(text):
                 worker.running.failure_text += f"{text}\n"
+            case messages.TestRaised():
+                worker.running.last_raised = message
+            case messages.MayRerun(times):
+                worker.running.reruns = times
+            case messages.FixtureUsage(name, megabytes):
+                self._memory.note_fixture(worker, name, megabytes)
             case messages.Importing(path):
                 self._links.note_import(worker, path)
+                self._watch.on_worker_message(worker, message)
+            case messages.Ready():
+                self._on_ready(message)
+            case messages.Finished():
+                worker.finished = message
             case messages.SecretsSeen(values):
                 if self._spread.mask.add(values):
                     self._controller.send_secrets()
+            case messages.Stage():
+                self._watch.on_worker_message(worker, message)
             case messages.Collected():
+                self._watch.on_worker_message(worker, message)
                 self._on_collected(worker, message)
             case messages.SessionFailed():
                 self._recorder.on_session_failure(worker, message)
@@ -212,6 +236,11 @@ class WorkerCoordinator:
                 self._control.fail(self._spread.run.flag_clash(flags))
 
     def _on_ready(self, options: messages.Ready) -> None:
+        if not self._controller.take_options(options):
+            return
+        if options.dist == "each":
+            advice = "--dist each would run every test more than once. Drop it."
+            self._control.fail(InputError(advice))
         self._spread.rerun.learn(options.paths, options.seeds)
         if options.quiet:
             self._control.emit(events.Quiet())
@@ -240,8 +269,10 @@ class WorkerCoordinator:
         # With --collect-only, pytest only lists the tests.
         if selected and (message.runs_tests or worker.failed):
             self._tests.add(selected, worker)
-            left_out = len(collection.known) - collection.selected
-            self._controller.send(messages.Planned(collection.selected, left_out))
+            self._controller.send(collection.planned)
+        if self._spread.placement.is_single:
+            done = collection.selected - self._files.open_tests
+            self._links.send(worker, collection.planned._replace(done=done))
 
     # Tests end and begin.
 
@@ -282,22 +313,49 @@ class WorkerCoordinator:
         answer = self._scheduler.next_for(worker, now, is_stopping, is_wanted)
         if isinstance(answer, StartTest):
             self._recorder.enter_file(worker, file_of(answer.test))
-            self._links.run_test(worker, *answer, stays=answer.test in self._tests.staying)
+            stays, crashes = answer.test in self._tests.staying, self._crashes.of_test[answer.test]
+            self._links.run_test(worker, *answer, stays, crashes)
             return
         self._recorder.leave_file(worker)
         self._tests.not_collected(answer.uncollected, worker.kind)
         if answer.exits:
             self._memory.note_exit(worker)
-            self._links.stop(worker, excused=self._tests.red.isdisjoint(worker.failed))
+            self._watch.note_teardown(worker)
+            excused, ends_run = self._tests.red.isdisjoint(worker.failed), self._ends_run(worker)
+            self._links.stop(worker, messages.Exit(excused, ends_run, *self._finish()))
+
+    def _ends_run(self, worker: WorkerState) -> bool:
+        """Whether this worker is the run's only process. A faulted one may not live to report."""
+        if not self._controller.lets_worker_report or worker.faulted:
+            return False
+        has_more = len(self._workers) > 1 or self._tests.pending_retries or self._router.has_tests()
+        is_on_trial = self._trials and self._trials.kind
+        return bool(self._stop.reason) or not (has_more or is_on_trial or self._needs_last_worker())
+
+    def _finish(self) -> messages.Finish:
+        collection, stopped = self._collection, self._stop.reason
+        is_whole = collection.first is not None and not collection.planned.left_out
+        has_run_all = is_whole and not (stopped or self._spread.is_part)
+        return messages.Finish(has_run_all, stopped.text if stopped else "")
 
     # Workers start and stop.
+
+    def _start_first_workers(self) -> None:
+        for kind in self._router.first_workers():
+            self._links.start(kind)
+
+    def _needs_last_worker(self) -> bool:
+        has_more = self._spread.placement.needs_whole_pool_worker
+        return (
+            has_more and not self._links.has_had_whole_pool and self._collection.first is not None
+        )
 
     def _balance(self) -> None:
         """Starts and drops workers, answers the idle ones, and ends the session after the last."""
         controller, now = self._controller, self._control.now()
-        if self._stop.level >= StopLevel.AT_ONCE or controller.state.is_finishing:
+        if self._stop.level >= StopLevel.AT_ONCE:
             return
-        if not controller.state.is_ready:
+        if not controller.is_serving:
             # Once the dismissed workers are gone, the controller gets the first worker's device.
             if controller.next_start and not self._workers:
                 controller.start()
@@ -330,19 +388,14 @@ class WorkerCoordinator:
                 self._links.start(kind)
 
     def _after_last_worker(self) -> None:
-        spread, collection, stopped = self._spread, self._collection, self._stop.reason
-        is_over = stopped or not self._tests.pending_retries
+        is_over = self._stop.reason or not self._tests.pending_retries
         if self._trials and is_over:
             self._trials.release()
-        has_collected = collection.first is not None
-        is_due = spread.placement.needs_whole_pool_worker and not self._links.has_had_whole_pool
-        if is_due and has_collected and not stopped:
+        if self._needs_last_worker() and not self._stop.reason:
             self._links.start(WHOLE_POOL)
         elif is_over:
             self._tests.finish()
-            is_whole = has_collected and collection.selected == len(collection.known)
-            has_run_all = is_whole and not (stopped or spread.is_part)
-            self._controller.finish(has_run_all, stopped.text if stopped else "")
+            self._controller.finish(*self._finish())
 
     # Processes end.
 
@@ -369,12 +422,14 @@ class WorkerCoordinator:
             case ExitKind.CANCELLED:
                 self._recorder.leave_file(worker, ending.verdict)
             case ExitKind.IN_TEST:
+                reruns = worker.running.reruns
                 crash = self._recorder.crash_in_test(worker, ending.verdict, result.exit_code)
-                self._on_crash(worker, crash)
+                self._on_crash(worker, crash, reruns)
             case ExitKind.IN_IMPORT:
                 # The file is red, and no later worker imports it, so the crash cannot loop.
                 if self._links.bar_import(worker.importing):
                     self._recorder.crash_in_import(worker, ending.verdict)
+                    self._count_restart()
                 if not self._stop.reason:
                     self._links.start(worker.kind)
             case ExitKind.WITHOUT_TESTS:
@@ -384,8 +439,17 @@ class WorkerCoordinator:
         # The rest of its file goes to another worker only now that its processes are gone.
         self._router.queue(worker.kind).release(worker.id, self._control.now())
 
-    def _on_crash(self, worker: WorkerState, crash: TestAttempt) -> None:
-        if not self._stop.reason and self._controller.asks_plugins_about(crash):
+    def _count_restart(self) -> None:
+        if why := self._crashes.note_restart(self._controller.options.most_restarts):
+            self._stop.request(why)
+
+    def _on_crash(self, worker: WorkerState, crash: TestAttempt, reruns: int) -> None:
+        if not crash.shortage:
+            self._count_restart()
+        is_open = not self._stop.reason and self._crashes.may_plugins_decide(crash)
+        if is_open and self._crashes.of_test[crash.test] <= reruns:
+            self._tests.rerun_crash(crash)
+        elif is_open and self._controller.asks_plugins_about(crash):
             self._tests.hold(crash)
         else:
             self._settle(crash)
@@ -403,8 +467,8 @@ class WorkerCoordinator:
             return
         controller.show_held_output()
         is_red = bool(self._tests.red or self._stop.reason or self._outcome.failures)
-        timeout, has_tests = self._spread.run.lane.timeout, self._collection.selected > 0
-        if failure := controller_failure(controller.state, result, timeout, has_tests, is_red):
+        expired, has_tests = controller.expired, self._collection.selected > 0
+        if failure := controller_failure(controller.state, result, expired, has_tests, is_red):
             self._outcome.fail(failure.verdict, result.log)
             if failure.stops:
                 self._control.stop(Reason(Cause.OTHER_JOB_FAILED, failure.stops))

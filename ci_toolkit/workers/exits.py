@@ -104,8 +104,11 @@ def _failure_at_exit(
     if status == _NO_TESTS and worker.has_passed:
         verdict = _SET_TO_NO_TESTS
     is_explained = worker.failed and not worker.excused and status == 1
+    is_explained = is_explained or (worker.was_stopped and status in (1, 2))
     if verdict.cause is Cause.DESELECTED or verdict.status.green or is_explained:
         return None
+    if worker.finished and worker.finished.why_red:
+        return verdict._replace(reason=worker.finished.why_red)
     return verdict._replace(reason=f"after its last test: {verdict.reason}")
 
 
@@ -123,12 +126,12 @@ class ControllerFailure(NamedTuple):
 
 
 def controller_failure(
-    state: ControllerState, result: Result, timeout: float, has_tests: bool, is_red: bool
+    state: ControllerState, result: Result, expired: str, has_tests: bool, is_red: bool
 ) -> ControllerFailure | None:
     """`is_red` says that a test, a worker or a stop explains pytest's status 1 or 2."""
     verdict, finished = result.verdict, state.finished
-    if verdict.status is Status.TIMEOUT and verdict.cause is Cause.TIME_LIMIT:
-        verdict = verdict._replace(reason=f"timed out after {timeout:g} s")
+    if expired and verdict.cause is Cause.TIME_LIMIT:
+        verdict = verdict._replace(reason=expired)
     if not state.is_finishing or not (finished or verdict.status.at_fault):
         what = "pytest's controller ended early" if state.is_ready else "pytest did not start"
         status = verdict.status if verdict.status.at_fault else Status.FAILED

@@ -102,6 +102,10 @@ class FileResults:
     def is_open(self, test: str) -> bool:
         return test in self._files[file_of(test)].open
 
+    @property
+    def open_tests(self) -> int:
+        return sum(len(file.open) for file in self._files.values())
+
     def forget(self, test: str) -> None:
         file = self._files[file_of(test)]
         file.open.pop(test, None)

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Collection
 from enum import StrEnum
 from pathlib import Path
+from tempfile import gettempdir
 
 from msgspec.structs import replace
 
@@ -55,7 +56,7 @@ class ProcessJobs:
     ) -> None:
         """`parts` are the probe's settings for the files of this part, and of this chunk."""
         self._run, self._config, self._steps, self._placement = run, config, steps, placement
-        self._is_part, lane = is_part, run.lane
+        lane = run.lane
         # With one seed, a set of parameters has the same order, and so the same ids, everywhere.
         seed = lane.env.get("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED", ""))
         drawn = 1 if lane.split_files and is_part else random.randrange(1, 2**32)
@@ -73,6 +74,14 @@ class ProcessJobs:
             device_marks=tuple(lane.device_marks.items()),
             part=parts,
         )
+        #: For the process that writes the run's reports.
+        self._reporting = ProbeSettings(
+            workers=placement.workers,
+            arguments_given=len(run.pytest_args),
+            is_part=is_part,
+            is_task=bool(run.task),
+            columns=shutil.get_terminal_size().columns if run.terminal else 0,
+        )
 
     def worker(
         self, id: str, kind: WorkerRequirements, width: int, pipes: Path, crashes: Collection[str]
@@ -89,6 +98,9 @@ class ProcessJobs:
             measures=placement.shares,
             defaults=tuple(self._defaults(kind, shares).items()),
         )
+        if placement.is_single:
+            root = "" if self._steps.container or "TMPDIR" in self._run.lane.env else gettempdir()
+            settings |= self._reporting | ProbeSettings(role="session", temp_root=root)
         step = self._steps.pytest(width or placement.width, (), settings)
         step = self._placed(self._steps, replace(step, worker=True), pipes)
         packing = self.packing if shares else None
@@ -121,16 +133,13 @@ class ProcessJobs:
         return (DEVICE_COUNT,) * (has_fewer and not has_chosen) + (FREE_MEMORY,) * shares
 
     def controller(self, id: str, start: ControllerStart, pipes: Path) -> Job:
-        run, (backend, pool, width, workers, *_) = self._run, self._placement
+        run, (backend, pool, width, *_) = self._run, self._placement
         steps, is_hidden = self._steps, bool(pool) and start is not ControllerStart.WITH_A_DEVICE
-        settings = self._settings | ProbeSettings(
+        settings = self._settings | self._reporting
+        settings |= ProbeSettings(
             role="controller",
             pipes=self._seen_as(pipes),
             part=(),
-            workers=workers,
-            arguments_given=len(run.pytest_args),
-            is_part=self._is_part,
-            is_task=bool(run.task),
             devices_hidden=is_hidden,
             no_conftests=start is ControllerStart.WITHOUT_CONFTESTS,
             has_second_start=is_hidden and start is ControllerStart.USUAL,
@@ -142,9 +151,6 @@ class ProcessJobs:
             settings.guarded = tuple(hidden)
         step = steps.pytest(width, (), settings)
         env = step.env | (_NO_PREALLOCATION if start is ControllerStart.WITH_A_DEVICE else {})
-        if run.terminal:  # The controller's output is a pipe, on its way to our terminal.
-            colour = {"PY_COLORS": "1"} if not {"PY_COLORS", "NO_COLOR"} & os.environ.keys() else {}
-            env |= {"COLUMNS": str(shutil.get_terminal_size().columns), **colour}
         # This temporary folder holds the tests' `tmp_path`, which pytest keeps for some runs.
         own = {"timeout": A_YEAR, "private_tmp": False, "interactive": False, "artifacts": None}
         step = replace(step, env=env, controller=True, **own)

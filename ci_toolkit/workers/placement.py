@@ -36,6 +36,11 @@ class Placement(NamedTuple):
     why_fewer: str = ""
 
     @property
+    def is_single(self) -> bool:
+        """The one worker is then a plain pytest session, and needs no controller."""
+        return self.workers == 1
+
+    @property
     def shares(self) -> bool:
         return self.sharers > 1
 
@@ -49,22 +54,25 @@ class Placement(NamedTuple):
         return min(len(self.pool.devices) // width, self.workers) if self.pool else 1
 
     def describe(self) -> str:
-        where = f"with {self.width} {self.backend} device(s) each"
+        where = f"with {self.width} {self.backend} device(s){'' if self.is_single else ' each'}"
         if not self.pool:
             where = "on the cores, with no accelerator"
         elif self.shares:
             where = f"sharing {len(self.pool.devices)} {self.backend} device(s)"
-        return f"{self.workers} pytest worker(s) {where}" + (
-            self.why_fewer and f", {self.why_fewer}"
-        )
+        who = "1 pytest process" if self.is_single else f"{self.workers} pytest worker(s)"
+        return f"{who} {where}" + (self.why_fewer and f", {self.why_fewer}")
 
 
 def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
     lane, backend, width = run.lane, backend_of(run.lane, config, pools), run.lane.width
     pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
+    if not lane.spread:
+        width = len(pool.devices) if pool and lane.devices == "all" else width if pool else 1
+        return Placement(backend, pool, width, 1, widths=(width,), was_asked=True)
     words = [*lane.args, *run.pytest_args]
-    asked = workers_asked(words) or ("auto" if lane.pack_by_memory else None)
-    most = lane.jobs or 4096
+    asked = workers_asked(words)
+    asked = 1 if asked == 0 else asked or ("auto" if lane.pack_by_memory else None)
+    most = 1 if run.is_replay else lane.jobs or 4096
     if asked and (cap := last_value(words, "--maxprocesses") or "").isdecimal():
         most = min(most, int(cap) or most)
     wanted = asked if isinstance(asked, int) else 0
@@ -73,12 +81,14 @@ def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
         room = int(available_mb() // (_HOST_MB_WITH_A_DEVICE if pool else _HOST_MB))
         wanted = max(int(given) if given.isdecimal() else min(cpu_count(), room), 1)
     if not pool:
-        workers = min(wanted, most) if asked else lane.jobs or cpu_count()
+        workers = min(wanted if asked else lane.jobs or cpu_count(), most)
         return Placement(backend, None, 1, workers, was_asked=bool(asked))
     places, vendor = len(pool.devices) // width, pools.vendor(backend)
     # A process can use only one MIG instance.
     widest = width if pool.devices[-1].id.startswith("MIG-") else len(pool.devices)
     widths = tuple(n for n in range(width, widest) if n in (vendor.block_sizes or [n]))
+    if 1 in (asked, lane.jobs) and not isinstance(lane.devices, int):  # As plain pytest would.
+        return Placement(backend, pool, widest, 1, widths=(widest,), was_asked=True)
     wanted = min(wanted if isinstance(asked, int) else max(wanted, places), most)
     alone = Placement(backend, pool, width, min(wanted, places), 1, (*widths, widest), bool(asked))
     if wanted <= places:

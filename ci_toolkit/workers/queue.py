@@ -3,10 +3,14 @@
 Files start longest first. A worker runs its file to the end, in order, unless the file is too long
 for one worker's share of the whole. Then a free worker takes the latter half of what is left. A
 group of tests that belong together is queued like a file that is never split.
+
+pytest runs the tests of all files with one parameter of a session's fixture, and then with the
+next. A file is queued once for each such parameter, and the parameters keep pytest's order.
 """
 
+import math
 from collections import deque
-from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -43,9 +47,17 @@ class _Piece(Struct, eq=False):
 class TestQueue:
     __test__ = False
 
-    def __init__(self, workers: int, evens_out: bool = False) -> None:
-        """With `evens_out`, any file is split at the end, so that no worker idles for long."""
-        self.workers, self._evens_out = workers, evens_out
+    def __init__(
+        self,
+        workers: int,
+        evens_out: bool = False,
+        most_holders: Callable[[str], float] = lambda test: math.inf,
+    ) -> None:
+        """With `evens_out`, any file is split at the end, so that no worker idles for long.
+
+        `most_holders` says how many workers can have a test's wide fixtures at once.
+        """
+        self.workers, self._evens_out, self._most_holders = workers, evens_out, most_holders
         self._files: dict[str, _File] = {}
         #: The pieces that no worker has, in the order in which they are given out.
         self._free: deque[_Piece] = deque()
@@ -59,6 +71,7 @@ class TestQueue:
         tests: Mapping[str, Sequence[str]],
         seconds: Mapping[str, float],
         whole: Container[str] = (),
+        parameters: Mapping[str, str] = {},
     ) -> None:
         """`tests` is by file or group. `seconds` has the time of each of those, or of a test."""
         for name in tests.keys() & self._files.keys():
@@ -82,10 +95,15 @@ class TestQueue:
             pieces += (_Piece(file, deque([test]), time) for test, time in long.items())
             if rest := deque(test for test in own if test not in long):
                 pieces.append(_Piece(file, rest, estimates[name] - sum(long.values())))
-        self._free += sorted(pieces, key=lambda piece: -piece.seconds)
+        pieces.sort(key=lambda piece: -piece.seconds)
+        ranks = {key: rank for rank, key in enumerate(dict.fromkeys(parameters.values()))}
+        keyed = (piece for piece in pieces if piece.tests[0] in parameters)
+        in_order = iter(sorted(keyed, key=lambda piece: ranks[parameters[piece.tests[0]]]))
+        self._free += (next(in_order) if p.tests[0] in parameters else p for p in pieces)
 
     def was_split(self, name: str) -> bool:
-        return name in self._files and self._files[name].was_split
+        is_cut = any(other.startswith(f"{name}\0") for other in self._files) and self.workers > 1
+        return is_cut or (name in self._files and self._files[name].was_split)
 
     def add(self, name: str, test: str, whole: bool = False) -> None:
         file = self._files.setdefault(name, _File(whole=whole))
@@ -116,10 +134,14 @@ class TestQueue:
         piece.file.started -= 1
         del self._running[worker]
 
-    def remove(self, tests: Container[str]) -> None:
+    def remove(self, tests: Container[str]) -> list[str]:
+        """Returns those that it had."""
+        removed: list[str] = []
         for piece in (*self._free, *self._held.values()):
+            removed += (test for test in piece.tests if test in tests)
             piece.tests = deque(test for test in piece.tests if test not in tests)
         self._free = deque(piece for piece in self._free if piece.tests)
+        return removed
 
     def likely_next(self, worker: Hashable) -> str | None:
         pieces = (
@@ -195,7 +217,12 @@ class TestQueue:
             for file in active:
                 observed = not file.whole and self._observed(file, now) >= _LEAST_OBSERVED
                 file.too_long |= observed and _exceeds(self._projected(file, now), share)
-        return (piece for piece in pieces if piece.file.too_long or self._holds_up(piece, now))
+        long = (piece for piece in pieces if piece.file.too_long or self._holds_up(piece, now))
+        return filter(self._has_room_for_another, long)
+
+    def _has_room_for_another(self, piece: _Piece) -> bool:
+        holders = sum(other.file is piece.file for other in self._held.values())
+        return holders < self._most_holders(piece.tests[0])
 
     def _holds_up(self, piece: _Piece, now: float) -> bool:
         if not self._evens_out or self._free or piece.file.whole:

@@ -6,7 +6,7 @@ from ci_toolkit.inside.workers import messages
 from ci_toolkit.lanes.commands import junit_id
 from ci_toolkit.model import events
 from ci_toolkit.model.coordination import JobControl
-from ci_toolkit.model.result import Cause, Status, Verdict, device_label
+from ci_toolkit.model.result import LONGEST_MESSAGE, Cause, Status, Verdict, device_label
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules import quarantine
 from ci_toolkit.rules.retry import AttemptEnd, Shortage, first_match
@@ -19,7 +19,7 @@ from ci_toolkit.workers.file_results import FileResults, FileRun
 from ci_toolkit.workers.memory import DeviceMemory
 from ci_toolkit.workers.outcome import LaneOutcome
 from ci_toolkit.workers.settings import Spread
-from ci_toolkit.workers.state import BEFORE_TESTS, WorkerState
+from ci_toolkit.workers.state import BEFORE_TESTS, Phase, WorkerState
 from ci_toolkit.workers.tracker import TestTracker
 
 _OUTPUT_REPORTED = 4000
@@ -52,11 +52,13 @@ class AttemptRecorder:
             self._files.end_run(run, ending)
 
     def on_output(self, worker: WorkerState, data: bytes) -> None:
-        """Takes what pytest did not capture. At a worker's start, the controller says the same."""
+        """Takes what pytest did not capture. At a worker's start, a controller says the same."""
         worker.add_output(data)
         if run := self._runs.get(worker):
             run.log.write(data)
         is_news = worker.phase not in BEFORE_TESTS and not worker.is_dying
+        if self._spread.placement.is_single:  # Only a stack that a report will show is held back.
+            is_news = not (worker.is_dying and (worker.phase is Phase.TESTING or worker.importing))
         if is_news or self._spread.planned.steps[0].interactive:
             self._control.emit(events.Output(self._spread.planned, data))
 
@@ -115,12 +117,24 @@ class AttemptRecorder:
 
     def crash_in_test(self, worker: WorkerState, verdict: Verdict, code: int | None) -> TestAttempt:
         test, seconds = worker.test, self._control.now() - worker.began
-        message = with_stack(as_crash(verdict).reason, worker.printed, file_of(test))
-        worker.running.cases = [new_case(test, "failed", message, self._spread.quarantine, seconds)]
-        worker.running.failure_text += f"\n{without_copy(test)}: {message}\n"
+        text = message = with_stack(as_crash(verdict).reason, worker.printed, file_of(test))
+        running, mask, is_single = (
+            worker.running,
+            self._spread.mask,
+            self._spread.placement.is_single,
+        )
+        running.failure_text += f"\n{without_copy(test)}: {message}\n"
+        if raised := running.last_raised:  # A conftest may have ended the process for this.
+            first = "".join(failure_texts(raised.raised, mask)[:1])[: LONGEST_MESSAGE // 2]
+            message = f"{first}\nAfter that, {message}"[:LONGEST_MESSAGE]
+            text = f"{mask.text(raised.traceback)}After that, {text}"
+            running.failure_text += mask.text(raised.traceback)
+        running.cases = [new_case(test, "failed", message, self._spread.quarantine, seconds)]
         ending = as_crash(verdict, f" during {without_copy(test)}")
-        output = worker.printed_before_stack[-_OUTPUT_REPORTED:]
-        report = messages.Failure(worker.name, test, message, output, seconds)
+        if is_single:  # No progress line will show it.
+            self._control.emit(events.Notice(ending.reason))
+        output = "" if is_single else worker.printed_before_stack[-_OUTPUT_REPORTED:]
+        report = messages.Failure(worker.name, test, text, output, seconds)
         return self._end(worker, report, AttemptEnd(ending, (), worker.printed, code))
 
     def crash_in_import(self, worker: WorkerState, verdict: Verdict) -> None:
@@ -165,9 +179,12 @@ class AttemptRecorder:
             self.suspect_earlier_files(worker)
         run.cases += cases
         worker.running, is_final = RunningTest(), running.session_failed
-        return TestAttempt(
+        attempt = TestAttempt(
             test, worker.kind, cases, report, end, is_final, shortage, worker.devices
         )
+        if shortage:
+            return attempt._replace(fixtures=self._memory.heavy_fixtures(worker, test))
+        return attempt
 
     def _end_for_another_worker(self, worker: WorkerState, question: str) -> TestAttempt:
         test, cases = worker.test, worker.running.cases

@@ -1,6 +1,6 @@
 """Decides which kind of worker each test needs, and keeps a queue for each kind. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from ci_toolkit.inside.frameworks import DEVICE_COUNT
 from ci_toolkit.model.grouping import grouped
@@ -44,22 +44,30 @@ class TestRouter:
             is_single = kind.locks or kind.runs_alone or kind.mode is Mode.TRIAL
             # Whoever types -n expects files to be split, as xdist does.
             evens_out = self.moves_tests or self._placement.was_asked
-            self.queues[kind] = TestQueue(1 if is_single else min(most, self.workers), evens_out)
+            workers = 1 if is_single else min(most, self.workers)
+            self.queues[kind] = TestQueue(workers, evens_out, self._memory.most_holders)
         return self.queues[kind]
+
+    def has_tests(self) -> bool:
+        return any(queue.has_tests() for queue in self.queues.values())
 
     def add(self, tests: list[str], seconds: dict[str, float], mode: Mode) -> None:
         """Queues newly collected tests. `seconds` has the known times of files and tests."""
         units = files = by_file(tests)
-        if groups := self._collection.groups:
-            units = grouped(tests, lambda test: groups.get(test) or file_of(test))
+        groups, parameters = self._collection.groups, self._collection.parameters
+        if groups or parameters:
+            units = grouped(tests, self._unit_of)
             seconds = seconds | _seconds_of(units, files, seconds)
+        # A long test would be scheduled by itself, and so would load its fixtures again.
+        seconds = {k: v for k, v in seconds.items() if not self._memory.has_large_fixture(k)}
+        whole = set(groups.values())
         by_kind: dict[WorkerRequirements, dict[str, list[str]]] = {}
         is_mixed = bool(self._collection.widths or self._spread.peaks)
         for name, unit in units.items():
-            usual = self._kind_of_files(*([name] if name in files else by_file(unit)))
+            usual = self._kind_of_files(*by_file(unit if name in whole else unit[:1]))
             usual = usual._replace(mode=mode)
             # A group stays together, on the worker that its most demanding test needs.
-            for some in ([test] for test in unit) if is_mixed and name in files else [unit]:
+            for some in ([test] for test in unit) if is_mixed and name not in whole else [unit]:
                 kind = self._kind_of_tests(usual, some) if is_mixed else usual
                 by_kind.setdefault(kind, {}).setdefault(name, []).extend(some)
         for kind, queued in by_kind.items():
@@ -68,11 +76,19 @@ class TestRouter:
                 # One worker gains nothing by another order, so it keeps pytest's.
                 wanted = {test for unit in queued.values() for test in unit}
                 queued = {"": [test for test in tests if test in wanted]}
-            queue.fill(queued, own, whole=queued.keys() - files.keys())
+            queue.fill(queued, own, {"", *whole}, parameters)
 
     def requeue(self, test: str, kind: WorkerRequirements) -> None:
-        group = self._collection.groups.get(test)
-        self.queue(kind).add(group or file_of(test), test, whole=bool(group))
+        self.queue(kind).add(self._unit_of(test), test, whole=test in self._collection.groups)
+
+    def move_users(
+        self, fixtures: Set[str], file: str, old: WorkerRequirements, new: WorkerRequirements
+    ) -> None:
+        """Moves a file's waiting tests that use these fixtures, so that those are loaded once."""
+        used, groups = self._collection.fixtures, self._collection.groups
+        users = {t for t in used if used[t] & fixtures and file_of(t) == file and t not in groups}
+        for test in self.queue(old).remove(users):
+            self.requeue(test, new)
 
     def remove(self, tests: set[str]) -> None:
         for queue in self.queues.values():
@@ -91,6 +107,13 @@ class TestRouter:
         """The worker that gives plain pytest's answer to a question about the devices."""
         self.moves_tests = True
         return kind.with_whole_pool() if question == DEVICE_COUNT else self._unshared(kind)
+
+    def _unit_of(self, test: str) -> str:
+        """The name under which it is queued with others."""
+        if group := self._collection.groups.get(test):
+            return group
+        key = self._collection.parameters.get(test)
+        return f"{file_of(test)}\0{key}" if key else file_of(test)
 
     def _unshared(self, kind: WorkerRequirements) -> WorkerRequirements:
         return self._with_devices(kind, self._placement.width) if kind.is_usual else kind

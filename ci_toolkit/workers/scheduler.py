@@ -67,6 +67,7 @@ class TestScheduler:
             at_work = self._workers.having(Phase.TESTING, Phase.IDLE, kind=kind)
             uncollected = queue.remove_free(keep=[other.collected or () for other in at_work])
         others_wait = any(other.kind != kind for other in self._workers.having(Phase.QUEUED))
+        others_wait |= self._memory.keeps_fixtures_from_others(worker)
         return NoTest(others_wait or not queue.has_tests(), uncollected)
 
     def _must_make_way(self, worker: WorkerState, trial_needs_devices: bool) -> bool:

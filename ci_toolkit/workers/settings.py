@@ -15,6 +15,8 @@ from ci_toolkit.workers.jobs import ProcessJobs
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.rerun import RerunLines
 
+#: The first import of a large library can take far longer than any one test.
+_LEAST_IMPORT_LIMIT = 30
 #: Given the tests by file, it has the seconds of those files and tests that have a known time.
 Times = Callable[[Mapping[str, Sequence[str]]], dict[str, float]]
 
@@ -52,3 +54,28 @@ class Spread(Struct, frozen=True, kw_only=True):
     could_gain: Callable[[float], bool] = lambda megabytes: False
     #: Says whether a test's file is still there, and still has its name.
     is_defined: Callable[[str], bool] = lambda test: True
+    #: Gives the processor time of the containers that have this folder of pipes, if there are any.
+    container_cpu: Callable[[Path], float | None] | None = None
+
+    @property
+    def import_limit(self) -> float | None:
+        limit = self.run.lane.test_timeout
+        return limit and max(limit, _LEAST_IMPORT_LIMIT)
+
+    @property
+    def tries_devices(self) -> bool:
+        """Whether a device on which tests keep failing can be compared with another."""
+        pool, run = self.placement.pool, self.run
+        can_compare = pool and len(pool.devices) >= 2 * self.placement.width
+        return bool(can_compare and run.lane.spread and not run.is_replay)
+
+    @property
+    def may_run_again(self) -> bool:
+        """Whether a test that has failed by itself, and not by a crash, may get another attempt."""
+        has_more = self.placement.needs_whole_pool_worker or self.tries_devices
+        return self.run.lane.enable_retry or has_more
+
+    @property
+    def selects(self) -> bool:
+        """Whether some of the tests that pytest has selected may be left out."""
+        return bool(self.cuts or self.request.failed_tests or self.request.decide)

@@ -13,6 +13,7 @@ from enum import Enum, auto
 
 from msgspec import Struct, field
 
+from ci_toolkit.inside.workers.messages import Finished
 from ci_toolkit.model.events import StepStarted
 from ci_toolkit.model.result import Case, Reason
 from ci_toolkit.workers.attempt import RunningTest
@@ -70,6 +71,10 @@ class WorkerState(Struct, eq=False):
     is_known_to_controller: bool = False
     #: None of its failures is final, so they do not explain its exit status.
     excused: bool = False
+    #: The worker was told to end the run early, which pytest's exit status shows.
+    was_stopped: bool = False
+    #: Set once a worker that has no controller begins to write the run's reports.
+    finished: Finished | None = None
     #: The worker was stopped before its session began.
     dismissed: bool = False
     #: Why we ended the process, if we did.

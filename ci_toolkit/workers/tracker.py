@@ -114,6 +114,13 @@ class TestTracker:
             _, kind, test = self.pending_retries.popleft()
             self._router.requeue(test, kind)
 
+    def rerun_crash(self, crash: TestAttempt) -> None:
+        """pytest-rerunfailures wants the test to run again."""
+        assert isinstance(crash.report, messages.Failure)
+        self._report(crash.report._replace(reruns=True))
+        self.hold(crash)
+        self._router.requeue(crash.test, crash.kind)
+
     def run_uncounted(self, test: str, kind: WorkerRequirements) -> None:
         self._uncounted_runs.add((test, kind))
         self._router.requeue(test, kind)
@@ -135,7 +142,10 @@ class TestTracker:
             self._files.record(test, earlier.cases if earlier else [], False, note)
         else:
             self.hold(attempt)
-        self._run_with_its_group(attempt, self._router.kind_after_shortage(test, attempt.kind))
+        kind = self._router.kind_after_shortage(test, attempt.kind)
+        self._run_with_its_group(attempt, kind)
+        if attempt.fixtures and attempt.kind.is_usual:
+            self._router.move_users(attempt.fixtures, file_of(test), attempt.kind, kind)
 
     def _run_with_its_group(self, attempt: TestAttempt, kind: WorkerRequirements) -> None:
         test, groups = attempt.test, self._collection.groups

@@ -117,6 +117,7 @@ def spread_work(
         peaks=peaks,
         could_gain=partial(could_gain, placement, run, pools),
         is_defined=partial(_is_defined, config.root),
+        container_cpu=steps.container.cpu_seconds if steps.container else None,
     )
     if explains_reuse:
         files = plan(

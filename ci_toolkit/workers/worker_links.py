@@ -1,7 +1,8 @@
 """The toolkit's side of the workers: their jobs, their pipes and their time limits."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,6 @@ from ci_toolkit.workers.pipes import Pipes
 from ci_toolkit.workers.requirements import WHOLE_POOL, Mode, WorkerRequirements
 from ci_toolkit.workers.settings import Spread
 from ci_toolkit.workers.state import BEFORE_TESTS, Phase, Workers, WorkerState
-
-#: The first import of a large library can take far longer than any one test.
-_LEAST_IMPORT_LIMIT = 30
 
 
 class WorkerLinks:
@@ -37,7 +35,8 @@ class WorkerLinks:
 
     def start(self, kind: WorkerRequirements) -> None:
         spread, number = self._spread, next(self._numbers)
-        worker = WorkerState(f"{spread.planned.id} worker {number}", f"w{number}", kind)
+        role = "session" if spread.placement.is_single else "worker"
+        worker = WorkerState(f"{spread.planned.id} {role} {number}", f"w{number}", kind)
         prefix, width = self._folder / worker.name, len(kind.only) or kind.width
         if kind.mode is Mode.WHOLE_POOL:
             width = min(self.usable_devices, spread.placement.widths[-1])
@@ -50,17 +49,21 @@ class WorkerLinks:
     def receive(self, worker: WorkerState) -> list[Any]:
         return self._pipes[worker].receive()
 
-    def begin_session(self, name: str) -> None:
+    def send(self, worker: WorkerState, message: Any) -> None:
+        self._pipes[worker].send(message)
+
+    def begin_session(self, name: str, first: Sequence[Any] = (messages.Begin(),)) -> None:
         for worker in (w for w in self.workers.having(Phase.STARTING) if w.name == name):
             worker.phase = Phase.COLLECTING
-            self._pipes[worker].send(messages.Begin())
+            for message in first:  # The secrets may be more than the pipe holds.
+                self._pipes[worker].queue(message)
+            self._pipes[worker].flush()
 
     def note_import(self, worker: WorkerState, path: str) -> None:
-        worker.importing, now, limit = path, self._control.now(), self._spread.run.lane.test_timeout
+        worker.importing, now = path, self._control.now()
         if worker.phase is Phase.COLLECTING:
             self._deadline = self._deadline or now + self._spread.run.lane.timeout
-            limit = max(limit, _LEAST_IMPORT_LIMIT) if limit and path else None
-            worker.begin(Phase.COLLECTING, now, limit)
+            worker.begin(Phase.COLLECTING, now, self._spread.import_limit if path else None)
 
     def bar_import(self, path: str) -> bool:
         """Keeps new workers from importing a file. Returns whether they would have until now."""
@@ -68,21 +71,24 @@ class WorkerLinks:
         self._crashing_imports.add(path)
         return is_new
 
-    def run_test(self, worker: WorkerState, test: str, following: str | None, stays: bool) -> None:
+    def run_test(
+        self, worker: WorkerState, test: str, following: str | None, stays: bool, crashes: int
+    ) -> None:
         positions = worker.collected or {}
         worker.begin(Phase.TESTING, self._control.now(), self._spread.run.lane.test_timeout)
         worker.earlier_test, worker.test = worker.test, test
         worker.tests.append(test)
-        message = messages.RunTest(positions[test], positions.get(following or ""), stays)
+        message = messages.RunTest(positions[test], positions.get(following or ""), stays, crashes)
         self._pipes[worker].send(message)
 
-    def stop(self, worker: WorkerState, excused: bool) -> None:
+    def stop(self, worker: WorkerState, message: messages.Exit) -> None:
         """The worker's fixtures have yet to be torn down, and on a faulted device they may hang."""
         lane = self._spread.run.lane
         limit = lane.test_timeout or (lane.exit_wait if worker.faulted else None)
         worker.begin(Phase.EXITING, self._control.now(), limit)
-        worker.earlier_test, worker.excused = worker.test, excused
-        self._pipes[worker].send(messages.Exit(excused))
+        worker.earlier_test, worker.excused = worker.test, message.excused
+        worker.was_stopped = message.ends_run and bool(message.stopped)
+        self._pipes[worker].send(message)
 
     def dismiss(self, workers: Iterable[WorkerState]) -> None:
         """Drops workers whose sessions have not begun."""
@@ -106,6 +112,8 @@ class WorkerLinks:
 
     def enforce_limits(self) -> Reason | None:
         """Ends the workers that are late. If the whole lane is, it returns that as a reason."""
+        for pipes in self._pipes.values():
+            pipes.flush()
         for worker in [w for w in self.workers.values() if w.is_late(self._control.now())]:
             self._read(worker)  # The worker may have been in time, while we were held up.
         now = self._control.now()
@@ -126,4 +134,6 @@ class WorkerLinks:
         if not worker.expired:
             worker.expired = reason
             if not worker.exited:
+                with suppress(OSError):  # The process can then tell this from a cancelled run.
+                    (self._folder / f"{worker.name}.expired").touch()
                 self._control.expire(worker.id)

@@ -17,7 +17,7 @@ CHAOS = ["", "", "", "", "", "slow 0.3", "fail", "garbage", "partial"]
 
 
 def create(folder, count=2, total=81559, name="NVIDIA H100 80GB HBM3", driver="570.86", **each):
-    """Returns the variables for it. `each` may list `lost`, `silent`, `idle_mb` or `compute_mode` for each GPU."""
+    """Returns the variables for it. `each` may list `lost`, `silent`, `idle_mb`, `reserved_mb` or `compute_mode` for each GPU."""
     (folder / "ledger").mkdir(parents=True, exist_ok=True)
     gpus = [
         {"uuid": f"GPU-{n:04x}aa", "name": name, "total": total, "driver_version": driver}
@@ -82,7 +82,13 @@ def size_of_my_device():
 
 
 def free_on_my_device():
-    return size_of_my_device() - used_on_my_device()
+    with _locked(_path("")):
+        return _free(_my_gpu())
+
+
+def _free(gpu):
+    """From driver 510 on, what the driver reserves is neither used nor free."""
+    return gpu["total"] - gpu.get("reserved_mb", 0) - _used(gpu)
 
 
 def _my_gpu():
@@ -90,7 +96,7 @@ def _my_gpu():
 
 
 def _check_room(gpu, megabytes):
-    if megabytes > (free := gpu["total"] - _used(gpu)):
+    if megabytes > (free := _free(gpu)):
         raise RuntimeError(
             f"CUDA out of memory. Tried to allocate {megabytes}.00 MiB. GPU 0 has a total "
             f"capacity of {gpu['total']}.00 MiB of which {free}.00 MiB is free."
@@ -155,6 +161,7 @@ def _lines(kind, fields, gpus):
             yield from (f"{gpu['uuid']}, {pid + 70000}" for _, pid in _allocations(gpu))
         else:
             memory = {"memory.used": _used(gpu), "memory.total": gpu["total"]}
+            memory["memory.free"] = _free(gpu)
             facts = gpu | (dict.fromkeys(memory, "[N/A]") if gpu.get("silent") else memory)
             yield ", ".join(str(facts[field]) for field in fields)
 

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.workers import messages
 from ci_toolkit.lanes.steps import LaneRun
@@ -41,9 +43,14 @@ class Engine:
 
     def __init__(
         self, out, workers=1, widens=False, request=None, asked=False, cards=0, sharers=1,
-        peaks=None, ready=True, maxfail=0, handles_crashes=False, **keys,
+        peaks=None, ready=True, single=False, options=None, **keys,
     ):  # fmt: skip
-        """With `cards`, the workers have a pool of devices, and `sharers` may be on each."""
+        """With `cards`, the workers have a pool of devices, and `sharers` may be on each.
+
+        A `single` worker has no controller. Otherwise one worker is all that a conftest allows.
+        """
+        self.options = messages.Ready(most_workers=workers, **options or {})
+        self.cpu, workers = 0.0, workers if single else max(workers, 2)
         ids = [str(n) for n in range(cards)]
         devices = tuple(Device(id, f"key-{id}", memory_mb=CARD_MB, measurable=True) for id in ids)
         widths = tuple(range(1, cards + 1)) or ((1, 4) if widens else (1,))
@@ -73,9 +80,11 @@ class Engine:
             self,
         )
         self.coordinator.begin()
+        if self._placement.is_single:
+            return
         self.start_controller()
         if ready:
-            self.pytest.send(messages.Ready(maxfail=maxfail, handles_crashes=handles_crashes))
+            self.pytest.send(self.options)
 
     # What the coordinator asks of the jobs' builder and of the engine.
 
@@ -102,6 +111,9 @@ class Engine:
 
     def expire(self, id):
         self.expired.append(id)
+
+    def cpu_seconds(self, id):
+        return self.cpu
 
     def usable(self, pool):
         return len(self.ids) - len(self.bad) if self.ids else 4
@@ -133,7 +145,8 @@ class Engine:
     # What the tests do.
 
     def start_controller(self):
-        self.coordinator.on_event(events.StepStarted(self.pytest.job, STEP, (), 1, ""))
+        step = replace(STEP, controller=True)
+        self.coordinator.on_event(events.StepStarted(self.pytest.job, step, (), 1, ""))
 
     def admit(self, worker=None):
         """Starts a worker's process, by default the next one's."""
@@ -147,8 +160,12 @@ class Engine:
     def start(self, tests=TESTS, worker=None, **options):
         """Starts a worker. Unless `tests` is None, it collects and asks for a test."""
         worker = self.admit(worker)
-        self.pytest.send(messages.Configured(worker.pipes.name))
-        assert worker.received() == [messages.Begin()]
+        if self._placement.is_single:
+            _, worker.begin = worker.received()
+            worker.send(self.options)
+        else:
+            self.pytest.send(messages.Configured(worker.pipes.name))
+            assert worker.received() == [messages.Begin()]
         if tests is not None:
             worker.tests = tests
             collected = messages.Collected([f"/r/{test}" for test in tests], **options)
@@ -257,7 +274,10 @@ class Worker(Process):
     def read_answer(self):
         self.test = None
         for answer in self.received():
-            self.test = "exit" if isinstance(answer, messages.Exit) else self.tests[answer.position]
+            if isinstance(answer, messages.Exit):
+                self.test, self.exit = "exit", answer
+            elif isinstance(answer, messages.RunTest):
+                self.test = self.tests[answer.position]
         return self.test
 
     def ends_test(self, status="passed", raised=(), exit_code=None, usage=None, asks=""):

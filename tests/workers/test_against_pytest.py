@@ -278,7 +278,7 @@ def test_real_torch_and_jax_work_as_usual_while_we_listen(repo):
     """
     repo.write("test_a.py", source)
     repo.env |= {"PYTHONPATH": str(packages_of(COMPILERS)), "JAX_PLATFORMS": "cpu"}
-    assert set(spread(repo, "--devices", "0,1", "--jobs", "1").values()) == {"passed"}
+    assert set(spread(repo, "--devices", "0,1").values()) == {"passed"}
     assert "test_a.py::test_compiled, test_a.py::test_mesh\n" in repo.output
 
 

@@ -17,7 +17,7 @@ TOTAL = 80_000
 def play(queues):
     """Each queue is a worker's tests, as (megabytes, seconds). Returns when each test began."""
     sizes = {f"{w} {n}": size for w, own in enumerate(queues) for n, (size, _) in enumerate(own)}
-    room = Bookings([Device("0", "key", memory_mb=TOTAL, measurable=True)], sizes)
+    room = Bookings([Device("0", "key", memory_mb=TOTAL, measurable=True)], sizes, {})
     for worker in range(len(queues)):
         room.join(worker, ["0"])
     due, began, running = [(w / 1000, w, 0) for w in range(len(queues))], {}, {}

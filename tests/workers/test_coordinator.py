@@ -3,10 +3,11 @@
 import pytest
 
 from ci_toolkit.inside.workers import messages
+from ci_toolkit.model import events
 from ci_toolkit.model.item import Decision
 from ci_toolkit.plan import PlanRequest
 from ci_toolkit.workers.requirements import WHOLE_POOL
-from tests.workers.simulated import ASSERTION, TESTS
+from tests.workers.simulated import ASSERTION, TESTS, Ending
 
 
 def test_workers_that_are_not_needed_never_start(lane):
@@ -130,7 +131,7 @@ def test_one_worker_keeps_the_order_of_collection(lane):
 
 
 def test_maxfail_counts_the_failures_of_all_workers(lane):
-    engine = lane(workers=2, maxfail=2)
+    engine = lane(workers=2, options={"maxfail": 2})
     tests = [*TESTS, "a.py::three"]
     first, second = engine.start(tests), engine.start(tests)
     assert first.ends_test("failed") == "a.py::two"
@@ -150,9 +151,62 @@ def test_failed_tests_and_reuse_both_narrow_the_plan(lane):
 
 @pytest.mark.parametrize("runs_again", [True, False])
 def test_a_crash_waits_for_the_plugins_that_may_run_it_again(lane, runs_again):
-    engine = lane(handles_crashes=True)
+    engine = lane(options={"handles_crashes": True})
     engine.start(["a.py::one"]).exits(-11)
     assert engine.reported()[-1].ask and not engine.queued
     engine.pytest.send(messages.CrashHandled("a.py::one", runs_again))
     assert len(engine.play(["a.py::one"])) == runs_again
     assert engine.statuses() == {"a.py": "flaky" if runs_again else "failed"}
+
+
+def test_a_single_worker_that_ends_the_run_needs_no_controller(lane):
+    engine = lane(single=True)
+    worker = engine.start()
+    assert [worker.ends_test() for _ in TESTS][-1] == "exit" and worker.exit.ends_run
+    worker.send(messages.Finished())
+    worker.exits()
+    assert not engine.controllers and len(engine.coordinator.finish()) == 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "ending"),
+    [
+        ({"enable_retry": True, "retry_wait_seconds": 0}, ("failed", ASSERTION)),
+        ({"widens": True}, ("passed",)),
+        ({}, ("failed", [(["RuntimeError"], "misaligned address")])),
+    ],
+    ids=["retry", "whole pool", "fault"],
+)
+def test_a_single_worker_that_another_process_must_follow_writes_no_report(lane, keys, ending):
+    engine = lane(single=True, **keys)
+    worker = engine.start(["a.py::one"])
+    assert worker.ends_test(*ending) == "exit" and not worker.exit.ends_run
+    worker.exits(int(not worker.exit.excused))
+    if engine.queued:
+        second = engine.start(["a.py::one"])
+        second.runs_all()
+        assert second.begin.follows and not second.exit.ends_run
+    assert len(engine.controllers) == 1
+
+
+@pytest.mark.parametrize("single", [True, False])
+@pytest.mark.parametrize("activity", ["none", "output", "cpu", "unknown", "no limit"])
+def test_a_wait_before_the_tests_is_named_and_ends_only_if_it_is_idle(lane, single, activity):
+    engine = lane(single=single, ready=False, test_timeout=None if activity == "no limit" else 40)
+    process = engine.admit() if single else engine.pytest
+    process.send(messages.Stage("the import of conftest.py"))
+    for second in range(50):
+        assert len(engine.notices) == (second > 30) and not (second <= 40 and engine.expired)
+        engine.cpu = {"cpu": second / 2, "unknown": None}.get(activity, second / 1000)
+        if activity == "output" and second % 20 == 0:
+            engine.coordinator.on_event(events.Output(process.job, b"building"))
+        engine.wait(1)
+    assert engine.notices == ["still waiting for the import of conftest.py, after 30 s"]
+    assert engine.expired == [process.job.id] * (activity == "none")
+
+
+@pytest.mark.parametrize(("most", "unrun"), [(0, 2), (1, 1), (2, 0), (None, 0)])
+def test_max_worker_restart_counts_the_crashes(lane, most, unrun):
+    engine = lane(options={"most_restarts": most})
+    engine.play(TESTS, lambda test, worker: Ending(exit_code=-11))
+    assert sum(len(result.unrun) for result in engine.results()) == unrun

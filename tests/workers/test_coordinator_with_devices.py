@@ -77,9 +77,9 @@ def test_a_lone_failure_gets_no_trial_and_is_reported_at_the_end(lane):
 
 
 def test_with_maxfail_only_a_hardware_fault_waits_for_a_trial(lane):
-    engine = lane(workers=2, cards=2, maxfail=1)
+    engine = lane(workers=2, cards=2, options={"maxfail": 1})
     assert len(engine.play(MANY, on_card_0(FAILS))) == 2
-    engine = lane(workers=2, cards=2, maxfail=1)
+    engine = lane(workers=2, cards=2, options={"maxfail": 1})
     engine.play(MANY, on_card_0(ECC))
     assert engine.statuses() == ALL_PASSED | {"a.py": "flaky"}
 

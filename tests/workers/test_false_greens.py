@@ -97,7 +97,7 @@ def test_a_plugins_exit_status_is_not_lost_beside_a_flaky_test(repo, where):
     applies = f"{where}(session.config, 'workerinput') and not os.path.exists('set')"
     repo.write("conftest.py", f"import os\ndef pytest_sessionfinish(session):\n    if {applies}: session.exitstatus = 1; open('set', 'w')")  # fmt: skip
     write_tests(repo, "test_a.py", FLAKY)
-    spread(repo, "--jobs", 1, *RETRY, status=1)
+    spread(repo, "--jobs", 1 + (where == "hasattr"), *RETRY, status=1)
     assert repo.statuses() == {"test_a.py": "flaky", "pytest": "failed"}
 
 
@@ -154,14 +154,13 @@ def test_a_controller_that_dies_is_red_and_leaves_nothing_running(repo):
             hasattr(config, "workerinput") or open("controller", "w").write(str(os.getpid()))
         """,
     )
-    write_tests(repo, "test_a.py", "pass")
-    write_tests(repo, "test_b.py", "open('w', 'w').write(str(os.getpid())); os.rename('w', 'worker'); time.sleep(300)")  # fmt: skip
-    process = repo.start("pytest", "--jobs", 1, "--out", "out")
+    write_tests(repo, "test_a.py", "pass", "open('w', 'w').write(str(os.getpid())); os.rename('w', 'worker'); time.sleep(300)")  # fmt: skip
+    process = repo.start("pytest", "--jobs", 2, "--dist", "loadfile", "--out", "out")
     worker = int(repo.wait_for("worker"))
     os.kill(int(repo.wait_for("controller")), signal.SIGKILL)
     assert "controller ended early" in process.communicate(timeout=60)[0]
     assert process.returncode == 1 and not alive(worker)
-    assert repo.statuses() == {"test_a.py": "passed", "test_b.py": "cancelled", "pytest": "failed"}
+    assert repo.statuses() == {"test_a.py": "cancelled", "pytest": "failed"}
     assert len(cases(repo)) == 1
 
 

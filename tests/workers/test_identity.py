@@ -150,5 +150,5 @@ def test_where_a_device_cannot_be_shared_the_controller_does_without_conftests(r
         """,
     )
     repo.write("test_a.py", "def test_it(request): assert request.config.option.size == '3'")
-    assert len(spread(repo, "--backend", "tpu", "--devices", "0", "--size=3")) == 1
+    assert len(spread(repo, "--backend", "tpu", "--devices", "0,1", "--size=3")) == 1
     assert "these hooks did not run in it: pytest_terminal_summary" in repo.output

@@ -148,10 +148,7 @@ def test_outcomes_status_and_files_are_pytests(repo, suite, environment):
     python = with_plugins(repo, *plugins.split(), *["xdist"] * has_xdist, environment=environment)
 
     def under(program, *start):
-        folder = repo / "project"
-        shutil.rmtree(folder, ignore_errors=True)
-        for name, text in {"pytest.ini": "", "ci.toml": "", **files}.items():
-            repo.write(f"project/{name}", text)
+        folder = project(repo, files)
 
         def run(*arguments):
             words = [*start, "--junitxml=j.xml", *arguments]
@@ -165,8 +162,71 @@ def test_outcomes_status_and_files_are_pytests(repo, suite, environment):
     assert under("ci-toolkit", "pytest", "--jobs", 2) == expected
     if has_xdist and xdist_agrees:
         assert under(python, "-m", "pytest", "-n", 2) == expected
-    if not has_xdist:
-        assert under("ci-toolkit", "pytest", "--jobs", 1) == expected
+
+
+@pytest.mark.parametrize("environment", ["pytest8", "pytest9-xdist"])
+@pytest.mark.parametrize("suite", SUITES)
+def test_one_worker_is_plain_pytest(repo, suite, environment):
+    """Each run has the same hooks in the same order, the same output and the same files."""
+    files, plugins, steps, _ = SUITES[suite]
+    has_xdist = environment.endswith("xdist")
+    python = with_plugins(repo, *plugins.split(), *["xdist"] * has_xdist, environment=environment)
+    repo.env |= {"PYTHONHASHSEED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    files = files | {"conftest.py": files.get("conftest.py", "") + SPY}
+
+    def under(program, *start):
+        folder, seen = project(repo, files), []
+
+        def run(*arguments):
+            process = repo.start(*start, "--junitxml=j.xml", *arguments, program=program, cwd="project")  # fmt: skip
+            output = process.communicate(timeout=180)[0]
+            names = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+            written = sorted(name for name in names if not name.startswith((".ci-t", ".hypo")))
+            hooks = (folder / "hooks").read_text().splitlines()
+            seen.append((pytests_lines(output), hooks, written, logged_fields(folder)))
+            return bool(process.returncode), outcomes(folder / "j.xml")
+
+        return steps(folder, run), seen
+
+    expected = under(python, "-m", "pytest")
+    assert all(len(lines) > 3 and "pytest_runtestloop" in hooks for lines, hooks, *_ in expected[1])
+    assert under("ci-toolkit", "pytest", "--jobs", 1) == expected
+
+
+#: Our plugins are registered too, which is the one hook that may differ.
+SPY = """
+def pytest_configure(config):
+    log = open("hooks", "w", buffering=1)
+    def before(name, implementations, arguments):
+        if name != "pytest_plugin_registered":
+            about = next((arguments[k].nodeid for k in ("item", "report", "collector") if k in arguments), "")
+            print(name, about, file=log) if about else print(name, file=log)
+    config.pluginmanager.add_hookcall_monitoring(before, lambda *arguments: None)
+def pytest_runtestloop(session):
+    print("the loop", len(session.items), hasattr(session.config, "workerinput"))
+"""
+
+
+def pytests_lines(output):
+    """From pytest's first line to its last, without what differs from run to run."""
+    own = re.search(r"(?ms)^=+ test session starts.*^=+ [^\n]* in [\d.]+s[^\n]*?=$", output)
+    text = (
+        own[0] if own else output[output.index("= test session starts") :].partition("Traceback")[0]
+    )
+    lines = (line for line in text.splitlines() if "--------" not in line)
+    return [re.sub(r"(0x[0-9a-f]+|[\d.,]+\d|[= ()-]|\d)+", "#", line) for line in lines]
+
+
+def logged_fields(folder):
+    lines = (folder / "r.log").read_text().splitlines() if (folder / "r.log").exists() else ()
+    return [sorted(json.loads(line)) for line in lines]
+
+
+def project(repo, files):
+    shutil.rmtree(repo / "project", ignore_errors=True)
+    for name, text in {"pytest.ini": "", "ci.toml": "", **files}.items():
+        repo.write(f"project/{name}", text)
+    return repo / "project"
 
 
 def outcomes(junit):

@@ -297,7 +297,7 @@ def test_each_xdist_worker_of_an_ordinary_lane_has_its_own_devices_and_ports(rep
     assert abs(int(workers[0]["CI_PORT_BASE"]) - int(workers[1]["CI_PORT_BASE"])) >= 100
 
 
-@pytest.mark.parametrize(("keys", "flags"), [("test_timeout = 5", []), ("", ["--failed"])])
+@pytest.mark.parametrize(("keys", "flags"), [("locks.a = ['*']", []), ("", ["--jobs", "2"])])
 def test_what_only_a_spread_lane_can_do_is_refused_elsewhere(repo, keys, flags):
     repo.write("ci.toml", f"[lanes.unit]\n{keys}")
     assert "Add --spread" in repo.dispatch("lane", "unit", *flags, status=2)

@@ -24,7 +24,7 @@ def test_it_reads_its_table_but_no_key_that_selects_tests(repo):
     assert list(outcomes.values()) == ["passed", "failed"] and (repo / "used").exists()
     first_line = "settings from [lanes.pytest] in ci.toml, except tests, markers, ignore, cwd\n"
     assert repo.output.startswith(first_line) and "s3cret" not in repo.output
-    assert "1 pytest worker(s)" in repo.output
+    assert "1 pytest process" in repo.output
     assert "3 pytest worker(s)" in repo.cli("pytest", "--jobs", "3", "--dry-run")
 
 

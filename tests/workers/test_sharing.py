@@ -55,13 +55,13 @@ def test_workers_share_a_card_as_good_neighbours_and_the_last_one_has_no_limits(
 @pytest.mark.parametrize(
     ("config", "flags", "each", "line"),
     [
-        ("", [], {}, "1 pytest worker(s) with 1 cuda"),
+        ("", [], {}, "1 pytest process with 1 cuda"),
         ("", ["-n5"], {}, "5 pytest worker(s) sharing 1 cuda"),
         ("", ["-n", "5", "--jobs", "3"], {}, "3 pytest worker(s) sharing"),
-        ("", ["-n", "5", "-n", "0"], {}, "1 pytest worker(s) with"),
-        ("", ["-k", "-n 5 or x"], {}, "1 pytest worker(s) with"),
+        ("", ["-n", "5", "-n", "0"], {}, "1 pytest process with"),
+        ("", ["-k", "-n 5 or x"], {}, "1 pytest process with"),
         ("", ["-n", "9"], {"total": 4000}, "3 pytest worker(s) sharing 1 cuda device(s), as no more fit"),
-        ("", ["-n", "5"], {"compute_mode": ["Exclusive_Process"]}, "1 pytest worker(s) with 1 cuda device(s) each, since a cuda device in exclusive"),
+        ("", ["-n", "5"], {"compute_mode": ["Exclusive_Process"]}, "1 pytest process with 1 cuda device(s), since a cuda device in exclusive"),
         ("", ["-n", "5", "--backend", "tpu", "--devices", "0"], {}, "since a tpu device takes only one process"),
         ("", ["-n", "5", "--devices", "none"], {}, "5 pytest worker(s) on the cores"),
         ("args = ['-n', 'auto']", [], {}, "6 pytest worker(s) sharing"),
@@ -85,7 +85,8 @@ def test_a_test_that_runs_out_runs_again_alone_and_is_remembered(repo, card, fra
     assert "1 test(s) had to run again alone: test_victim.py::test_it" in repo.output
     assert "2 passed" in repo.output and "failed" not in repo.output
     peaks = json.loads((repo / ".test_durations").read_text())["peaks"]
-    assert peaks["test_victim.py::test_it"] == 40 * GB
+    # XLA takes the next power of two, up to its limit of three quarters of the card.
+    assert peaks["test_victim.py::test_it"] == (61169 if "jax" in framework else 40 * GB)
     assert peaks["test_hog.py::test_hog"] >= 50 * GB
     for place in (".ci-toolkit", ".test_durations"):  # Either is enough.
         shutil.move(repo / place, repo / "../aside")

@@ -5,21 +5,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+from msgspec.structs import replace
 
 from ci_toolkit.commands import options
+from ci_toolkit.lanes.by_test import BY_TEST, ONLY_SPREAD, asked_for, needs_spread, why_not_by_test
+from ci_toolkit.lanes.steps import LaneRun
 from ci_toolkit.model.config import Lane
 from ci_toolkit.model.errors import InputError
-
-_SPREAD_KEYS = (
-    "jobs",
-    "test_timeout",
-    "enable_retry",
-    "locks",
-    "exclusive",
-    "reuse",
-    "split_files",
-)
-_SPREAD_FLAGS = (*_SPREAD_KEYS, "devices_per_worker", "failed", "failed_from", "reuse_audit")
 
 
 class LaneFlags(NamedTuple):
@@ -67,21 +59,25 @@ lane_flags = options.together(
 )
 
 
-def configured(name: str, lane: Lane, flags: Mapping[str, Any]) -> Lane:
-    """The lane with the flags in place of its keys."""
-    keys = dict(flags, devices=flags["devices_per_worker"])
+def configured(run: LaneRun, flags: Mapping[str, Any], root: Path) -> LaneRun:
+    """The run with the flags in place of its lane's keys."""
+    lane, keys = run.lane, dict(flags, devices=flags["devices_per_worker"])
     del keys["devices_per_worker"]
+    typed = options.typed_flags()
     if lane.spread if keys.get("spread") is None else keys["spread"]:
-        return options.override(lane, keys)
-    # A variable such as CI_TOOLKIT_JOBS may be set for a whole workflow, and meant for its suites.
-    typed = [name for name in _SPREAD_FLAGS if name in options.typed_flags()]
-    if keys.get("spread") is None:
-        typed += (key for key in _SPREAD_KEYS if getattr(lane, key) != getattr(Lane(), key))
-    if typed:
-        raise InputError(
-            f"lane {name} is one pytest process, so {typed[0]} would do nothing. "
-            "Add --spread, or set spread = true."
-        )
-    return options.override(
-        lane, {key: keys[key] for key in keys if key not in (*_SPREAD_FLAGS, "devices")}
-    )
+        asking, lane = ["spread"], options.override(lane, keys)
+    else:
+        if keys.get("spread") is not None:  # --no-spread sets the lane's own keys aside.
+            own = asked_for(lane, (*BY_TEST, *ONLY_SPREAD))
+            lane = replace(lane, **{key: getattr(Lane(), key) for key in own})
+        if wrong := asked_for(lane, ONLY_SPREAD, typed):
+            raise InputError(needs_spread(run.name, wrong[0]))
+        # A variable such as CI_TOOLKIT_JOBS may be set for a whole workflow, and meant for suites.
+        unused = (*ONLY_SPREAD, "devices", *(() if asked_for(lane, BY_TEST, typed) else BY_TEST))
+        lane = options.override(lane, {key: keys[key] for key in keys if key not in unused})
+        # A flag may also have switched a key off.
+        asking = asked_for(lane, BY_TEST, typed.keys() - Lane.__struct_fields__)
+    for key in asking[:1]:
+        if why := why_not_by_test(run.name, lane, root, typed.get(key, key), run.pytest_args):
+            raise InputError(why)
+    return replace(run, lane=lane, by_test=bool(asking))

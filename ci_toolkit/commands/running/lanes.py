@@ -1,6 +1,7 @@
 """The way from a lane to its verdict, for `lane` and `pytest`: plan, build the work, and run it."""
 
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,12 +49,13 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags, to: Destination) -> i
     planned = plan(items, PlanRequest(part=part))
     pools = DevicePools(own.device_ids, os.environ, to.only_plans, config.settings)
     pools.warnings += without_effect(config, {run.name: lane}, options.typed_flags())
+    pools.warnings += _warnings_about_coverage()
     in_chunks = passes = None
-    if lane.spread:
+    if run.by_test:
         from ci_toolkit.workers.work import split_for_slurm
 
         work, passes = _spread_work(run, planned, config, pools, own, to)
-        in_chunks = partial(split_for_slurm, planned, lane.split_files)
+        in_chunks = partial(split_for_slurm, planned, lane.split_files) if lane.spread else None
         if run.info_only and not to.dry_run and any(job.skip is None for job in work.jobs):
             return inform(work, config.root)
     else:
@@ -66,19 +68,37 @@ def run_lane(run: LaneRun, config: Config, own: LaneFlags, to: Destination) -> i
             files = set(expected_files(lane, config.root))
             say(store_durations(lane, config.root, files, ended, run.narrowed))
 
+    if to.dry_run:
+        work = replace(work, notes=(*work.notes, _time_limits(run)))
     work = replace(work, narrowed=run.narrowed or names_only_some(run, config.root))
     work = caches.added_to(work, config, {run.name: lane}, pools, to.out, passes)
     return run_work(work, config, to, afterwards, lane.width, in_chunks)
 
 
+def _time_limits(run: LaneRun) -> str:
+    lane = run.lane
+    whole = "none" if lane.timeout == A_YEAR else f"{lane.timeout:g} s"
+    each = f", and {lane.test_timeout:g} s for each test" if lane.test_timeout else ""
+    return f"time limit: {whole} for all tests{each}"
+
+
+def _warnings_about_coverage() -> list[str]:
+    """`coverage run -m ci_toolkit pytest` is what becomes of `coverage run -m pytest`."""
+    follows_children = {"COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG"} & os.environ.keys()
+    if follows_children or not ("coverage" in sys.modules and os.environ.get("COVERAGE_RUN")):
+        return []
+    fix = "Drop it, install pytest-cov, and pass --cov."
+    return [f"`coverage run` measures only ci-toolkit, and none of the tests. {fix}"]
+
+
 def _with_arguments(run: LaneRun, config: Config, own: LaneFlags, to: Destination) -> LaneRun:
     """Applies what pytest's arguments and our flags ask of the lane."""
     lane, words, line = run.lane, run.pytest_args, command_line()
-    if lane.spread:
+    if run.by_test:
         from ci_toolkit.workers.rerun import REPLAY_SUFFIX
 
         if is_replay := bool(own.failed_from and own.failed_from.suffix == REPLAY_SUFFIX):
-            lane = replace(lane, jobs=1, enable_retry=False, split_files=False)
+            lane = replace(lane, enable_retry=False, split_files=False)
         if has_any(words, NEED_NO_DEVICE) and not lane.container:
             lane = replace(lane, backend="cpu", devices=None)
         run = replace(
@@ -127,6 +147,9 @@ def _spread_work(
     if failed == {}:
         run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
     work = spread_work(run, planned, config, pools, history, records, request, to.dry_run)
+    if failed is None and (own.failed or own.failed_from):
+        why = "the earlier run was cut short, or failed outside its tests"
+        work = replace(work, notes=(*work.notes, f"every test runs, since {why}"))
     return reuse.listening(work, passes), passes
 
 

@@ -74,8 +74,14 @@ def build() -> str:
 def memory_stats() -> dict[str, int] | None:
     """Of the fullest device. The CPU has none."""
     found = [s for d in _default_devices() if (s := d.memory_stats())] if is_initialised() else []
-    names = ("bytes_in_use", "peak_bytes_in_use", "pool_bytes")
+    names = ("bytes_in_use", "peak_bytes_in_use", "pool_bytes", "bytes_limit")
     return {name: max(int(s.get(name, 0)) for s in found) for name in names} if found else None
+
+
+def region_for(size: int, stats: dict[str, int]) -> int:
+    """The bytes that XLA takes from the device for arrays of this size: the next power of two."""
+    region = 1 << (size - 1).bit_length() if size > 0 else 0
+    return max(min(region, stats["bytes_limit"] or region), size)
 
 
 def try_devices(backend: str) -> list[str]:

@@ -16,7 +16,7 @@ import pytest
 
 from ci_toolkit.inside import COVERAGE_ARTIFACT
 from ci_toolkit.inside.probing import record
-from ci_toolkit.inside.probing.report_files import coverage_plugin, coverage_settings
+from ci_toolkit.inside.probing.report_files import coverage_data, coverage_plugin, coverage_settings
 
 
 class CoverageFiles:
@@ -42,7 +42,7 @@ class CoverageFiles:
         if plugin and plugin.options.cov_fail_under and not hasattr(session.config, "workerinput"):
             record.write("coverage", coverage_settings(plugin, record.settings.top))
             plugin.options.cov_fail_under = 0
-            self._data = plugin.cov_controller.cov.get_option("run:data_file")
+            self._data = coverage_data(session.config)
 
     def pytest_unconfigure(self) -> None:
         if self._data and self._artifacts:

@@ -41,6 +41,20 @@ def start() -> None:
         _replaced = (handler, _signal.setitimer(_signal.ITIMER_REAL, seconds))
 
 
+def start_for(config: Any) -> None:
+    """A session that still writes its summary is not hung, so each write restarts the wait."""
+    start()
+    if _replaced and (reporter := config.pluginmanager.get_plugin("terminalreporter")):
+        write = reporter._tw.write
+
+        def write_in_time(*text: Any, **style: Any) -> None:
+            if _replaced:
+                _signal.setitimer(_signal.ITIMER_REAL, record.settings.exit_wait)
+            write(*text, **style)
+
+        reporter._tw.write = write_in_time
+
+
 def cancel() -> None:
     global _replaced
     if _replaced:

@@ -5,6 +5,8 @@ from __future__ import annotations
 #: Far more than results keep, so that a secret is masked before its message is cut.
 _LONGEST_RECORDED = 20_000
 _LONGEST_CHAIN = 8
+#: In characters.
+_LONGEST_TRACEBACK = 50_000
 
 
 def chain_of(error: BaseException) -> list[BaseException]:
@@ -53,3 +55,13 @@ def message_of(error: object) -> str:
 def _is_assertion(error: BaseException) -> bool:
     is_pytest_fail = kinds_of(error)[:2] == ["Failed", "OutcomeException"]
     return isinstance(error, AssertionError) or is_pytest_fail
+
+
+def traceback_of(error: BaseException) -> str:
+    """As Python would print it, from the first frame that is not the test runner's."""
+    import traceback
+
+    entry = error.__traceback__
+    while entry and str(entry.tb_frame.f_globals.get("__name__")).startswith(("_pytest", "pluggy")):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry))[-_LONGEST_TRACEBACK:]

@@ -79,13 +79,14 @@ def _plugins() -> Iterator[object]:
         from ci_toolkit.inside.workers.base_plugin import BasePlugin
 
         yield BasePlugin()
-    if settings.role == "worker":
+    is_worker = settings.role in ("worker", "session")
+    if is_worker:
         from ci_toolkit.inside.workers.worker_plugin import worker_plugins
 
         yield from worker_plugins(selection)
     if settings.collects_only:
         yield _CollectOnly()
-    elif settings.role != "worker":
+    elif not is_worker:
         yield RecordingPlugin(selection)
 
 
@@ -254,6 +255,8 @@ class RecordingPlugin:
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.skipped and hasattr(report, "context"):
             self._record("subtest-skipped")
+        if report.failed and report.when == "teardown":
+            self._record("teardown-failed")
         key = (report.nodeid, getattr(report, "worker_id", None))
         self._reports.setdefault(key, []).append(report)
         if report.outcome == "rerun":
@@ -279,7 +282,7 @@ class RecordingPlugin:
             record.write("stopped-early")
         if not self._cut_short:
             record.write("end", int(exitstatus))
-        exit_wait.start()
+        exit_wait.start_for(session.config)
         self._conclude(session)
         yield
         if session.exitstatus == _NO_TESTS != exitstatus:  # Any other status speaks for itself.

@@ -13,7 +13,7 @@
 ("uncaught", EXCEPTIONS), ("module-skipped", REASON)
 ("unrun", TESTS)             defined, and started by nothing
 ("cannot-run", TESTS)        those of them that are surely tests, and were surely meant to run
-("subtest-skipped",)
+("subtest-skipped",), ("teardown-failed",)
 ("needs-free-memory",)       it asked how much of the device is free, or ran out and went on
 ("framework", VIEW, BUILD, TIME)     what one has done with the accelerator, and when we asked
 ("ties", NAMES, NEEDED)      pytest-dependency's tests here, and those needed from elsewhere

@@ -44,6 +44,19 @@ def coverage_plugin(config: Any) -> Any:
     return plugin if plugin and plugin.cov_controller else None
 
 
+def coverage_data(config: Any) -> str:
+    """The path of pytest-cov's data file, if it measures."""
+    plugin = coverage_plugin(config)
+    return os.path.abspath(plugin.cov_controller.cov.get_option("run:data_file")) if plugin else ""
+
+
+def drop_coverage_reports(config: Any) -> None:
+    """pytest-cov still measures, but writes no report and applies no limit."""
+    if plugin := coverage_plugin(config):
+        plugin.options.cov_report = plugin.cov_controller.cov_report = {}
+        plugin.options.cov_fail_under = 0
+
+
 def coverage_reports(plugin: Any) -> dict[str, str]:
     """The file or folder of each report that pytest-cov writes."""
     asked, coverage = plugin.options.cov_report, plugin.cov_controller.cov

@@ -34,6 +34,4 @@ class ReportsAside:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: Any) -> None:
         """Coverage is still measured, since a failure may depend on that."""
-        if plugin := report_files.coverage_plugin(session.config):
-            plugin.options.cov_report = plugin.cov_controller.cov_report = {}
-            plugin.options.cov_fail_under = 0
+        report_files.drop_coverage_reports(session.config)

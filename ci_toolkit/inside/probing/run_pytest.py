@@ -16,6 +16,7 @@ from ci_toolkit.inside.probing.settings import ProbeSettings
 #: A suite's `args` are written for its scripts; these mean something else to pytest.
 _PYTEST_SPELLING = {"-f": "-x", "--failfast": "-x"}
 _NO_TESTS = 5
+_OLDEST_PYTEST = (7, 4)
 
 
 def for_file(file: str, *arguments: str) -> int:
@@ -63,6 +64,12 @@ def _run(arguments: list[str]) -> int:
         reason = f"it needs pytest; install that for {sys.executable}"
         record.write("verdict", "error", "not_started", reason)
         return 1
+    if record.settings.pipes and getattr(pytest, "version_tuple", (0, 0))[:2] < _OLDEST_PYTEST:
+        from ci_toolkit.inside.workers import channel, messages
+
+        text = f"{sys.executable} has pytest {pytest.__version__}, but 7.4 or later is needed."
+        channel.Channel(record.settings.pipes).send(messages.WrongUsage(f"{text} Upgrade it."))
+        return 4
     # A spawned process would otherwise run start.py again as its main module.
     del sys.modules["__main__"].__file__
     return int(pytest.main(arguments))

@@ -48,7 +48,7 @@ class ProbeSettings:
     shares_device: bool = False
 
     # For a lane.
-    role: Literal["file", "lane", "worker", "controller", "info_only"] = "file"
+    role: Literal["file", "lane", "worker", "session", "controller", "info_only"] = "file"
     #: The lane's own paths, and the user's words that may be paths.
     tests: tuple[str, ...] = ()
     given: tuple[str, ...] = ()
@@ -81,8 +81,12 @@ class ProbeSettings:
     #: Variables to set, unless the user has.
     defaults: tuple[tuple[str, str], ...] = ()
 
-    # For the controller.
+    # For the controller, and for a worker that has none.
     workers: int = 1
+    #: The width of the user's terminal, if there is one.
+    columns: int = 0
+    #: Where the tests' `tmp_path` goes, if the process's own TMPDIR would not keep it.
+    temp_root: str = ""
     #: How many of pytest's arguments are the user's.
     arguments_given: int = 0
     is_part: bool = False

@@ -8,6 +8,7 @@ from __future__ import annotations
 import marshal
 import os
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from ci_toolkit.inside.probing import unwinding
@@ -27,6 +28,16 @@ class Channel:
     @property
     def has_unread(self) -> bool:
         return bool(self._received)
+
+    def join(self) -> Any:
+        """The toolkit's first message. Ranks of one launcher would all have the same pipes."""
+        try:
+            Os.close(Os.open(f"{self.prefix}.taken", os.O_CREAT | os.O_EXCL, 0o666))
+        except FileExistsError:
+            text = "`python` has started several processes, which cannot take tests one by one."
+            self.send(messages.WrongUsage(f"{text} Run the lane as it is, with no `spread`."))
+            os._exit(2)
+        return self.receive()
 
     def send(self, *sent: Any) -> None:
         if unwinding.begun:
@@ -59,6 +70,10 @@ def packed(value: Any) -> bytes:
         return marshal.dumps(_plain(value))
 
 
+def unpacked(block: bytes) -> Any:
+    return marshal.loads(block)
+
+
 def save(path: str, value: Any) -> None:
     _write(path, _WRITE, [packed(value)])
 
@@ -66,6 +81,13 @@ def save(path: str, value: Any) -> None:
 def load(path: str) -> Any:
     with open(path, "rb") as file:
         return marshal.load(file)
+
+
+def messages_in(path: str) -> Iterator[Any]:
+    decoder = messages.Decoder()
+    with open(path, "rb") as file:
+        while block := file.read(_BLOCK):
+            yield from decoder.feed(block)
 
 
 def _write(path: str, flags: int, pieces: list[bytes]) -> None:

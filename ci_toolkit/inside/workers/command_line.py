@@ -6,6 +6,8 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import pytest
+
 _SELECTING = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
 _STAND_IN = "ci-toolkit-path"
 
@@ -54,6 +56,14 @@ def selection(config: Any, top: str, switches: Sequence[str]) -> str:
     chosen.update({name: True for name in switches if values.get(name) is True})
     paths = sorted(os.path.relpath(path, top) for path in config.args)
     return " ".join([*paths, *(f"{name}={value}" for name, value in sorted(chosen.items()))])
+
+
+def most_restarts(options: Any) -> int | None:
+    if (given := getattr(options, "maxworkerrestart", None)) is None:
+        return None
+    if not str(given).isdecimal():
+        raise pytest.UsageError(f"--max-worker-restart takes a number, not {given!r}.")
+    return int(given)
 
 
 def seeds(options: Any) -> list[str]:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import os
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -14,29 +11,35 @@ import pytest
 from ci_toolkit.inside.probing import record
 from ci_toolkit.inside.workers import channel, messages, special_cases
 from ci_toolkit.inside.workers.base_plugin import BasePlugin
+from ci_toolkit.inside.workers.terminal import Terminal
 
 _IDENTITY = {"WORKER": "workerid", "WORKER_COUNT": "workercount", "TESTRUNUID": "testrunuid"}
 _BLAS_THREADS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_CONTROLLER_HOOKS = (
+    *("pytest_configure_node", "pytest_testnodeready", "pytest_testnodedown"),
+    *("pytest_xdist_node_collection_finished", "pytest_handlecrashitem", "pytest_report_header"),
+    *("pytest_terminal_summary", "pytest_configure", "pytest_sessionstart", "pytest_sessionfinish"),
+    "pytest_runtest_logreport",
+)
 
 
 class Identity(BasePlugin):
     """Waits until the controller has prepared this worker."""
 
+    is_distributed = True
+
     def __init__(self) -> None:
         # A collect-only check sends no messages.
         prefix, talks = record.settings.pipes, not record.settings.collects_only
         self.channel = channel.Channel(prefix)
-        if talks and not isinstance(self.channel.receive(), messages.Begin):
+        if talks and not isinstance(self.channel.join(), messages.Begin):
             os._exit(0)
         super().__init__(self.channel if talks else None)
-        self.given = channel.load(f"{prefix}.input")
-        self.workerinput = self.given["workerinput"]
-        self.is_alone = self.workerinput["workerid"] == "master"
+        self._given = given = channel.load(f"{prefix}.input")
+        self._workerinput, self.asked_dist = given["workerinput"], given["dist"]
         for name, key in _IDENTITY.items():
-            os.environ.pop(f"PYTEST_XDIST_{name}", None)
-            if not self.is_alone:
-                os.environ[f"PYTEST_XDIST_{name}"] = str(self.workerinput[key])
-        os.environ.update(self.given["env"])
+            os.environ[f"PYTEST_XDIST_{name}"] = str(self._workerinput[key])
+        os.environ.update(given["env"])
         # Only here is it known what the user has set, be it in an image or in a set-up command.
         defaults = dict(record.settings.defaults)
         if "OMP_NUM_THREADS" in os.environ:  # The BLAS variables would override the user's.
@@ -46,7 +49,7 @@ class Identity(BasePlugin):
         os.environ.update({k: v for k, v in defaults.items() if k not in os.environ})
 
     def before_conftests(self, config: Any, parser: Any, args: list[str]) -> None:
-        config.workerinput, config.workeroutput = self.workerinput, {}
+        config.workerinput, config.workeroutput = self._workerinput, {}
         # Otherwise pytest-cov would erase the data of the workers that have ended.
         config.known_args_namespace.cov_append = True
         special_cases.unbatch_testmon()
@@ -54,30 +57,22 @@ class Identity(BasePlugin):
     def before_session(self, config: Any) -> None:
         super().before_session(config)
         config.option.store_durations = False  # pytest-split's file is written once, for all.
-        if self.given["temp"]:
-            own = f"popen-{self.workerinput['workerid']}"
-            config.option.basetemp = os.path.join(self.given["temp"], own)
+        if temp := self._given["temp"]:
+            config.option.basetemp = os.path.join(temp, f"popen-{self._workerinput['workerid']}")
 
-    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_sessionstart(self, session: Any) -> Generator[None, Any, None]:
-        config = session.config
-        if self.is_alone and self.given["temp"]:
-            config._tmp_path_factory._basetemp = Path(self.given["temp"])
-        special_cases.save_early_coverage(config)
-        special_cases.enable_benchmarks(config, is_worker=True)
-        if not (reporter := config.pluginmanager.get_plugin("terminalreporter")):
-            yield
-            return
-        with muted(reporter):
-            yield
-        config.pluginmanager.unregister(reporter)
-        config.pluginmanager.register(_SilentReporter(reporter), "terminalreporter")
+    def before_start(self, session: Any) -> None:
+        special_cases.save_early_coverage(session.config)
+        special_cases.keep_benchmarks_unsaved(session.config)
+        self._terminal = Terminal(session.config)
+        self._terminal.mute()
+
+    def after_start(self, session: Any) -> None:
+        self._terminal.unmute()
+        self._terminal.remove()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: Any) -> Generator[None, Any, None]:
         config = session.config
-        if self.is_alone and hasattr(config, "_syrupy"):  # syrupy knows a worker only by this.
-            os.environ["PYTEST_XDIST_WORKER"] = "gw0"
         outcome = yield
         facts = {"shouldfail": session.shouldfail, "shouldstop": session.shouldstop}
         config.workeroutput.update(facts, exitstatus=int(session.exitstatus))
@@ -87,33 +82,39 @@ class Identity(BasePlugin):
         if not outcome.excinfo:
             self.send(messages.SessionEnded(int(session.exitstatus)))
 
+    # As a `Role`.
 
-@contextmanager
-def muted(reporter: Any) -> Iterator[None]:
-    file, reporter._tw._file = reporter._tw._file, io.StringIO()
-    try:
-        yield
-    finally:
-        reporter._tw._file = file
+    def about_collection(self, config: Any, items: list[Any]) -> tuple[list[str], list[Any]]:
+        if self._given["no_conftests"]:
+            hooks = (name for name in _CONTROLLER_HOOKS if _in_a_conftest(config, name))
+            text = (
+                "the controller ran without conftests, so these hooks did not run in it: "
+                f"{', '.join(hooks) or 'none'}."
+            )
+            self.send(messages.Note(text))
+        hook, start = config.hook.pytest_report_collectionfinish, config.invocation_params.dir
+        lines = hook(config=config, items=items, start_path=start)
+        return [item.nodeid for item in items] if self._given["wants_ids"] else [], lines
+
+    def begin_tests(self, session: Any) -> None:
+        session.config.option.maxfail = 0  # The toolkit counts the failures of all workers.
+
+    def begin_test(self) -> None:
+        pass
+
+    def present(self, report: Any, is_quarantined: bool) -> dict[str, Any]:
+        return {}
+
+    def report_fields(self, position: int) -> dict[str, Any]:
+        ids = {"worker_id": "workerid", "testrun_uid": "testrunuid"}
+        return {"item_index": position, **{k: self._workerinput[v] for k, v in ids.items()}}
+
+    def end_tests(self, session: Any, answer: messages.Exit) -> None:
+        pass
 
 
-class _SilentReporter:
-    """Has none of the terminal's hooks, but still writes for a debugger and for live logs."""
-
-    def __init__(self, reporter: Any) -> None:
-        self._reporter, self._has_subtests = reporter, False
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._reporter, name)
-
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        # pytest counts a test's failed subtests only when the terminal asks for their status.
-        self._has_subtests |= hasattr(report, "context")
-        if self._has_subtests:
-            with muted(self._reporter):
-                self._reporter.pytest_runtest_logreport(report=report)
-        elif report.when == "call" and report.passed:
-            # A conftest may count these. One report stands for all, since each holds its output.
-            passed = self._reporter.stats.setdefault("passed", [])
-            passed.append(passed[0] if passed else report)
-        self._has_subtests &= report.when != "teardown"
+def _in_a_conftest(config: Any, hook: str) -> bool:
+    return any(
+        one.plugin_name.endswith("conftest.py")
+        for one in getattr(config.hook, hook).get_hookimpls()
+    )

@@ -11,6 +11,11 @@ from typing import Any, NamedTuple
 # The encoder and decoder are made once, since some tests patch the functions of `json`.
 _encode, _decode = json.JSONEncoder().encode, json.JSONDecoder().decode
 
+BACKLOG = "backlog"
+#: The name of a wide fixture begins with its scope. Such a one lasts until the worker exits.
+OF_THE_SESSION = "session "
+#: The `Stage` between one import and the next.
+COLLECTION = "the hooks of collection"
 #: For each exception of a chain, the names of its class and bases, and its message.
 Exceptions = list[tuple[list[str], str]]
 
@@ -34,6 +39,12 @@ class SessionFailed(NamedTuple):
     reason: str
     #: What a teardown has raised.
     raised: Exceptions = []
+
+
+class Stage(NamedTuple):
+    """What the process does next, outside any test, in words that follow "waiting for"."""
+
+    what: str
 
 
 class WrongUsage(NamedTuple):
@@ -70,6 +81,10 @@ class Collected(NamedTuple):
     ranks: list[int] = []
     #: For the tests whose marks ask for it: the position, the devices, and whether it is serial.
     needs: list[tuple[int, int, bool]] = []
+    #: For each test, a name for the parameters of its session's and package's fixtures, or "".
+    parameters: list[str] = []
+    #: Each set of wide fixtures, with the positions of the tests that use it.
+    fixtures: list[tuple[list[str], list[int]]] = []
 
 
 class CaseEnded(NamedTuple):
@@ -93,6 +108,26 @@ class FailureText(NamedTuple):
     """pytest's account of a failure, whose case follows."""
 
     text: str
+
+
+class TestRaised(NamedTuple):
+    """Sent at once, since a conftest may end the process before pytest has reported the test."""
+
+    raised: Exceptions
+    traceback: str
+
+
+class MayRerun(NamedTuple):
+    """pytest-rerunfailures allows the test this many reruns, and no controller knows that."""
+
+    times: int
+
+
+class FixtureUsage(NamedTuple):
+    """A wide fixture has been set up, and holds this much of the device. None once it has ended."""
+
+    name: str
+    megabytes: float | None
 
 
 class Usage(NamedTuple):
@@ -140,7 +175,15 @@ class SessionEnded(NamedTuple):
 
 
 class Begin(NamedTuple):
-    """The controller has written the worker's input, so its session may start."""
+    """The worker's session may start. The fields are for a worker that has no controller."""
+
+    #: An earlier process has begun this run, and its plugins have drawn these seeds.
+    follows: bool = False
+    seeds: list[str] = []
+    #: A failure may not be final, so only the toolkit can count towards --maxfail.
+    may_run_again: bool = False
+    #: The toolkit may leave out tests that pytest has selected.
+    may_leave_out: bool = False
 
 
 class RunTest(NamedTuple):
@@ -149,14 +192,20 @@ class RunTest(NamedTuple):
     following: int | None = None
     #: The test runs in this worker, whatever it asks about the devices.
     stays: bool = False
+    #: How often the test has crashed its process.
+    crashes: int = 0
 
 
 class Exit(NamedTuple):
     #: None of its failures is final, so its exit status must tell only about the session.
     excused: bool = False
+    #: The worker is the run's only process, so it writes the reports. The rest is as in `Finish`.
+    ends_run: bool = False
+    complete: bool = False
+    stopped: str = ""
 
 
-# From the controller.
+# From the controller, or from a worker that has none.
 
 
 class Ready(NamedTuple):
@@ -167,6 +216,8 @@ class Ready(NamedTuple):
     quiet: bool = False
     #: What a conftest's `pytest_xdist_auto_num_workers` allows, or 0.
     most_workers: int = 0
+    #: What --max-worker-restart allows.
+    most_restarts: int | None = None
     handles_crashes: bool = False
     measures_coverage: bool = False
     #: The places of the paths among the user's arguments, and the arguments that fix the seeds.
@@ -212,9 +263,19 @@ class WorkerCollected(NamedTuple):
 
 
 class Planned(NamedTuple):
+    """A worker that has no controller gets this too, in answer to `Collected`."""
+
     tests: int
     #: The tests that we leave out, beside those that pytest has deselected.
     left_out: int = 0
+    #: The tests that earlier processes have finished.
+    done: int = 0
+
+
+class Backlog(NamedTuple):
+    """The workers ran before the controller started. Their messages are in the file `BACKLOG`."""
+
+    seconds: float
 
 
 class Reports(NamedTuple):
@@ -234,6 +295,8 @@ class Failure(NamedTuple):
     quarantined: bool = False
     #: Plugins are to say whether it runs again. It is reported only if it does.
     ask: bool = False
+    #: The test runs again, as `MayRerun` has allowed.
+    reruns: bool = False
 
 
 class WorkerDown(NamedTuple):

@@ -8,12 +8,17 @@ from __future__ import annotations
 
 import gc
 import sys
+from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
+import pytest
+
 from ci_toolkit.inside.frameworks import jax, torch
 from ci_toolkit.inside.probing import probe, questions
-from ci_toolkit.inside.workers.messages import Usage
+from ci_toolkit.inside.workers import fixtures
+from ci_toolkit.inside.workers.channel import Channel
+from ci_toolkit.inside.workers.messages import FixtureUsage, Usage
 
 _MB = 2**20
 #: A smaller cache than this stays, since getting it again would cost more than it frees.
@@ -103,5 +108,35 @@ class Meter:
         if not (stats := jax.memory_stats()):
             return None
         (before, high), peak = self._jax, stats["peak_bytes_in_use"]
-        held = max(peak, stats["pool_bytes"])
-        return peak - before if peak > high else None, stats["bytes_in_use"], held
+        held = stats["pool_bytes"] or jax.region_for(peak, stats)
+        need = jax.region_for(peak - before, stats) if peak > high else None
+        return need, stats["bytes_in_use"], held
+
+
+class FixtureMeter:
+    """A plugin that tells what each wide fixture holds, for as long as it lives."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        #: The bytes of the fixtures so far. One fixture may ask for another as it is set up.
+        self._counted = 0
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, Any, None]:
+        if fixturedef.scope == "function":
+            yield
+            return
+        before = _bytes_in_use() - self._counted
+        if not (yield).excinfo:
+            size = max(_bytes_in_use() - self._counted - before, 0)
+            self._counted += size
+            name = fixtures.name_of(fixturedef, request._pyfuncitem)
+            self._channel.send(FixtureUsage(name, size / _MB))
+            fixturedef.addfinalizer(lambda: self._channel.send(FixtureUsage(name, None)))
+
+
+def _bytes_in_use() -> int:
+    with suppress(Exception):
+        cuda, stats = torch.cuda(), jax.memory_stats() or {}
+        return (cuda.most(cuda.memory_allocated) if cuda else 0) + stats.get("bytes_in_use", 0)
+    return 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import os
 import platform
 import sys
@@ -15,11 +14,7 @@ from typing import Any
 import pytest
 
 from ci_toolkit.inside.masking.mask import Mask
-from ci_toolkit.inside.workers import messages
-
-_QUARANTINED = "quarantined"
-#: The fields of a report that name its test.
-_ID_FIELDS = ("nodeid", "location", "keywords")
+from ci_toolkit.inside.workers import channel, messages, report_data
 
 
 class Node:
@@ -63,7 +58,7 @@ class Replayer:
 
     def replay_packed(self, data: bytes, node: Node | None, quarantined: bool) -> None:
         """Most reports have no secret, which shows far sooner in their bytes."""
-        self.replay(marshal.loads(data), node, quarantined, self.mask.whole(data) != data)
+        self.replay(channel.unpacked(data), node, quarantined, self.mask.whole(data) != data)
 
     def replay(
         self,
@@ -74,7 +69,7 @@ class Replayer:
     ) -> None:
         for kind, data in events:
             if masks:
-                data = self._masked(data, is_id=kind in ("start", "finish"))
+                data = report_data.masked(data, self.mask, is_id=kind in ("start", "finish"))
             if kind == "start":
                 self._hook.pytest_runtest_logstart(nodeid=data[0], location=data[1])
             elif kind == "finish":
@@ -109,7 +104,7 @@ class Replayer:
             self._hook.pytest_handlecrashitem(crashitem=nodeid, report=phases[1], sched=scheduler)
             if not pending:
                 return False
-            # The test's next attempt gives the outcome.
+        if pending or failure.reruns:  # The test's next attempt gives the outcome.
             vars(phases[1])["outcome"], phases = "rerun", phases[:2]
         self._hook.pytest_runtest_logstart(nodeid=nodeid, location=location)
         for phase in phases:
@@ -137,18 +132,13 @@ class Replayer:
                 sys.stdout.reconfigure(write_through=True)  # type: ignore[union-attr]
 
     def _log(self, report: Any, node: Node | None, quarantined: bool) -> None:
-        is_excused = quarantined and report.failed
-        if is_excused:
-            report.outcome = "skipped"
+        if quarantined and report.failed:
+            vars(report).update(report_data.excusing(report))
         if isinstance(report, pytest.CollectReport):
-            if is_excused:
-                report.longrepr = (report.nodeid, 0, _QUARANTINED)
             self.collection_errors += report.failed
             self._hook.pytest_collectreport(report=report)
             return
-        if is_excused:
-            report.wasxfail = _QUARANTINED
-        if node and node.gateway.id != "master":
+        if node:
             report.node = node
         self._hook.pytest_runtest_logreport(report=report)
 
@@ -162,15 +152,3 @@ class Replayer:
         message = warnings.WarningMessage(category(text), category, file, line)
         given = {"warning_message": message, "when": when, "nodeid": nodeid, "location": None}
         self._hook.pytest_warning_recorded.call_historic(kwargs=given)
-
-    def _masked(self, value: Any, is_id: bool) -> Any:
-        if isinstance(value, str):
-            return self.mask.id(value) if is_id else self.mask.text(value)
-        if isinstance(value, dict):
-            return {
-                self._masked(key, True): self._masked(item, is_id or key in _ID_FIELDS)
-                for key, item in value.items()
-            }
-        if isinstance(value, (list, tuple)):
-            return type(value)(self._masked(item, is_id) for item in value)
-        return value

@@ -1,51 +1,94 @@
 """A worker of a spread lane: pytest collects as usual, and then asks which test to run next.
 
-Its reports go to the toolkit, which passes them on to the controller.
+Its reports go to the toolkit, which passes them on to the controller if there is one.
 """
 
 from __future__ import annotations
 
+import copy
 import os
 import sys
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import pytest
 from _pytest.fixtures import FixtureDef
 
 from ci_toolkit.inside.masking.secrets import secrets_in
 from ci_toolkit.inside.probing import accelerator, failures, record
+from ci_toolkit.inside.probing.id_patterns import matcher
 from ci_toolkit.inside.probing.probe_pytest import RecordingPlugin
 from ci_toolkit.inside.probing.record import Os
 from ci_toolkit.inside.probing.selection import Selection, path_of
-from ci_toolkit.inside.workers import channel, marks, messages
-from ci_toolkit.inside.workers.askers import Askers
+from ci_toolkit.inside.workers import channel, fixtures, marks, messages, special_cases
+from ci_toolkit.inside.workers.base_plugin import BasePlugin
 from ci_toolkit.inside.workers.groups import groups_of
-from ci_toolkit.inside.workers.identity import Identity
-from ci_toolkit.inside.workers.meter import Meter
+from ci_toolkit.inside.workers.lease_guard import LeaseGuard
+from ci_toolkit.inside.workers.meter import FixtureMeter, Meter
+from ci_toolkit.inside.workers.report_data import Serializer
+from ci_toolkit.inside.workers.run_loop import replace_test_loop
 
-_CONTROLLER_HOOKS = (
-    *("pytest_configure_node", "pytest_testnodeready", "pytest_testnodedown"),
-    *("pytest_xdist_node_collection_finished", "pytest_handlecrashitem", "pytest_report_header"),
-    *("pytest_terminal_summary", "pytest_configure", "pytest_sessionstart", "pytest_sessionfinish"),
-    "pytest_runtest_logreport",
-)
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ci_toolkit.inside.workers.askers import Askers
+
 #: Of what a failed test printed, our own log gets this much. The controller gets it all.
 _LONGEST_SECTION = 1 << 22
 
 
+class Role(Protocol):
+    """What differs between one of several workers, and a run's only one."""
+
+    channel: channel.Channel
+    guard: LeaseGuard
+    asked_dist: str
+
+    def enter_stage(self, what: str) -> None: ...
+
+    def about_collection(self, config: Any, items: list[Any]) -> tuple[list[str], list[Any]]:
+        """What a controller needs: the ids of the tests, and the lines that plugins add."""
+
+    def begin_tests(self, session: Any) -> None: ...
+
+    def begin_test(self) -> None: ...
+
+    def present(self, report: Any, is_quarantined: bool) -> dict[str, Any]:
+        """Changes a report for this process's plugins. Returns the fields that it has replaced."""
+
+    def report_fields(self, position: int) -> dict[str, Any]:
+        """What the controller's plugins expect of a test's report."""
+
+    def end_tests(self, session: Any, answer: messages.Exit) -> None: ...
+
+
 def worker_plugins(selection: Selection) -> Iterator[object]:
-    yield (identity := Identity())
-    askers = Askers(record.settings.questions) if record.settings.questions else None
-    yield from filter(None, [askers])
-    if not record.settings.collects_only:
-        yield WorkerPlugin(selection, identity, askers)
+    settings, askers = record.settings, None
+    role: Role
+    if settings.role == "worker":
+        from ci_toolkit.inside.workers.identity import Identity
+
+        role = Identity()
+    elif settings.collects_only:
+        yield BasePlugin()
+        return
+    else:
+        from ci_toolkit.inside.workers.session_plugin import SessionPlugin
+
+        role = SessionPlugin()
+    yield role
+    if settings.questions:
+        from ci_toolkit.inside.workers.askers import Askers
+
+        yield (askers := Askers(settings.questions))
+    if not settings.collects_only:
+        yield WorkerPlugin(selection, role, askers)
+        yield from [FixtureMeter(role.channel)] if settings.measures else ()
 
 
 class WorkerPlugin(RecordingPlugin):
-    def __init__(self, selection: Selection, identity: Identity, askers: Askers | None) -> None:
+    def __init__(self, selection: Selection, role: Role, askers: Askers | None) -> None:
         super().__init__(selection)
-        self._identity, self._channel = identity, identity.channel
+        self._role, self._channel = role, role.channel
         self._askers, self._pid = askers, Os.getpid()
         self._unsent: list[Any] = []
         #: The calls of pytest's reporting hooks that have not been sent, each with its arguments.
@@ -53,9 +96,18 @@ class WorkerPlugin(RecordingPlugin):
         self._raised: messages.Exceptions = []
         self._ranks: dict[int, int] = {}
         self._position = self._deselected = self._failed_reports = 0
-        self._late = self._partly_skipped = False
+        self._late = self._partly_skipped = self._session_failed = False
+        self._is_quarantined = matcher(record.settings.quarantine)
         self._meter = Meter(shares=record.settings.measures)
         self._watch_wide_fixtures()
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self, session: Any) -> Generator[None, Any, None]:
+        config, cache = session.config, getattr(session.config, "cache", None)
+        self._serializer = Serializer(config)
+        self._last_failed = set(cache.get("cache/lastfailed", {}) if cache else ())
+        yield
+        replace_test_loop(config, self._run_tests, lambda text: self._send(messages.Note(text)))
 
     def pytest_collectstart(self, collector: Any) -> None:
         super().pytest_collectstart(collector)
@@ -68,39 +120,20 @@ class WorkerPlugin(RecordingPlugin):
     def pytest_deselected(self, items: list[Any]) -> None:
         self._deselected += len(items)
 
-    def pytest_collectreport(self, report: Any) -> None:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collectreport(self, report: Any) -> Generator[None, Any, None]:  # type: ignore[override]
+        replaced = {} if report.passed else self._present(report)
+        yield
         self._events, others = [], self._events
         if not report.passed:
             self._send_secrets()
-            self._add_report("collect", report)
-        super().pytest_collectreport(report)
+            self._add_report("collect", report, _with(report, replaced))
+        super().pytest_collectreport(_with(report, replaced))
         self._events = others
         # pytest's cache for --lf forgets a file that failed to import only upon such a report.
-        if report.passed and report.nodeid in self._identity.given["last_failed"]:
-            self._add_report("collect", report)
+        if report.passed and report.nodeid in self._last_failed:
+            self._add_report("collect", report, report)
         self._send(messages.Importing())
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: Any) -> bool | None:
-        config, items = session.config, list(session.items)
-        options, misuse = config.option, self._identity.guard.misuse()
-        if misuse:
-            self._send(messages.SessionFailed(misuse), messages.SessionStopped(misuse))
-        is_broken = bool(session.testsfailed and not options.continue_on_collection_errors)
-        runs_tests = not (is_broken or options.collectonly or misuse)
-        self._send_secrets()
-        self._save_collection(config, items)
-        tests = [self._test_of(path_of(item), item.nodeid) for item in items]
-        groups = groups_of(items, self._identity.given["dist"], config)
-        ranks = [self._ranks.get(id(item), 0) for item in items] if record.settings.ranks else []
-        self._send(messages.Collected(tests, runs_tests, groups, ranks, marks.needs_of(items)))
-        if not runs_tests:
-            return None
-        options.maxfail = 0  # The toolkit counts the failures of all workers.
-        if self._run(session, items).excused:
-            session.testsfailed = max(session.testsfailed - self._failed_reports, 0)
-        self._send(messages.TornDown())
-        return True
 
     def pytest_runtest_logstart(self, nodeid: str, location: Any) -> None:  # type: ignore[override]
         self._events.append(("start", (nodeid, location)))
@@ -127,37 +160,70 @@ class WorkerPlugin(RecordingPlugin):
         # A device fault harms the process even if the test expects to fail, or passes on a rerun.
         if call.excinfo:
             self._meter.note_failure()
-            self._raised += failures.described(failures.chain_of(call.excinfo.value))
+            error = call.excinfo.value
+            self._raised += (raised := failures.described(failures.chain_of(error)))
+            if not isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception)):
+                self._send(messages.TestRaised(raised, failures.traceback_of(error)))
         yield from super().pytest_runtest_makereport(item, call)
 
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        self._partly_skipped |= report.skipped and hasattr(report, "context")
-        self._add_report("report", report)
-        super().pytest_runtest_logreport(report)
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_logreport(self, report: Any) -> Generator[None, Any, None]:  # type: ignore[override]
+        replaced = self._present(report)
+        yield
+        own = _with(report, replaced)
+        self._partly_skipped |= own.skipped and hasattr(own, "context")
+        self._add_report("report", report, own)
+        super().pytest_runtest_logreport(own)
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
         if self._unsent:
             self._send()
 
+    def _present(self, report: Any) -> dict[str, Any]:
+        may_be_excused = report.failed and not (self._session_failed or self._late)
+        is_excused = may_be_excused and self._is_quarantined(self._test_in(report))
+        return self._role.present(report, bool(is_excused))
+
     def _send_secrets(self) -> None:
         self._send(messages.SecretsSeen(list(secrets_in(os.environ))))
 
-    def _save_collection(self, config: Any, items: list[Any]) -> None:
-        hook = config.hook.pytest_report_collectionfinish
-        paths = dict.fromkeys(("start_path", "startdir"), config.invocation_params.dir)
-        asked = {"config": config, "items": items, **paths}
-        lines = hook(**{name: asked[name] for name in hook.spec.argnames})
-        ids = [item.nodeid for item in items] if self._identity.given["wants_ids"] else []
+    def _run_tests(self, session: Any) -> bool:
+        """Returns False if pytest's own loop would run no test either."""
+        config, items = session.config, list(session.items)
+        options, misuse = config.option, self._role.guard.misuse()
+        if misuse:
+            self._send(messages.SessionFailed(misuse), messages.SessionStopped(misuse))
+        is_broken = bool(session.testsfailed and not options.continue_on_collection_errors)
+        runs_tests = not (is_broken or options.collectonly or misuse)
+        self._send_collection(config, items, runs_tests)
+        self._role.begin_tests(session)
+        if misuse:
+            raise session.Interrupted(misuse)
+        if runs_tests:
+            answer = self._run(session, items)
+            if answer.excused:
+                session.testsfailed = max(session.testsfailed - self._failed_reports, 0)
+            self._send(messages.TornDown())
+            self._role.enter_stage("pytest to write its reports and exit")
+            self._role.end_tests(session, answer)
+        return runs_tests
+
+    def _send_collection(self, config: Any, items: list[Any], runs_tests: bool) -> None:
+        self._send_secrets()
+        settings, (ids, lines) = record.settings, self._role.about_collection(config, items)
         channel.save(f"{self._channel.prefix}.tests", (ids, self._deselected, lines, self._events))
         self._events = []
-        if self._identity.given["no_conftests"]:
-            hooks = (name for name in _CONTROLLER_HOOKS if _in_a_conftest(config, name))
-            text = (
-                "the controller ran without conftests, so these hooks did not run in it: "
-                f"{', '.join(hooks) or 'none'}."
-            )
-            self._send(messages.Note(text))
+        collected = messages.Collected(
+            tests=[self._test_of(path_of(item), item.nodeid) for item in items],
+            runs_tests=runs_tests,
+            groups=groups_of(items, self._role.asked_dist, config),
+            ranks=[self._ranks.get(id(item), 0) for item in items] if settings.ranks else [],
+            needs=marks.needs_of(items),
+            parameters=fixtures.parameters_of(items) if settings.role == "worker" else [],
+            fixtures=fixtures.users_of(items) if settings.measures else [],
+        )
+        self._send(collected)
 
     def _run(self, session: Any, items: list[Any]) -> messages.Exit:
         last = expected = None
@@ -166,6 +232,7 @@ class WorkerPlugin(RecordingPlugin):
                 self._unsent.append(messages.SessionStopped(str(reason)))
             self._send(*filter(None, [self._meter.end_test()]), messages.WantsTest())
             answer = self._channel.receive()
+            self._role.begin_test()
             item = None if isinstance(answer, messages.Exit) else items[answer.position]
             if self._askers and item and (asks := self._askers.begin_test(item, answer.stays)):
                 self._unsent.append(messages.TestEnded(asks=asks))
@@ -176,6 +243,8 @@ class WorkerPlugin(RecordingPlugin):
                 return answer
             self._position = answer.position
             following = None if answer.following is None else items[answer.following]
+            if reruns := special_cases.reruns_after_a_crash(item, answer.crashes):
+                self._send(messages.MayRerun(reruns))
             self._meter.begin_test()
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             if Os.getpid() != self._pid:
@@ -193,7 +262,7 @@ class WorkerPlugin(RecordingPlugin):
             faulted=bool(accelerator.fault),
         )
         self._unsent.append(ended)
-        self._raised, self._partly_skipped = [], False
+        self._raised, self._partly_skipped, self._session_failed = [], False, False
 
     def _tear_down(self, session: Any, last: Any, following: Any) -> None:
         """End the fixtures that were kept for a test that went to another worker after all."""
@@ -222,7 +291,7 @@ class WorkerPlugin(RecordingPlugin):
             except (Exception, pytest.fail.Exception) as error:
                 is_ours = fixture.scope != "function" and request.config is self._config
                 if is_ours and error not in reported:
-                    reported[:] = [error]
+                    reported[:], self._session_failed = [error], True
                     text = f"{type(error).__name__}: {failures.message_of(error)}".split("\n")[0]
                     reason = f"the teardown of the {fixture.scope} fixture {fixture.argname} failed"
                     raised = failures.described(failures.chain_of(error))
@@ -238,18 +307,15 @@ class WorkerPlugin(RecordingPlugin):
                 case = case._replace(late=self._late, data=self._packed_events())
             self._unsent.append(case)
 
-    def _add_report(self, kind: str, report: Any) -> None:
-        config, given = self._config, self._identity.workerinput
-        data = config.hook.pytest_report_to_serializable(config=config, report=report)
-        for name in ("ci_toolkit_path", "ci_toolkit_exceptions", "ci_toolkit_place"):
-            data.pop(name, None)
+    def _add_report(self, kind: str, shown: Any, own: Any) -> None:
+        """`shown` is the report as this process's plugins have seen it."""
+        data = self._serializer.data_of(shown)
         if kind == "report":
-            data["worker_id"], data["testrun_uid"] = given["workerid"], given["testrunuid"]
-            data["item_index"] = self._position
+            data.update(self._role.report_fields(self._position))
         self._events.append((kind, data))
-        if report.failed:
-            self._failed_reports += not hasattr(report, "wasxfail")
-            self._send(messages.FailureText(_account_of(report, config.option.showcapture)))
+        self._failed_reports += shown.failed and not hasattr(shown, "wasxfail")
+        if own.failed:
+            self._send(messages.FailureText(_account_of(own, self._config.option.showcapture)))
 
     def _packed_events(self) -> bytes:
         events, self._events = self._events, []
@@ -260,11 +326,11 @@ class WorkerPlugin(RecordingPlugin):
         self._channel.send(*unsent, *sent)
 
 
-def _in_a_conftest(config: Any, hook: str) -> bool:
-    return any(
-        one.plugin_name.endswith("conftest.py")
-        for one in getattr(config.hook, hook).get_hookimpls()
-    )
+def _with(report: Any, fields: dict[str, Any]) -> Any:
+    if fields:
+        report = copy.copy(report)
+        vars(report).update(fields)
+    return report
 
 
 def _account_of(report: Any, shown: str) -> str:

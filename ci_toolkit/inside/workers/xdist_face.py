@@ -14,6 +14,7 @@ import pytest
 _OPTIONS = {
     r"-[lqsvx]*n.*|--numprocesses(=.*)?": (("-n", "--numprocesses"), "numprocesses"),
     r"--dist(=.*)?": (("--dist",), "dist"),
+    r"--max-worker-restart(=.*)?": (("--max-worker-restart",), "maxworkerrestart"),
 }
 
 
@@ -56,12 +57,14 @@ class _StandIn:
         return str(getattr(request.config, "workerinput", {}).get("testrunuid", uuid.uuid4().hex))
 
 
-def provide(config: Any, parser: Any, args: list[str]) -> None:
+def provide(config: Any, parser: Any, args: list[str], takes_name: bool) -> None:
     """Called before the conftests are loaded."""
     manager = config.pluginmanager
-    if not manager.has_plugin("xdist"):
+    if not (manager.has_plugin("xdist") or manager.has_plugin("xdist.plugin")):
+        manager.register(_StandIn(), "ci-toolkit-xdist")
+    if takes_name and not manager.has_plugin("xdist"):
         manager._name2plugin.pop("xdist", None)  # `-p no:xdist` has blocked the name.
-        manager.register(object() if manager.has_plugin("xdist.plugin") else _StandIn(), "xdist")
+        manager.register(object(), "xdist")
     known = config.known_args_namespace
     # An option is added only where it is used, since a conftest may have one of the same name.
     for spelling, (flags, name) in _OPTIONS.items():

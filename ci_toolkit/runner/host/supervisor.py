@@ -147,6 +147,20 @@ class Supervisor:
             if step.pipe < 0 or not self._relay(step):
                 break
 
+    def cpu_seconds(self, step: RunningStep) -> float | None:
+        """The processor time of a step's processes, with that of the children they have reaped."""
+        import psutil
+
+        try:
+            processes = psutil.Process(self._keepers[step.channel]).children(recursive=True)
+        except (KeyError, psutil.Error):
+            return None
+        seconds = 0.0
+        for process in processes:
+            with suppress(psutil.Error):
+                seconds += sum(process.cpu_times()[:4])
+        return seconds
+
     def watch(self, descriptor: int, on_ready: Callable[[], None], writable: bool = False) -> None:
         event = selectors.EVENT_WRITE if writable else selectors.EVENT_READ
         self._selector.register(descriptor, event, on_ready)

@@ -17,7 +17,7 @@ from ci_toolkit.devices import discovery, vendor_of
 from ci_toolkit.inside.probing.record import VARIABLE as PROBE_VARIABLE
 from ci_toolkit.inside.probing.settings import ProbeSettings, settings_in
 from ci_toolkit.model.config import Container
-from ci_toolkit.model.errors import InputError
+from ci_toolkit.model.errors import HostError, InputError
 from ci_toolkit.model.job import ARTIFACTS_VARIABLE, Device, Job, Pool, Step, helper_command
 from ci_toolkit.repo.globs import literally
 from ci_toolkit.services.containers import IMAGE_LIMIT
@@ -86,6 +86,17 @@ class ContainerRunner:
                 newest = api.inspect_distribution(container.image)["Descriptor"]["digest"]
                 return f"{local['Id']} {newest}"
             return str(local["Id"])
+
+    @staticmethod
+    def cpu_seconds(mounted: Path) -> float | None:
+        """The processor time of the containers that mount this folder, if the engine counts it."""
+        from ci_toolkit.services.containers import engine
+
+        with suppress(HostError, KeyError, *engine.FAULTS), closing(engine.connect(2)) as api:
+            ours = api.containers(filters={"volume": str(mounted)})
+            stats = (api.stats(one["Id"], stream=False, one_shot=True) for one in ours)
+            return sum(one["cpu_stats"]["cpu_usage"]["total_usage"] for one in stats) / 1e9 or None
+        return None
 
     def image_job(self, pool: str = "cpu") -> Job:
         spec = Spec(container=self._container)

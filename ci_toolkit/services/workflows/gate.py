@@ -29,6 +29,8 @@ $(printenv "JOB_$n")
 END
   if [ "$due" != true ]; then
     echo "not due: $name"
+  elif [ "$allowed" = skip ]; then
+    echo "not due for a fork: $name" | tee -a "$GITHUB_STEP_SUMMARY"
   elif [ "$allowed" != true ]; then
     echo "::error::$name was withheld from a fork. Push the branch to this repository."
     status=1
@@ -97,6 +99,8 @@ def required_check(
         results = ",".join(expression(f"needs.{job}.result") for job in jobs)
         name = " ".join([*entry.name.split(), *entry.variant])
         facts = [*(expression(*own) if own else "true" for own in conditions), results]
+        if conditions[1] and entry.settings.forks == "skip":
+            facts[1] = expression(*conditions[1], "'true' || 'skip'")
         env[f"JOB_{number}"] = " ".join([*facts, text(name)])
     changes = [CHANGES] if any(entry.settings.paths for entry in entries) else []
     return {

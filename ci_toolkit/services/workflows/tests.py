@@ -152,7 +152,9 @@ def _check_entry(entries: Sequence[WorkflowEntry], workflow: Workflow) -> Workfl
     settings = Lane(runs_on=workflow.runs_on)
     if not (workflow.install or any(len(_job_ids(entry)) > 1 for entry in entries)):
         other = min(entries, key=lambda e: (not gate.is_hosted(e.runs_on), e.needs_devices))
-        settings = Lane(runs_on=tuple(other.runs_on), before=other.settings.before)
+        settings = Lane(
+            runs_on=tuple(other.runs_on), before=other.settings.before, forks=other.settings.forks
+        )
     return WorkflowEntry("check", gate.CHECK, settings)
 
 
@@ -215,7 +217,7 @@ def _jobs(
     part = expression("matrix.part")
     carried = carried_by(entry, _PART_NUMBER if split else None)
     # Without it, a flag of ours that the user's pytest has too would stop the run.
-    end = " --" if _is_spread(entry) else ""
+    end = " --" if _is_by_test(entry) else ""
     run = {
         "name": "Run",
         "run": f"{command}{f' --part {part}' if split else ''} --out {OUT}{end}",
@@ -257,8 +259,8 @@ def _jobs(
     return jobs | {f"merge-{entry.id}": _merge(entry, workflow, needs, conditions)}
 
 
-def _is_spread(entry: WorkflowEntry) -> bool:
-    return isinstance(entry.settings, Lane) and entry.settings.spread
+def _is_by_test(entry: WorkflowEntry) -> bool:
+    return isinstance(entry.settings, Lane) and entry.settings.is_by_test
 
 
 def _title(entry: WorkflowEntry, *details: str) -> str:
@@ -303,7 +305,7 @@ def _merge(
         "steps": around(
             workflow,
             {**DOWNLOAD, "with": download},
-            *([_INSTALL_COVERAGE] if _is_spread(entry) else []),
+            *([_INSTALL_COVERAGE] if _is_by_test(entry) else []),
             *carried.before,
             {"name": "Merge", "run": f"ci-toolkit merge ci-parts --out {OUT}", "env": carried.env},
             _upload(f"merged.{entry.id}"),

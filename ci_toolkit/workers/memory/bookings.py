@@ -2,6 +2,9 @@
 
 A worker books its context and what it holds, and while it runs a test, that test's peak too. The
 test that has waited longest is never overtaken by one that would take its room.
+
+A test's peak includes its wide fixtures. A worker that already holds those needs only the rest, and
+goes on while others wait, since its waiting would free nothing.
 """
 
 import math
@@ -12,7 +15,7 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-from ci_toolkit.inside.workers.messages import Usage
+from ci_toolkit.inside.workers.messages import OF_THE_SESSION, Usage
 from ci_toolkit.model.job import Device
 from ci_toolkit.model.memory import CONTEXT_MB, RESERVE_MB
 
@@ -21,6 +24,9 @@ _LARGE_PART, _LARGE_MB = 1 / 40, 512
 _MARGIN = 1.01
 #: Memory that was given back shows in the readings within this time.
 _SETTLING = 1.0
+
+#: The names of the wide fixtures that each test uses.
+Uses = Mapping[str, frozenset[str]]
 
 
 class Answer(Enum):
@@ -46,6 +52,9 @@ class Tenant(Struct, eq=False):
     cards: list[_Card]
     live: float = 0
     held: float = 0
+    #: The megabytes of each wide fixture that it has now, and the names of all that it has had.
+    fixtures: dict[str, float] = {}
+    had_fixtures: set[str] = set()
     #: The worker has run a test, and no counter says what it holds.
     is_opaque: bool = False
     #: Stop this worker to free its memory.
@@ -55,6 +64,8 @@ class Tenant(Struct, eq=False):
     #: The megabytes booked for its running test. None between tests.
     need: float | None = None
     test: str = ""
+    #: What the test's wide fixtures held before it began.
+    inherited: float = 0
     began: float = 0
     had_company: bool = False
     least_free: float = math.inf
@@ -72,13 +83,15 @@ class Tenant(Struct, eq=False):
 
 
 class Bookings:
-    def __init__(self, devices: Sequence[Device], peaks: Mapping[str, float]) -> None:
+    def __init__(self, devices: Sequence[Device], peaks: Mapping[str, float], uses: Uses) -> None:
         self._cards = {device.id: _Card(device.memory_mb or math.inf) for device in devices}
         self._ids = {device.key: device.id for device in devices}
         self._total = min((card.total for card in self._cards.values()), default=math.inf)
         self.is_measurable = any(device.measurable for device in devices)
         self._large = max(self._total * _LARGE_PART if self.is_measurable else 0, _LARGE_MB)
-        self._peaks = dict(peaks)
+        self._peaks, self._uses = dict(peaks), uses
+        #: The megabytes of each wide fixture that any worker has set up.
+        self._sizes: dict[str, float] = {}
         self._recent: deque[float] = deque(maxlen=31)
         self._tenants: dict[Hashable, Tenant] = {}
         #: What this run has learnt, by test. None means that a test is no longer large.
@@ -95,7 +108,7 @@ class Bookings:
         return self._peaks.get(test, 0) * _MARGIN + workers * CONTEXT_MB <= self._total - RESERVE_MB
 
     def _has_room_for(self, workers: int) -> bool:
-        return workers * (CONTEXT_MB + self._need("")) <= self._total - RESERVE_MB
+        return workers * (CONTEXT_MB + self._usual_need()) <= self._total - RESERVE_MB
 
     def join(self, worker: Hashable, slots: Iterable[str]) -> None:
         tenant = Tenant([self._cards[slot] for slot in slots if slot in self._cards])
@@ -121,19 +134,68 @@ class Bookings:
             self._hoards(tenant) and any(other.waiting for other in self._beside(tenant))
         )
 
+    # Wide fixtures.
+
+    def note_fixture(self, worker: Hashable, name: str, megabytes: float | None) -> None:
+        """None means that the fixture has been torn down."""
+        if megabytes is None:
+            self._tenants[worker].fixtures.pop(name, None)
+        else:
+            self._sizes[name] = self._tenants[worker].fixtures[name] = megabytes
+            self._tenants[worker].had_fixtures.add(name)
+
+    def has_large_fixture(self, test: str) -> bool:
+        """As far as earlier runs can tell, which know only the test's whole peak."""
+        return test in self._uses and self._peaks.get(test, 0) > self._total / 2
+
+    def most_holders(self, test: str) -> float:
+        """How many workers can have the test's wide fixtures. One must first tell their size."""
+        names = self._uses.get(test, ())
+        if any(name not in self._sizes and not name.startswith(OF_THE_SESSION) for name in names):
+            return 1
+        if (size := self._size_of(test, self._sizes)) < self._large:
+            return math.inf
+        return len(self._cards) * max((self._total - RESERVE_MB) // (size + CONTEXT_MB), 1)
+
+    def heavy_fixtures(self, worker: Hashable, test: str) -> frozenset[str]:
+        """The test's wide fixtures that are large, or that this worker could not set up."""
+        has, large = self._tenants[worker].had_fixtures, self._large
+        return frozenset(
+            n for n in self._uses.get(test, ()) if n not in has or self._sizes[n] >= large
+        )
+
+    def keeps_fixtures_from_others(self, worker: Hashable) -> bool:
+        tenant = self._tenants[worker]
+        return self._has_large_fixtures(tenant) and any(o.waiting for o in self._beside(tenant))
+
+    def _has_large_fixtures(self, tenant: Tenant) -> bool:
+        return sum(tenant.fixtures.values()) >= self._large
+
+    def _size_of(self, test: str, sizes: Mapping[str, float]) -> float:
+        return sum(sizes.get(name, 0) for name in self._uses.get(test, ()))
+
+    # Tests.
+
     def ask(self, worker: Hashable, test: str, now: float) -> Answer:
-        tenant, need = self._tenants[worker], self._need(test)
-        others = self._beside(tenant)
+        tenant = self._tenants[worker]
+        inherited, others = self._size_of(test, tenant.fixtures), self._beside(tenant)
+        # Another file's fixtures are torn down before the test begins.
+        ending = (n for n in tenant.fixtures if not n.startswith(OF_THE_SESSION))
+        freed = sum(tenant.fixtures[n] for n in ending if n not in self._uses.get(test, ()))
+        need = max(self._need(test) - inherited - freed, 0)
         waiting = tenant.waiting = (tenant.waiting[0] if tenant.waiting else now, need)
         ahead = [other for other in others if other.waiting and other.waiting[0] < waiting[0]]
         first = min(ahead, key=lambda other: other.waiting or (), default=None)
+        first = None if inherited >= self._large else first
         if others and not (self._fits(tenant, need) and self._leaves_room(tenant, need, first)):
             last_change = max((card.changed_at for card in tenant.cards), default=0)
             is_unbooked = self._fits(tenant, need, by_readings=False)
             is_settling = now < last_change + _SETTLING and (
                 is_unbooked or any(map(self._hoards, others))
             )
-            if first or is_settling or any(other.need is not None for other in others):
+            # An idle worker that has large fixtures is told to exit, now that this one waits.
+            is_leaving = any(self._has_large_fixtures(o) and not o.waiting for o in others)
+            if first or is_settling or is_leaving or any(o.need is not None for o in others):
                 return Answer.WAIT
             # Nothing runs and nothing will be given back, so only a worker's end can make room.
             if opaque := [one for one in (tenant, *others) if one.is_opaque and is_unbooked]:
@@ -142,7 +204,7 @@ class Bookings:
                 self._freed(tenant, 0, now)
                 return Answer.REPLACE if tenant.must_yield else Answer.WAIT
         tenant.waiting, tenant.need, tenant.test, tenant.began = None, need, test, now
-        tenant.had_company, tenant.used_at_most = bool(others), None
+        tenant.had_company, tenant.used_at_most, tenant.inherited = bool(others), None, inherited
         tenant.used_before = max((card.used for card in tenant.cards), default=0)
         tenant.least_free = min((card.total - card.used for card in tenant.cards), default=math.inf)
         return Answer.START
@@ -163,13 +225,15 @@ class Bookings:
             before = tenant.booking(usage.peak)
             tenant.live, tenant.held = usage.live, usage.held
             self.most_held = max(self.most_held, usage.held)
-            if peak is None and self._peaks.get(tenant.test) == self._total:
-                peak = usage.held  # The test stayed below an earlier high, so that is enough.
+            if peak is None and self._peaks.get(tenant.test, 0) > self._total - RESERVE_MB:
+                peak = (
+                    usage.held - tenant.inherited
+                )  # The test stayed below an earlier high, so that is enough.
         elif tenant.used_at_most is not None and not tenant.had_company:
             peak = max(tenant.used_at_most - tenant.used_before, 0)
         tenant.is_opaque = bool(tenant.test) and not usage
         if tenant.test and peak is not None and is_whole:
-            self._learn(tenant.test, peak)
+            self._learn(tenant.test, peak + tenant.inherited)
         tenant.need = None
         self._freed(tenant, before - tenant.booking(None) if usage else 0, now)
 
@@ -187,19 +251,23 @@ class Bookings:
         return not self.most_held and any(card.peak for card in self._cards.values())
 
     def _learn(self, test: str, peak: float) -> None:
-        self._recent.append(peak)
+        self._recent.append(max(peak - self._size_of(test, self._sizes), 0))
         if peak >= self._large:
             self.learnt[test] = self._peaks[test] = math.ceil(peak)
         elif self._peaks.pop(test, None):
             self.learnt[test] = None
 
     def _need(self, test: str) -> float:
-        """A test that is not known is expected to be like the latest ones.
+        """A test that is not known needs its wide fixtures, and what the latest tests needed."""
+        fixtures = self._size_of(test, self._sizes)
+        if test in self._peaks:
+            return max(self._peaks[test] * _MARGIN, fixtures)
+        return fixtures + self._usual_need()
 
-        Small ones count by their mean, since the reserve covers what several differ by together.
-        """
-        if test in self._peaks or not self._recent:
-            return self._peaks.get(test, 0) * _MARGIN
+    def _usual_need(self) -> float:
+        """Small tests count by their mean, since the reserve covers what several differ by."""
+        if not self._recent:
+            return 0
         if (usual := statistics.median_low(self._recent)) >= self._large:
             return usual * _MARGIN
         return statistics.fmean(peak for peak in self._recent if peak < self._large)

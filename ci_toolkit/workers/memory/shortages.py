@@ -6,7 +6,7 @@ from ci_toolkit.inside.workers.messages import Usage
 from ci_toolkit.rules.retry import AttemptEnd, Shortage, failed_for_lack_of_memory, shortage_of
 from ci_toolkit.rules.verdict import NO_TEST
 from ci_toolkit.runner.packing.sampler import STALE
-from ci_toolkit.workers.memory.bookings import Bookings
+from ci_toolkit.workers.memory.bookings import Bookings, Uses
 from ci_toolkit.workers.memory.throttle import Throttle
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.state import WorkerState
@@ -15,8 +15,8 @@ Failures = Sequence[list[str]]
 
 
 class DeviceMemory(Bookings):
-    def __init__(self, placement: Placement, peaks: Mapping[str, float]) -> None:
-        super().__init__(placement.pool.devices if placement.pool else (), peaks)
+    def __init__(self, placement: Placement, peaks: Mapping[str, float], uses: Uses) -> None:
+        super().__init__(placement.pool.devices if placement.pool else (), peaks, uses)
         self._placement, self.throttle = placement, Throttle(placement.sharers)
 
     def had_company(self, worker: WorkerState) -> bool:

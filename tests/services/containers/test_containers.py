@@ -164,6 +164,23 @@ def test_the_reports_of_a_spread_lane_come_back_from_its_containers(repo, tpu):
     check_reports(repo)
 
 
+@pytest.mark.parametrize("retries", [False, True])
+def test_an_ordinary_lane_runs_as_one_worker_in_its_container(repo, tpu, retries):
+    shutil.copytree(packages_of("pytest8"), repo / "../plugins")
+    lane = (
+        "test_timeout = 60\nenv = {PYTHONPATH = '/plugins', PYTEST_DISABLE_PLUGIN_AUTOLOAD = '1'}"
+    )
+    mounts = f"mounts = ['{repo.root.parent}/plugins:/plugins:ro']\ncaches = ['../cache:/cache']"
+    tpu(container=mounts, lane=lane)
+    flags = ["--enable-retry", "--retry-wait-seconds", 0] * retries + reporting_suite(repo)
+    flaky = "os.path.exists('/cache/once') or (open('/cache/once', 'w'), pytest.fail())"
+    repo.write("test_d.py", f"import os, pytest\ndef test_it(): {flaky if retries else 'pass'}")
+    repo.run("tpu-tests", *flags, command="lane", env={"TPU_VISIBLE_CHIPS": "0,1"})
+    check_reports(repo, others=1)
+    assert repo.results()["test_d.py"]["devices"] == ["0", "1"]
+    assert len(list(repo.root.glob("out/logs/tpu-tests_*"))) == (3 if retries else 1)
+
+
 def test_the_projects_own_tpu_lane_can_be_tried_on_the_cpu(repo, engine):
     for name in ("examples/tinyserve", "ci_toolkit", "docker"):
         shutil.copytree(PROJECT / name, repo / name)

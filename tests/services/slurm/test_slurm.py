@@ -81,6 +81,13 @@ def test_the_reports_of_a_spread_lanes_tasks_are_joined(repo, slurm):
     check_reports(repo)
 
 
+def test_an_ordinary_lane_with_a_limit_for_each_test_stays_one_task(repo, slurm):
+    slurm.configure("chunks = 2\n[lanes.unit]\ntest_timeout = 60\ndevices = 1")
+    results = repo.run("unit", "--slurm", *reporting_suite(repo), command="lane")
+    check_reports(repo)
+    assert len({result["part"] for result in results.values()}) == 1
+
+
 def fail_the_node(slurm, task):
     node = "nodename=" + slurm("squeue", "-h", "-j", task, "-o", "%N")
     slurm("scontrol", "update", node, "state=down", "reason=test")

@@ -162,6 +162,15 @@ def test_a_fork_is_kept_off_our_runners_and_is_red(act):
     assert "gpu was withheld from a fork" in said
 
 
+def test_a_job_that_skips_for_forks_is_not_due_there(act, repo):
+    repo.write("ci.toml", CONFIG.replace("parts = 2", "parts = 2\nforks = 'skip'"))
+    ran, jobs, said = act("pull_request", pull_request(repository="stranger/r"))
+    assert (ran, jobs) == (FIRST | LAST, passed("first", "last"))
+    assert "not due for a fork: gpu" in said
+    ran, jobs, _ = act("pull_request", pull_request(), FLAKE="1")
+    assert ran >= GPU and jobs["ci-passed"] == "failure"
+
+
 def test_labels_start_jobs_and_select_files_and_stay_text(act):
     hostile = 'run-ci-"; touch $RAN/a; $(touch $RAN/b)'
     ran, jobs, _ = act("pull_request", pull_request("it's costly", "run-ci-big", hostile))

@@ -3,6 +3,7 @@
 With STAND_IN_CPU_BUILDS=jax, it has no plugin for the GPU.
 """
 
+import contextlib
 import os
 from types import SimpleNamespace
 
@@ -39,6 +40,11 @@ class Device:
 
     def take(self, megabytes):
         if self.in_use + megabytes > self._pool:
+            # XLA takes regions in powers of two, and asks for less if that fails.
+            region = 1 << (self.in_use + megabytes - 1).bit_length()
+            with contextlib.suppress(JaxRuntimeError):
+                self._grow(min(region, self._limit))
+        if self.in_use + megabytes > self._pool:
             self._grow(self.in_use + megabytes)
         self.in_use += megabytes
         self._peak = max(self._peak, self.in_use)
@@ -47,6 +53,7 @@ class Device:
         sizes = {
             "bytes_in_use": self.in_use,
             "peak_bytes_in_use": self._peak,
+            "pool_bytes": self._pool,
             "bytes_limit": self._limit,
         }
         return {name: size * _MB for name, size in sizes.items()}
