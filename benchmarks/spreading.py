@@ -64,12 +64,24 @@ def trivial(folder: Path) -> Rows:
 
 
 def alone(folder: Path) -> Rows:
-    _write_trivial(folder, files=1000)
+    """One worker beside plain pytest."""
+    _write_trivial(folder, files=500)
     run(folder, "pytest", *_QUIET, "--collect-only")  # This compiles the files.
-    contenders = {"ci-toolkit": _ours(folder, "--jobs", "1"), "xdist": _peers(folder, 1)["xdist"]}
-    times = medians(contenders, rounds=5)
-    title = f"100,000 trivial tests on one worker (ours {times['ci-toolkit']:.0f} s)"
-    yield title, ratios(times, times["xdist"], digits=2)
+
+    def beside_pytest(*tests: str) -> tuple[float, float]:
+        contenders = {
+            "ours": _ours(folder, "-n", "0", *tests),
+            "plain": lambda: run(folder, "pytest", *_QUIET, *tests).seconds,
+        }
+        times = medians(contenders, rounds=5)
+        return times["ours"], times["plain"]
+
+    ours, plain = beside_pytest()
+    yield f"50,000 trivial tests on one worker (pytest {plain:.0f} s)", f"{ours / plain:.2f}"
+    for title, conftest in {"one test": "", "with torch in the conftest": "import torch"}.items():
+        (folder / "conftest.py").write_text(conftest)
+        ours, plain = beside_pytest("test_000.py::test_0")
+        yield f"{title} (pytest {plain:.2f} s)", f"{ours - plain:.2f} s more"
 
 
 def loud(folder: Path) -> Rows:

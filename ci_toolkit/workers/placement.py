@@ -6,11 +6,12 @@ from typing import NamedTuple
 from ci_toolkit.devices.discovery import ToolFailure
 from ci_toolkit.devices.host_limits import available_mb, cpu_count
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.lanes.commands import last_value, workers_asked
+from ci_toolkit.lanes.commands import given_paths, last_value, workers_asked
 from ci_toolkit.lanes.steps import LaneRun, backend_of
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.job import Pool
 from ci_toolkit.model.memory import CONTEXT_MB, RESERVE_MB
+from ci_toolkit.model.test_ids import file_of
 
 #: What `-n auto` expects a worker to need of the host, with a device and without, and of a device.
 _HOST_MB_WITH_A_DEVICE, _HOST_MB, _DEVICE_MB = 2048, 512, CONTEXT_MB + 1024
@@ -81,7 +82,8 @@ def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
         room = int(available_mb() // (_HOST_MB_WITH_A_DEVICE if pool else _HOST_MB))
         wanted = max(int(given) if given.isdecimal() else min(cpu_count(), room), 1)
     if not pool:
-        workers = min(wanted if asked else lane.jobs or cpu_count(), most)
+        usual = 1 if _names_one_file(run, config) else cpu_count()
+        workers = min(wanted if asked else lane.jobs or usual, most)
         return Placement(backend, None, 1, workers, was_asked=bool(asked))
     places, vendor = len(pool.devices) // width, pools.vendor(backend)
     # A process can use only one MIG instance.
@@ -103,6 +105,13 @@ def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
     why_fewer = "as no more fit in the device's memory" if sharers == fitting < needed else ""
     workers = min(wanted, sharers * places)
     return alone._replace(pool=pool, workers=workers, sharers=sharers, why_fewer=why_fewer)
+
+
+def _names_one_file(run: LaneRun, config: Config) -> bool:
+    """Whoever runs one file, and asks for no workers, expects what plain pytest does with it."""
+    folder = config.root / run.lane.cwd
+    files = set(map(file_of, given_paths(run.pytest_args, str(folder))))
+    return len(files) == 1 and not run.lane.tests and (folder / files.pop()).is_file()
 
 
 def why_not_shared(placement: Placement, run: LaneRun, pools: DevicePools) -> str:

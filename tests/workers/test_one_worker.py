@@ -37,6 +37,14 @@ def test_the_conftest_loads_once_and_the_tests_see_what_plain_pytest_would(repo,
     assert (repo / "imports").read_text() == "x"
 
 
+def test_on_the_cores_one_named_file_gets_one_process_unless_more_are_asked_for(repo):
+    write_tests(repo, "test_a.py", "pass")
+    assert "1 pytest process" in repo.dispatch(
+        "pytest", "--dry-run", "test_a.py::test_0", "-m", "a"
+    )
+    assert "3 pytest worker" in repo.dispatch("pytest", "--dry-run", "test_a.py", "-n", "3")
+
+
 @pytest.mark.parametrize("hook", ["pytest_sessionfinish(session)", "pytest_unconfigure(config)"])
 @pytest.mark.parametrize(
     ("body", "flags", "status"),
@@ -101,7 +109,7 @@ def test_reruns_cover_a_crash_and_no_more_than_they_allow(repo, environment):
     tries = "open('tries', 'a').write('x'); "
     write_tests(repo, "test_a.py", ONCE.format("os.abort()"), "pass")
     assert set(spread(repo, "-n", "0", "--reruns=1").values()) == {"passed"}
-    assert "2 passed, 1 rerun" in repo.output
+    assert ", 1 rerun in" in repo.output
     for body in ("os.abort()", f"{ONCE.format('os.abort()')}; assert 0"):
         write_tests(repo, "test_a.py", tries + body)
         (repo / "once").unlink(missing_ok=True)

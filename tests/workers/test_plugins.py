@@ -8,6 +8,7 @@ import html
 import json
 import re
 import shutil
+from difflib import unified_diff
 from xml.etree import ElementTree
 
 import pytest
@@ -171,8 +172,8 @@ def test_one_worker_is_plain_pytest(repo, suite, environment):
     files, plugins, steps, _ = SUITES[suite]
     has_xdist = environment.endswith("xdist")
     python = with_plugins(repo, *plugins.split(), *["xdist"] * has_xdist, environment=environment)
-    repo.env |= {"PYTHONHASHSEED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    files = files | {"conftest.py": files.get("conftest.py", "") + SPY}
+    repo.env |= {"PYTHONHASHSEED": "1", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
+    files = files | {"conftest.py": files.get("conftest.py", "") + SPY, ".ci-toolkit/.keep": ""}
 
     def under(program, *start):
         folder, seen = project(repo, files), []
@@ -183,14 +184,16 @@ def test_one_worker_is_plain_pytest(repo, suite, environment):
             names = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
             written = sorted(name for name in names if not name.startswith((".ci-t", ".hypo")))
             hooks = (folder / "hooks").read_text().splitlines()
-            seen.append((pytests_lines(output), hooks, written, logged_fields(folder)))
+            print(output)
+            assert "pytest_runtestloop" in hooks
+            seen.extend([*pytests_lines(output), *hooks, *written, *logged_fields(folder)])
             return bool(process.returncode), outcomes(folder / "j.xml")
 
-        return steps(folder, run), seen
+        return [str(steps(folder, run)), *seen]
 
     expected = under(python, "-m", "pytest")
-    assert all(len(lines) > 3 and "pytest_runtestloop" in hooks for lines, hooks, *_ in expected[1])
-    assert under("ci-toolkit", "pytest", "--jobs", 1) == expected
+    differences = "\n".join(unified_diff(expected, under("ci-toolkit", "pytest", "--jobs", 1)))
+    assert not differences, differences
 
 
 #: Our plugins are registered too, which is the one hook that may differ.
@@ -199,12 +202,16 @@ def pytest_configure(config):
     log = open("hooks", "w", buffering=1)
     def before(name, implementations, arguments):
         if name != "pytest_plugin_registered":
-            about = next((arguments[k].nodeid for k in ("item", "report", "collector") if k in arguments), "")
+            about = next((getattr(arguments[k], "nodeid", "") for k in ("item", "report", "collector") if k in arguments), "")
             print(name, about, file=log) if about else print(name, file=log)
     config.pluginmanager.add_hookcall_monitoring(before, lambda *arguments: None)
 def pytest_runtestloop(session):
     print("the loop", len(session.items), hasattr(session.config, "workerinput"))
 """
+
+
+#: The lines of pytest-benchmark's table, which is sorted by time and chooses its units.
+_TIMED = r"-{8}|^Name \(time|^test_[ab] .* \d+;\d+ "
 
 
 def pytests_lines(output):
@@ -213,13 +220,13 @@ def pytests_lines(output):
     text = (
         own[0] if own else output[output.index("= test session starts") :].partition("Traceback")[0]
     )
-    lines = (line for line in text.splitlines() if "--------" not in line)
+    lines = (line for line in text.splitlines() if not re.search(_TIMED, line))
     return [re.sub(r"(0x[0-9a-f]+|[\d.,]+\d|[= ()-]|\d)+", "#", line) for line in lines]
 
 
 def logged_fields(folder):
     lines = (folder / "r.log").read_text().splitlines() if (folder / "r.log").exists() else ()
-    return [sorted(json.loads(line)) for line in lines]
+    return [" ".join(sorted(json.loads(line))) for line in lines]
 
 
 def project(repo, files):

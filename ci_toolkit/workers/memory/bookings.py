@@ -277,7 +277,8 @@ class Bookings:
         return [other for other in others if any(_is_on(other, card) for card in tenant.cards)]
 
     def _hoards(self, tenant: Tenant) -> bool:
-        return tenant.held - tenant.live >= self._large
+        """A worker's successor would load its large fixtures again, so that worker may stay."""
+        return tenant.held - tenant.live >= self._large and not self._has_large_fixtures(tenant)
 
     def _fits(self, tenant: Tenant, need: float, by_readings: bool = True) -> bool:
         more = tenant.booking(need) - tenant.booking(None)
