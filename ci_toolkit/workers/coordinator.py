@@ -185,6 +185,8 @@ class WorkerCoordinator:
                 self._recorder.on_case(worker, message)
             case messages.TestEnded():
                 self._recorder.on_test_end(worker, message)
+            case messages.WantsTest(is_ahead=True):
+                self._on_test_begun(worker)
             case messages.WantsTest():
                 self._on_request(worker)
             case messages.Usage():
@@ -276,6 +278,14 @@ class WorkerCoordinator:
 
     # Tests end and begin.
 
+    def _on_test_begun(self, worker: WorkerState) -> None:
+        """The worker has gone on by itself, so its output may already be the next test's."""
+        if not worker.expired:
+            self._settle(self._recorder.end_test(worker))
+            self._links.begin_test(
+                worker, self._scheduler.take_upcoming(worker, self._control.now())
+            )
+
     def _on_request(self, worker: WorkerState) -> None:
         if worker.expired or worker.exited:
             return
@@ -313,8 +323,12 @@ class WorkerCoordinator:
         answer = self._scheduler.next_for(worker, now, is_stopping, is_wanted)
         if isinstance(answer, StartTest):
             self._recorder.enter_file(worker, file_of(answer.test))
+            self._links.begin_test(worker, answer.test)
             stays, crashes = answer.test in self._tests.staying, self._crashes.of_test[answer.test]
-            self._links.run_test(worker, *answer, stays, crashes)
+            upcoming = (
+                () if self._trials or self._crashes.has_reruns else self._scheduler.upcoming(worker)
+            )
+            self._links.send_test(worker, answer.following, upcoming, stays=stays, crashes=crashes)
             return
         self._recorder.leave_file(worker)
         self._tests.not_collected(answer.uncollected, worker.kind)
@@ -448,6 +462,7 @@ class WorkerCoordinator:
             self._count_restart()
         is_open = not self._stop.reason and self._crashes.may_plugins_decide(crash)
         if is_open and self._crashes.of_test[crash.test] <= reruns:
+            self._crashes.has_reruns = True
             self._tests.rerun_crash(crash)
         elif is_open and self._controller.asks_plugins_about(crash):
             self._tests.hold(crash)

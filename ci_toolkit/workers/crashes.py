@@ -12,6 +12,8 @@ _MOST_CRASHES = 50
 class Crashes:
     def __init__(self) -> None:
         self.of_test: Counter[str] = Counter()
+        #: A crashed test runs again, so a worker must be told each test's count.
+        self.has_reruns = False
         self._restarts = 0
 
     def note_restart(self, most: int | None) -> str:

@@ -151,6 +151,10 @@ class TestQueue:
         )
         return next((piece.tests[0] for piece in pieces if piece and piece.tests), None)
 
+    def upcoming(self, worker: Hashable) -> Iterator[str]:
+        """The tests that the worker holds, and has not started."""
+        return iter(self._held[worker].tests)
+
     def release(self, worker: Hashable, now: float) -> None:
         """What the worker has not started goes to the front, for the next that is free."""
         self._note_end(worker, now)

@@ -5,14 +5,19 @@ reads no clock: the coordinator acts on its decisions.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
+from ci_toolkit.model.test_ids import file_of
 from ci_toolkit.workers.memory import Answer, DeviceMemory
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.requirements import WHOLE_POOL, Mode, WorkerRequirements
 from ci_toolkit.workers.routing import TestRouter
 from ci_toolkit.workers.state import BEFORE_TESTS, Phase, Workers, WorkerState
+
+#: A worker runs no more quick tests than this without waiting for an answer.
+_MOST_AHEAD = 32
 
 
 class StartTest(NamedTuple):
@@ -69,6 +74,18 @@ class TestScheduler:
         others_wait = any(other.kind != kind for other in self._workers.having(Phase.QUEUED))
         others_wait |= self._memory.keeps_fixtures_from_others(worker)
         return NoTest(others_wait or not queue.has_tests(), uncollected)
+
+    def upcoming(self, worker: WorkerState) -> Iterator[str]:
+        """The next tests of its file that the worker will surely get, if each of them passes."""
+        placement, file = self._placement, file_of(worker.test)
+        is_sure = placement.is_single and not placement.needs_whole_pool_worker
+        tests = self._router.queue(worker.kind).upcoming(worker.id) if is_sure else iter(())
+        return islice(takewhile(lambda test: file_of(test) == file, tests), _MOST_AHEAD)
+
+    def take_upcoming(self, worker: WorkerState, now: float) -> str:
+        test = self._router.queue(worker.kind).take(worker.id, worker.collected or (), now)
+        assert test
+        return test
 
     def _must_make_way(self, worker: WorkerState, trial_needs_devices: bool) -> bool:
         """Whether others need its devices or its memory. A group of tests is finished first."""

@@ -1,8 +1,8 @@
 """The toolkit's side of the workers: their jobs, their pipes and their time limits."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ class WorkerLinks:
         self, spread: Spread, control: JobControl, folder: Path, read: Callable[[WorkerState], None]
     ) -> None:
         self._spread, self._control, self._folder, self._read = spread, control, folder, read
-        self._numbers = itertools.count(1)
+        self._numbers = count(1)
         self._pipes: dict[WorkerState, Pipes] = {}
         self.workers = Workers()
         self.has_had_whole_pool = False
@@ -71,15 +71,18 @@ class WorkerLinks:
         self._crashing_imports.add(path)
         return is_new
 
-    def run_test(
-        self, worker: WorkerState, test: str, following: str | None, stays: bool, crashes: int
-    ) -> None:
-        positions = worker.collected or {}
+    def begin_test(self, worker: WorkerState, test: str) -> None:
         worker.begin(Phase.TESTING, self._control.now(), self._spread.run.lane.test_timeout)
         worker.earlier_test, worker.test = worker.test, test
         worker.tests.append(test)
-        message = messages.RunTest(positions[test], positions.get(following or ""), stays, crashes)
-        self._pipes[worker].send(message)
+
+    def send_test(
+        self, worker: WorkerState, following: str | None, upcoming: Iterable[str], **more: Any
+    ) -> None:
+        positions = worker.collected or {}
+        ahead = [positions[test] for test in takewhile(positions.__contains__, upcoming)]
+        position, next_position = positions[worker.test], positions.get(following or "")
+        self.send(worker, messages.RunTest(position, next_position, upcoming=ahead, **more))
 
     def stop(self, worker: WorkerState, message: messages.Exit) -> None:
         """The worker's fixtures have yet to be torn down, and on a faulted device they may hang."""

@@ -1,6 +1,7 @@
 """With one worker, that worker is pytest's session, and it still survives what its tests do."""
 
 import json
+import random
 import signal
 import sys
 from xml.etree import ElementTree
@@ -80,6 +81,20 @@ def test_the_reports_cover_the_whole_run_after_a_process_is_lost(repo, ending, l
     assert list(failed) == ["test_a.py::test_0", "test_a.py::test_2"]
     if "sleep" in ending:
         assert float(ElementTree.parse(repo / "j.xml").find("testsuite").get("time")) >= 3
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_among_quick_tests_each_fault_is_laid_to_its_own_test(repo, seed):
+    chance = random.Random(seed)
+    faults = ["os.abort()", "os._exit(0)", "assert 0", "pytest.skip()", "os.kill(os.getpid(), 9)"]
+    bodies = chance.sample([*faults, *["pass"] * 300], 305)
+    notes = "os.write(ran, b'%d ' % {}); "
+    head = "ran = os.open('ran', os.O_WRONLY | os.O_APPEND | os.O_CREAT)"
+    write_tests(repo, "test_a.py", *(notes.format(n) + body for n, body in enumerate(bodies)), head=head)  # fmt: skip
+    expected = [{"pass": "passed", "pytest.skip()": "skipped"}.get(b, "failed") for b in bodies]
+    assert list(spread(repo, "-n", "0", status=1).values()) == expected
+    assert (repo / "ran").read_text().split() == list(map(str, range(305)))
+    assert case(repo, f"::test_{(n := bodies.index(faults[0]))}")["message"].endswith(f"test_{n}")
 
 
 def test_a_cancelled_run_still_has_pytests_reports(repo):

@@ -190,10 +190,12 @@ def test_failed_reruns_only_the_tests_that_failed(repo):
     assert len(run("--failed")) == 4
 
 
-def test_secrets_are_masked_wherever_a_worker_shows_them(repo):
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_secrets_are_masked_wherever_a_worker_shows_them(repo, jobs):
     repo.write("ci.toml", "[defaults]\nsecrets = ['TOKEN']")
     repo.write("test_a.py", "import os, pytest\n@pytest.mark.parametrize('t', [os.environ['TOKEN']])\ndef test_a(t): print(t); raise ValueError(t)")  # fmt: skip
-    assert spread(repo, "--jobs", "1", env={"TOKEN": "hf_s3cret"}, status=1) == {
+    flags = ["--jobs", jobs, "--junitxml=out/own.xml"]
+    assert spread(repo, *flags, env={"TOKEN": "hf_s3cret"}, status=1) == {
         "test_a.py::test_a[***]": "failed"
     }
     written = [path.read_text() for path in (repo / "out").rglob("*") if path.is_file()]

@@ -89,7 +89,7 @@ def note_import() -> None:
 
 
 def initialised() -> Iterator[tuple[str, DeviceModule]]:
-    if not _backends:
+    if not _backends and _is_imported():
         note_import()
     return ((name, backend) for name, backend in _backends.items() if backend.has_begun())
 
@@ -157,6 +157,10 @@ def try_devices(backend: str) -> list[str]:
     if count:
         (torch.ones(1, device=name) + 1).item()
     return [str(getattr(module.get_device_properties(n), "uuid", "")) for n in range(count)]
+
+
+def _is_imported() -> bool:
+    return "torch" in sys.modules or "torch.cuda" in sys.modules
 
 
 def _loaded() -> Any:

@@ -160,6 +160,9 @@ class TestEnded(NamedTuple):
 class WantsTest(NamedTuple):
     """The worker waits for a `RunTest` or an `Exit`."""
 
+    #: It does not wait, and has begun the next test of `RunTest.upcoming`.
+    is_ahead: bool = False
+
 
 class TornDown(NamedTuple):
     """The worker's fixtures have ended."""
@@ -194,6 +197,8 @@ class RunTest(NamedTuple):
     stays: bool = False
     #: How often the test has crashed its process.
     crashes: int = 0
+    #: The tests that come next, for as long as each passes. Quick ones need not be waited for.
+    upcoming: list[int] = []
 
 
 class Exit(NamedTuple):

@@ -18,12 +18,16 @@ _ID_FIELDS = ("nodeid", "location", "keywords")
 class Serializer:
     def __init__(self, config: Any) -> None:
         self._config, self._hook = config, config.hook.pytest_report_to_serializable
+        self.look_at_plugins()
+
+    def look_at_plugins(self) -> None:
+        """Plain pytest never calls the hook, so it is called only where another plugin has one."""
+        names = {one.plugin_name for one in self._hook.get_hookimpls()}
+        is_own = names <= {"runner", "reports", "subtests"}
+        self._plain = (pytest.TestReport, pytest.CollectReport) if is_own else ()
 
     def data_of(self, report: Any) -> dict[str, Any]:
-        """Plain pytest never calls the hook, so it is called only where another plugin has one."""
-        is_plain = type(report) in (pytest.TestReport, pytest.CollectReport)
-        plugins = (one.plugin_name for one in self._hook.get_hookimpls())
-        if is_plain and all(name in ("runner", "reports", "subtests") for name in plugins):
+        if type(report) in self._plain:
             data = report._to_json()
             data["$report_type"] = type(report).__name__
         else:

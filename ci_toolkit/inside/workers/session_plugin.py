@@ -22,7 +22,7 @@ from ci_toolkit.inside.workers.reporting import ReportingPlugin, share_file
 _BARE_FIELDS = frozenset(
     (
         *("nodeid", "location", "keywords", "outcome", "longrepr", "when", "user_properties"),
-        *("sections", "duration", "start", "stop", *report_data.OWN_FIELDS),
+        *("_id", "sections", "duration", "start", "stop", "rerun", *report_data.OWN_FIELDS),
     )
 )
 #: What these plugins store would change what the next process collects under --lf or --sw.
@@ -129,8 +129,9 @@ class SessionPlugin(ReportingPlugin):
         if has_text or self._mask.declared or not _BARE_FIELDS.issuperset(fields):
             changes = {**self._without_secrets(report), **changes}
         replaced = {name: fields.pop(name) for name in report_data.OWN_FIELDS if name in fields}
-        replaced.update({name: fields[name] for name in changes if name in fields})
-        fields.update(changes)
+        for name, value in changes.items():
+            replaced.update({name: getattr(report, name)} if hasattr(report, name) else {})
+            setattr(report, name, value)
         return replaced
 
     def _without_secrets(self, report: Any) -> dict[str, Any]:
@@ -141,8 +142,8 @@ class SessionPlugin(ReportingPlugin):
         data = channel.unpacked(block)
         hidden = report_data.masked(data, self._mask)
         names = [name for name in data if hidden.get(name) != data[name]]
-        rebuilt = vars(self._serializer.report_of(hidden))
-        return {name: rebuilt[name] for name in names if name in rebuilt}
+        rebuilt = self._serializer.report_of(hidden)
+        return {name: getattr(rebuilt, name) for name in names if hasattr(rebuilt, name)}
 
     def report_fields(self, position: int) -> dict[str, Any]:
         return {}

@@ -30,8 +30,12 @@ def reruns_after_a_crash(item: Any, crashes: int) -> int:
     if counts is None or type(counts).__name__ == "ClientStatusDB":
         return 0
     counts.get_test_failures = lambda nodeid: crashes
-    is_excluded = getattr(module, "_is_rerun_path_excluded", lambda item: False)(item)
-    return 0 if is_excluded else int(module.get_reruns_count(item) or 0)
+    reruns = int(module.get_reruns_count(item) or 0)
+    return (
+        0
+        if reruns and getattr(module, "_is_rerun_path_excluded", lambda item: False)(item)
+        else reruns
+    )
 
 
 def unbatch_testmon() -> None:

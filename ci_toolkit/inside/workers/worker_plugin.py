@@ -5,10 +5,10 @@ Its reports go to the toolkit, which passes them on to the controller if there i
 
 from __future__ import annotations
 
-import copy
 import os
 import sys
 from collections.abc import Generator, Iterator
+from time import perf_counter as _clock
 from typing import Any, Protocol
 
 import pytest
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 #: Of what a failed test printed, our own log gets this much. The controller gets it all.
 _LONGEST_SECTION = 1 << 22
+#: Beside a longer test than this, the wait for the toolkit's answer does not matter.
+_QUICK_SECONDS = 0.005
 
 
 class Role(Protocol):
@@ -107,6 +109,7 @@ class WorkerPlugin(RecordingPlugin):
         self._serializer = Serializer(config)
         self._last_failed = set(cache.get("cache/lastfailed", {}) if cache else ())
         yield
+        self._serializer.look_at_plugins()
         replace_test_loop(config, self._run_tests, lambda text: self._send(messages.Note(text)))
 
     def pytest_collectstart(self, collector: Any) -> None:
@@ -227,11 +230,11 @@ class WorkerPlugin(RecordingPlugin):
 
     def _run(self, session: Any, items: list[Any]) -> messages.Exit:
         last = expected = None
+        upcoming: list[int] = []
         while True:
             if reason := session.shouldfail or session.shouldstop:
                 self._unsent.append(messages.SessionStopped(str(reason)))
-            self._send(*filter(None, [self._meter.end_test()]), messages.WantsTest())
-            answer = self._channel.receive()
+            answer = self._next([] if reason else upcoming)
             self._role.begin_test()
             item = None if isinstance(answer, messages.Exit) else items[answer.position]
             if self._askers and item and (asks := self._askers.begin_test(item, answer.stays)):
@@ -246,11 +249,21 @@ class WorkerPlugin(RecordingPlugin):
             if reruns := special_cases.reruns_after_a_crash(item, answer.crashes):
                 self._send(messages.MayRerun(reruns))
             self._meter.begin_test()
+            began = _clock()
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             if Os.getpid() != self._pid:
                 os._exit(0)  # A test has forked, and its child has come back here.
             last, expected = item, following
+            is_quick = _clock() - began < _QUICK_SECONDS and not (self._raised or accelerator.fault)
+            upcoming = answer.upcoming if is_quick else []
             self._end_test()
+
+    def _next(self, upcoming: list[int]) -> Any:
+        is_ahead = len(upcoming) > 1
+        self._send(*filter(None, [self._meter.end_test()]), messages.WantsTest(is_ahead))
+        if is_ahead:
+            return messages.RunTest(upcoming[0], upcoming[1], upcoming=upcoming[1:])
+        return self._channel.receive()
 
     def _end_test(self) -> None:
         ended = messages.TestEnded(
@@ -327,10 +340,14 @@ class WorkerPlugin(RecordingPlugin):
 
 
 def _with(report: Any, fields: dict[str, Any]) -> Any:
-    if fields:
-        report = copy.copy(report)
-        vars(report).update(fields)
-    return report
+    """A copy with these fields. `copy.copy` would take a tenth of a quick test's time."""
+    if not fields:
+        return report
+    other = object.__new__(type(report))
+    vars(other).update(vars(report))
+    for name, value in fields.items():
+        setattr(other, name, value)
+    return other
 
 
 def _account_of(report: Any, shown: str) -> str:
