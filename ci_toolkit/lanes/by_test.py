@@ -14,9 +14,8 @@ from ci_toolkit.repo.reading import read_bytes
 BY_TEST = ("test_timeout", "enable_retry", "reuse", "failed", "failed_from", "reuse_audit")
 #: These need several workers.
 ONLY_SPREAD = ("jobs", "locks", "exclusive", "split_files", "devices_per_worker")
-_LAUNCHER = re.compile(
-    rb"(?m)^[^#\n]*?\b(torchrun|torch\.distributed\.(?:run|launch)|mpirun|mpiexec|deepspeed)\b"
-)
+_LAUNCHER = re.compile(rb"(?m)^[^#\n]*?\b(torchrun|torch\.distributed\.run|mpirun|mpiexec)\s")
+_ONE_RANK = re.compile(rb"(?:--nproc[-_]per[-_]node[= ]| -np? )1\s")
 
 
 def asked_for(lane: Lane, names: Sequence[str], typed: Collection[str] = ()) -> list[str]:
@@ -54,5 +53,5 @@ def _launcher_of(lane: Lane, root: Path) -> str:
     name = lane.python or ""
     path = root / name if "/" in name else Path(shutil.which(name) or os.devnull)
     is_script = path.is_file() and path.stat().st_size < 1 << 16
-    found = _LAUNCHER.search(read_bytes(path)) if is_script else None
-    return found[1].decode() if found else ""
+    found = _LAUNCHER.search(text := read_bytes(path) if is_script else b"")
+    return found[1].decode() if found and not _ONE_RANK.search(text) else ""

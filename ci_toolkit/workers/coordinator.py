@@ -336,7 +336,7 @@ class WorkerCoordinator:
             self._memory.note_exit(worker)
             self._watch.note_teardown(worker)
             excused, ends_run = self._tests.red.isdisjoint(worker.failed), self._ends_run(worker)
-            self._links.stop(worker, messages.Exit(excused, ends_run, *self._finish()))
+            self._links.stop(worker, messages.Exit(excused, ends_run, self._stop.text))
 
     def _ends_run(self, worker: WorkerState) -> bool:
         """Whether this worker is the run's only process. A faulted one may not live to report."""
@@ -345,12 +345,6 @@ class WorkerCoordinator:
         has_more = len(self._workers) > 1 or self._tests.pending_retries or self._router.has_tests()
         is_on_trial = self._trials and self._trials.kind
         return bool(self._stop.reason) or not (has_more or is_on_trial or self._needs_last_worker())
-
-    def _finish(self) -> messages.Finish:
-        collection, stopped = self._collection, self._stop.reason
-        is_whole = collection.first is not None and not collection.planned.left_out
-        has_run_all = is_whole and not (stopped or self._spread.is_part)
-        return messages.Finish(has_run_all, stopped.text if stopped else "")
 
     # Workers start and stop.
 
@@ -409,7 +403,10 @@ class WorkerCoordinator:
             self._links.start(WHOLE_POOL)
         elif is_over:
             self._tests.finish()
-            self._controller.finish(*self._finish())
+            collection = self._collection
+            is_whole = collection.first is not None and not collection.planned.left_out
+            has_run_all = is_whole and not (self._stop.reason or self._spread.is_part)
+            self._controller.finish(has_run_all, self._stop.text)
 
     # Processes end.
 

@@ -29,6 +29,10 @@ class Stop:
         return self._control.halted or self._requested
 
     @property
+    def text(self) -> str:
+        return self.reason.text if self.reason else ""
+
+    @property
     def level(self) -> StopLevel:
         if halted := self._control.halted:
             return StopLevel.WRONG_USAGE if halted.cause is Cause.WRONG_USAGE else StopLevel.AT_ONCE

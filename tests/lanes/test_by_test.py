@@ -88,6 +88,13 @@ def test_what_cannot_work_is_refused_before_it_reaches_a_runner(repo, keys, addo
     assert words in repo.dispatch("lane", "unit", "--dry-run", status=2)
 
 
+@pytest.mark.parametrize("line", ["# torchrun x", "/opt/torchrun/python", "mpirun -n 1 python"])
+def test_a_wrapper_that_starts_one_process_is_accepted(repo, line):
+    repo.write("ci.toml", "[lanes.unit]\ntest_timeout = 5\npython = './one.sh'")
+    repo.write("one.sh", f'#!/bin/sh\n{line} "$@"', executable=True)
+    assert "1 pytest process" in repo.dispatch("lane", "unit", "--dry-run")
+
+
 def test_ranks_that_no_text_foretells_are_refused_when_they_start(repo):
     repo.write("ci.toml", "[lanes.unit]\ntest_timeout = 60\npython = './two.sh'")
     twice = f'#!/bin/sh\n"{sys.executable}" "$@" &\n"{sys.executable}" "$@"\nwait'

@@ -204,9 +204,9 @@ class RunTest(NamedTuple):
 class Exit(NamedTuple):
     #: None of its failures is final, so its exit status must tell only about the session.
     excused: bool = False
-    #: The worker is the run's only process, so it writes the reports. The rest is as in `Finish`.
+    #: The worker is the run's only process, so it writes the reports.
     ends_run: bool = False
-    complete: bool = False
+    #: Why the run ends early, if it does.
     stopped: str = ""
 
 

@@ -37,7 +37,7 @@ class SessionPlugin(ReportingPlugin):
         self._mask = Mask(*secrets)
         self._begin: messages.Begin = pipes.receive()
         super().__init__(pipes)
-        self._is_testing = False
+        self._is_testing = self._lacks_tests = False
         #: Whether it writes the run's reports, as far as is known yet.
         self._ends_run = not self._begin.follows
 
@@ -75,7 +75,7 @@ class SessionPlugin(ReportingPlugin):
         is_cancelled = unwinding.begun and not os.path.exists(f"{prefix}.expired")
         if not is_cancelled and (self._is_testing or unwinding.begun or not self._ends_run):
             self._leave_reports_to_controller(config)
-        elif is_cancelled:
+        elif is_cancelled or self._lacks_tests:
             special_cases.keep_snapshots(config)
         if self._ends_run:
             self.send(self.finished(session))
@@ -111,6 +111,7 @@ class SessionPlugin(ReportingPlugin):
 
     def begin_tests(self, session: Any) -> None:
         planned, begin = self.channel.receive(), self._begin
+        self._lacks_tests = planned.left_out > 0 or record.settings.is_part
         if begin.follows or begin.may_leave_out:
             self._terminal.show_count(planned, deselected=0)
         if planned.tests and (begin.follows or planned.left_out):
@@ -153,8 +154,6 @@ class SessionPlugin(ReportingPlugin):
         if not answer.ends_run:
             report_files.drop_coverage_reports(session.config)
             return
-        if not answer.complete:
-            special_cases.keep_snapshots(session.config)
         if session.shouldstop and not session.shouldfail:
             raise session.Interrupted(session.shouldstop)
         if reason := session.shouldfail or answer.stopped:

@@ -61,6 +61,13 @@ def tpu(repo, engine):
     return configure
 
 
+def newer_pytest(repo, environment="pytest==7.4.*"):
+    """Keys for the container, since Debian's own pytest is too old to be a worker."""
+    shutil.copytree(packages_of(environment), repo / "../plugins")
+    env = "env = {PYTHONPATH = '/plugins', PYTEST_DISABLE_PLUGIN_AUTOLOAD = '1'}"
+    return f"mounts = ['{repo.root.parent}/plugins:/plugins:ro']\n{env}\n"
+
+
 def run(repo, *arguments, **options):
     return repo.run("tpu-tests", *arguments, command="lane", **options)["tpu-tests"]
 
@@ -123,7 +130,7 @@ def test_invoke_spreads_a_lane_over_containers_with_a_chip_each(repo, tpu):
     head = f"import os, time, pytest\n{note}\n"
     tpu(
         f"{head}def test_hangs(): time.sleep(300)\ndef test_after(): pass",
-        container="user = '1234'\ncaches = ['../cache:/cache']",
+        container=newer_pytest(repo) + "user = '1234'\ncaches = ['../cache:/cache']",
         lane="setup = ['echo x >> /cache/set-up']\nhost_setup = ['echo x >> on-host']\ntest_timeout = 4",
         image=f"build_args = {{BASE = '{IMAGE}', PACKAGES = ''}}",
     )
@@ -156,9 +163,7 @@ def test_invoke_spreads_a_lane_over_containers_with_a_chip_each(repo, tpu):
 
 
 def test_the_reports_of_a_spread_lane_come_back_from_its_containers(repo, tpu):
-    shutil.copytree(packages_of("pytest8"), repo / "../plugins")
-    lane = "spread = true\nenv = {PYTHONPATH = '/plugins', PYTEST_DISABLE_PLUGIN_AUTOLOAD = '1'}"
-    tpu(container=f"mounts = ['{repo.root.parent}/plugins:/plugins:ro']", lane=lane)
+    tpu(container=newer_pytest(repo, "pytest8"), lane="spread = true")
     flags = ["--devices-per-worker", 1, *reporting_suite(repo)]
     repo.run("tpu-tests", *flags, command="lane", env={"TPU_VISIBLE_CHIPS": "0,1"})
     check_reports(repo)
@@ -166,19 +171,24 @@ def test_the_reports_of_a_spread_lane_come_back_from_its_containers(repo, tpu):
 
 @pytest.mark.parametrize("retries", [False, True])
 def test_an_ordinary_lane_runs_as_one_worker_in_its_container(repo, tpu, retries):
-    shutil.copytree(packages_of("pytest8"), repo / "../plugins")
-    lane = (
-        "test_timeout = 60\nenv = {PYTHONPATH = '/plugins', PYTEST_DISABLE_PLUGIN_AUTOLOAD = '1'}"
-    )
-    mounts = f"mounts = ['{repo.root.parent}/plugins:/plugins:ro']\ncaches = ['../cache:/cache']"
-    tpu(container=mounts, lane=lane)
+    container = newer_pytest(repo, "pytest8") + "caches = ['../cache:/cache']"
+    tpu(container=container, lane="test_timeout = 60")
     flags = ["--enable-retry", "--retry-wait-seconds", 0] * retries + reporting_suite(repo)
-    flaky = "os.path.exists('/cache/once') or (open('/cache/once', 'w'), pytest.fail())"
+    flaky = "print(os.uname()[1], file=open('/cache/seen', 'a')); assert len(set(open('/cache/seen'))) > 1"
     repo.write("test_d.py", f"import os, pytest\ndef test_it(): {flaky if retries else 'pass'}")
     repo.run("tpu-tests", *flags, command="lane", env={"TPU_VISIBLE_CHIPS": "0,1"})
     check_reports(repo, others=1)
     assert repo.results()["test_d.py"]["devices"] == ["0", "1"]
     assert len(list(repo.root.glob("out/logs/tpu-tests_*"))) == (3 if retries else 1)
+
+
+def test_a_conftest_that_hangs_in_a_container_is_ended_once_it_stops_computing(repo, tpu):
+    tpu(container=newer_pytest(repo), lane="test_timeout = 1")
+    computes = "while time.time() < began + 12: sum(range(2_000_000)); time.sleep(0.05)"
+    repo.write("conftest.py", f"import time\nbegan = time.time()\n{computes}\ntime.sleep(300)")
+    results = repo.run("tpu-tests", command="lane", env={"TPU_VISIBLE_CHIPS": "0"}, status=1)
+    assert "timed out after 30 s in the import of conftest.py" in results["tpu-tests"]["reason"]
+    assert "line 4 in <module>" in repo.output and repo.report()["duration_s"] > 40
 
 
 def test_the_projects_own_tpu_lane_can_be_tried_on_the_cpu(repo, engine):

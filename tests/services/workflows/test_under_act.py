@@ -167,6 +167,10 @@ def test_a_job_that_skips_for_forks_is_not_due_there(act, repo):
     ran, jobs, said = act("pull_request", pull_request(repository="stranger/r"))
     assert (ran, jobs) == (FIRST | LAST, passed("first", "last"))
     assert "not due for a fork: gpu" in said
+
+
+def test_a_job_that_skips_for_forks_still_counts_for_a_branch(act, repo):
+    repo.write("ci.toml", CONFIG.replace("parts = 2", "parts = 2\nforks = 'skip'"))
     ran, jobs, _ = act("pull_request", pull_request(), FLAKE="1")
     assert ran >= GPU and jobs["ci-passed"] == "failure"
 
