@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ci_toolkit.inside.workers import messages
 from ci_toolkit.lanes.commands import junit_id
@@ -27,6 +27,8 @@ class RunningTest(Struct):
     ended: messages.TestEnded = messages.TestEnded()
     #: Every exception that the test raised, whatever its outcome was.
     raised: list[str] = []
+    #: The output since the process began to log its stack, as it does when it dies.
+    held_back: bytearray = field(default_factory=bytearray)
     #: The last exception so far, and the reruns that pytest-rerunfailures allows.
     last_raised: messages.TestRaised | None = None
     reruns: int = 0

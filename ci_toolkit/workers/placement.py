@@ -66,9 +66,10 @@ class Placement(NamedTuple):
 
 def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
     lane, backend, width = run.lane, backend_of(run.lane, config, pools), run.lane.width
-    pool = pools.devices(backend, width, lane.allow_cpu, f"lane {run.name}")
+    takes_all = not lane.spread and lane.devices == "all"
+    pool = pools.devices(backend, None if takes_all else width, lane.allow_cpu, f"lane {run.name}")
     if not lane.spread:
-        width = len(pool.devices) if pool and lane.devices == "all" else width if pool else 1
+        width = (len(pool.devices) if takes_all else width) if pool else 1
         return Placement(backend, pool, width, 1, widths=(width,), was_asked=True)
     words = [*lane.args, *run.pytest_args]
     asked = workers_asked(words)

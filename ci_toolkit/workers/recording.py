@@ -61,6 +61,8 @@ class AttemptRecorder:
             is_news = not (worker.is_dying and (worker.phase is Phase.TESTING or worker.importing))
         if is_news or self._spread.planned.steps[0].interactive:
             self._control.emit(events.Output(self._spread.planned, data))
+        elif worker.phase is Phase.TESTING:
+            worker.running.held_back += data
 
     def on_case(self, worker: WorkerState, message: messages.CaseEnded) -> None:
         running, (case, failure) = worker.running, case_in(message, self._spread.mask)
@@ -100,6 +102,8 @@ class AttemptRecorder:
 
     def end_test(self, worker: WorkerState) -> TestAttempt:
         running, ended = worker.running, worker.running.ended
+        if running.held_back:  # The process has logged a stack, and has lived.
+            self._control.emit(events.Output(self._spread.planned, bytes(running.held_back)))
         if (
             fault := first_match(self._spread.run.lane.restart_on, running.raised)
         ) or ended.faulted:
@@ -116,26 +120,24 @@ class AttemptRecorder:
         return attempt
 
     def crash_in_test(self, worker: WorkerState, verdict: Verdict, code: int | None) -> TestAttempt:
-        test, seconds = worker.test, self._control.now() - worker.began
+        test, running, mask = worker.test, worker.running, self._spread.mask
+        seconds, failures = self._control.now() - worker.began, []
         text = message = with_stack(as_crash(verdict).reason, worker.printed, file_of(test))
-        running, mask, is_single = (
-            worker.running,
-            self._spread.mask,
-            self._spread.placement.is_single,
-        )
         running.failure_text += f"\n{without_copy(test)}: {message}\n"
         if raised := running.last_raised:  # A conftest may have ended the process for this.
-            first = "".join(failure_texts(raised.raised, mask)[:1])[: LONGEST_MESSAGE // 2]
-            message = f"{first}\nAfter that, {message}"[:LONGEST_MESSAGE]
+            texts = failure_texts(raised.raised, mask)
+            message = f"{texts[0][: LONGEST_MESSAGE // 2]}\nAfter that, {message}"[:LONGEST_MESSAGE]
             text = f"{mask.text(raised.traceback)}After that, {text}"
             running.failure_text += mask.text(raised.traceback)
+            failures = [] if verdict.status is Status.TIMEOUT else [texts]
         running.cases = [new_case(test, "failed", message, self._spread.quarantine, seconds)]
         ending = as_crash(verdict, f" during {without_copy(test)}")
-        if is_single:  # No progress line will show it.
+        output = worker.printed_before_stack[-_OUTPUT_REPORTED:]
+        if self._spread.placement.is_single:  # The output has been shown, but not how it ended.
+            output = ""
             self._control.emit(events.Notice(ending.reason))
-        output = "" if is_single else worker.printed_before_stack[-_OUTPUT_REPORTED:]
         report = messages.Failure(worker.name, test, text, output, seconds)
-        return self._end(worker, report, AttemptEnd(ending, (), worker.printed, code))
+        return self._end(worker, report, AttemptEnd(ending, failures, worker.printed, code))
 
     def crash_in_import(self, worker: WorkerState, verdict: Verdict) -> None:
         file = self._spread.mask.id(self._spread.names.file(worker.importing))

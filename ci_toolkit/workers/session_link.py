@@ -49,7 +49,7 @@ class SessionLink(ControllerLink):
 
     def note_exit(self, worker: WorkerState, ending: WorkerExit) -> None:
         super().note_exit(worker, ending)
-        if worker.finished and self.lets_worker_report:
+        if self.lets_worker_report:
             self.state = self.state._replace(finished=worker.finished)
             self._take_files()
 

@@ -21,7 +21,7 @@ from ci_toolkit.workers.requirements import WorkerRequirements
 
 _OUTPUT_KEPT = 1 << 18
 #: How Python begins the stacks that it logs as it dies.
-_STACK_START = re.compile(rb"Fatal Python error|(?:Current t|T)hread 0x|Stack \(most recent")
+_STACK_START = re.compile(rb"Fatal Python error|(?:Current t|T)hread 0x|Stack \(most recent call f")
 
 
 class Phase(Enum):
@@ -118,7 +118,7 @@ class WorkerState(Struct, eq=False):
 
     def add_output(self, data: bytes) -> None:
         self.output += data
-        self.is_dying |= bool(_STACK_START.search(self.output, len(self.output) - len(data) - 20))
+        self.is_dying |= bool(_STACK_START.search(self.output, len(self.output) - len(data) - 30))
         del self.output[:-_OUTPUT_KEPT]
 
 

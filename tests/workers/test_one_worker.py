@@ -97,6 +97,12 @@ def test_among_quick_tests_each_fault_is_laid_to_its_own_test(repo, seed):
     assert case(repo, f"::test_{(n := bodies.index(faults[0]))}")["message"].endswith(f"test_{n}")
 
 
+def test_the_stack_of_a_test_that_lives_on_is_shown(repo):
+    write_tests(repo, "test_a.py", "time.sleep(1)", "time.sleep(0.1)")
+    spread(repo, "-n", "0", "-v", "-o", "faulthandler_timeout=0.5")
+    assert "line 3 in test_0" in repo.output and repo.output.count(" PASSED ") >= 1
+
+
 def test_a_cancelled_run_still_has_pytests_reports(repo):
     write_tests(repo, "test_a.py", "assert 0", "mark('begun'); time.sleep(60)", head=CUES)
     process = repo.start("pytest", "-n", "0", "--junitxml=j.xml")

@@ -119,6 +119,13 @@ def test_sharing_hides_nothing_and_gives_no_free_retry(repo, card, body, hog_mb,
         assert "passed only alone" in repo.results()["test_victim.py"]["notes"][0]
 
 
+def test_running_out_is_seen_even_if_a_conftest_then_ends_the_worker(repo, card):
+    repo.write("conftest.py", f"{WITNESS}def pytest_exception_interact(): open('tried', 'w'); os._exit(1)")  # fmt: skip
+    beside_a_hog(repo, "torch.empty(40 * GB)")
+    spread(repo, "-n", "2")
+    assert "1 test(s) had to run again alone" in repo.output
+
+
 def test_the_last_worker_runs_what_the_others_could_not_collect(repo, card):
     write(
         repo,
