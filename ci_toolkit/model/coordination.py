@@ -65,6 +65,10 @@ class Coordinator(Protocol):
     def session(self) -> PytestSession | None:
         """What `merge` must know about the run."""
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it may yet add a job although none is left, as before a retry."""
+
     def begin(self) -> None:
         """Add the first jobs."""
 

@@ -214,9 +214,13 @@ class Engine:
     def _emit(self, event: Event) -> None:
         (self.coordinator.on_event if self.coordinator else self.emit)(event)
 
+    def _has_work(self) -> bool:
+        awaits_more = self.coordinator and self.coordinator.is_waiting and not self.halted
+        return bool(self._open or awaits_more)
+
     def _loop(self) -> None:
         tick_at = check_at = self._dispatch_at = 0.0
-        while self._open:
+        while self._has_work():
             if self.halted:
                 self._wind_down(self.halted)
             try:
@@ -231,7 +235,7 @@ class Engine:
                 tick_at = self.now() + _TICK
                 self._emit(Tick())
                 self.packer.check()
-            if self._open and (self._running or not self.halted):
+            if self._has_work() and (self._running or not self.halted):
                 wake_at = tick_at if self.halted else min(tick_at, self._dispatch_at)
                 self._supervisor.wait(min(wake_at, check_at) - self.now())
 

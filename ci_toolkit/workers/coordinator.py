@@ -69,6 +69,10 @@ class WorkerCoordinator:
         facts = self._controller.options.facts
         return self._outcome.session(facts) if facts else None
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._spread.placement.is_single and self._controller.is_serving
+
     def begin(self) -> None:
         if self._spread.placement.shares:
             self._control.watch_memory(self._memory.on_reading)

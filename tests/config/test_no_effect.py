@@ -9,8 +9,8 @@ PIPELINE = "[pipelines.p]\nexamples = ['ex']\nsteps = [{kind = 'run', command = 
     ("config", "command", "warning"),
     [
         ("[lanes.u]\nrestart_on = ['x']", "lane u", "`restart_on` in [lanes.u] has no effect without `spread`"),
-        ("[lanes.t]\nretry_on = ['x']\n[lanes.u]\nextends = 't'", "lane u", "`retry_on` in [lanes.u]"),
-        ("[lanes.u]", "lane u --max-attempts 3", "--max-attempts has no effect without `spread`"),
+        ("[lanes.t]\njobs_per_device = 2\n[lanes.u]\nextends = 't'", "lane u", "`jobs_per_device` in [lanes.u]"),
+        ("[lanes.u]", "lane u --max-attempts 3", "--max-attempts has no effect without --enable-retry"),
         ("[lanes.u]", "lane u --devices 0", "--devices has no effect in a lane without `devices`"),
         ("", "pytest --reuse traced", "--reuse has no effect beyond `exact`"),
         ("", "pytest --retry-wait-seconds 1", "--retry-wait-seconds has no effect without --enable-retry"),

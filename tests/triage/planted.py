@@ -69,7 +69,7 @@ def plant(repo, seed, cause=None, commits=None, tests=None):
     if cause == "device":
         gpus.install(repo, count=3)
         finding["device"] = "cuda 1"
-        command += ["--devices", "1,0,2"]
+        command += ["--devices", "1,0,2", *(() if is_suite else ("--devices-per-worker", "1"))]
     elif cause == "order":
         finding["after"] = f"{'test_b.py' if is_suite else 'test_a.py'}::test_{spoiler}"
     return Planted(finding, command)

@@ -493,7 +493,8 @@ def test_any_user_of_a_container_finds_the_compile_cache_at_one_path(repo, tpu):
             assert entry.is_relative_to("/ci-toolkit/cache") and os.environ["CCACHE_DIR"] == "/own"
             print("hit" if entry.exists() else f"compiled {entry.write_text('x')}")
     """
-    tpu(test, container="user = '1234'\nenv = {CCACHE_DIR = '/own'}", lane="compile_cache = true")
+    lane = "compile_cache = true\nenv = {CCACHE_DIR = '/own'}"
+    tpu(test, container=newer_pytest(repo) + "user = '1234'", lane=lane)
     run(repo)
     assert "compiled 1" in repo.log("tpu-tests")
     repo.run("tpu-tests", "--spread", command="lane")
