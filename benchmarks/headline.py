@@ -23,7 +23,7 @@ def measure(scratch: Path) -> Rows:
         "pytest": runs.plain(),
         "xdist": runs.plain("-n", "auto"),
         "xdist loadfile": runs.plain("-n", "auto", "--dist", "loadfile"),
-        "ci-toolkit": runs.ours("-n", "auto", "--compile-cache"),
+        "ci-toolkit": runs.ours("-n", "auto"),
     }
     runs.compile_bytecode()
     turns = {

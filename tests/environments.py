@@ -20,6 +20,8 @@ ENVIRONMENTS = {
 }
 #: Its packages go on the path of the tests' own Python, which has torch.
 COMPILERS = "compilers"
+#: The oldest releases whose caches we patch, and the last Triton whose cache we do not.
+OLD_COMPILERS, UNKNOWN_TRITON = "old-compilers", "unknown-triton"
 BUILDERS = "builders"
 #: Each minor release of pytest that we support, and the last one that we do not.
 TOO_OLD, *RELEASES = (
@@ -28,6 +30,8 @@ TOO_OLD, *RELEASES = (
 _PACKAGES = ENVIRONMENTS | {
     **{release: [release] for release in (TOO_OLD, *RELEASES)},
     COMPILERS: ["jax", "triton"],
+    OLD_COMPILERS: ["jax==0.4.35", "triton==3.5.0"],
+    UNKNOWN_TRITON: ["triton==3.4.0", "setuptools"],
     BUILDERS: ["setuptools", "setuptools-scm"],
 }
 

@@ -33,7 +33,6 @@ PRINTS = [
     (r"--device SM", r"SM8650"),
     (r"--reuse traced --dry-run", r"not reused: no pass is stored"),
     (r"--reuse-audit", r"reuse audit: 0 of \d+ job"),
-    (r"--compile-cache", r"the compile cache holds"),
     (r"--repeat 3", r"0 of 3"),
     (r"pytest .*--failed", r"no test failed last time"),
     (r"run .*--failed", r"--failed: \d+ file"),

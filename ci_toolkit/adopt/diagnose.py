@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_toolkit.caches.home import MB, Home, size_of
+from ci_toolkit.caches import ccache
+from ci_toolkit.caches.home import MB, Home
 from ci_toolkit.caches.table import CACHES
 from ci_toolkit.devices import find_pool, vendor_of
 from ci_toolkit.devices.holders import holders_of
@@ -111,17 +112,15 @@ def _python(python: str) -> Diagnosis:
 
 def _caches(env: Mapping[str, str]) -> Iterator[Diagnosis]:
     home = Home(env)
-    contents = home.contents()
+    files = list(home.files())
     nearest = next(path for path in (home.path, *home.path.parents) if os.path.exists(path))
     remedy = "" if os.access(nearest, os.W_OK) else f"It is not writable. Set {CACHE_VARIABLE}."
-    limit = megabytes(home.limit / MB)
-    yield Diagnosis("caches", f"--compile-cache keeps up to {limit} in {home.path}", remedy)
-    for cache in CACHES:
-        own = (files for path, files in contents.items() if path.name.split("-")[0] == cache.name)
-        finding = megabytes(sum(map(size_of, own)) / MB)
-        if cache.variable in env:
-            finding = f"in {env[cache.variable]}, as {cache.variable} says"
-        yield Diagnosis(cache.name, finding)
+    yield Diagnosis("caches", f"up to {megabytes(home.limit / MB)} in {home.path}", remedy)
+    for name, variable, *_ in (*CACHES, (ccache.NAME, ccache.VARIABLE)):
+        finding = megabytes(sum(file.size for file in files if file.cache == name) / MB)
+        yield Diagnosis(
+            name, f"in {env[variable]}, as {variable} says" if variable in env else finding
+        )
 
 
 def _docker(needed: bool) -> Diagnosis:

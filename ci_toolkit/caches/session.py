@@ -1,45 +1,45 @@
-"""The compile caches of one run: what each step is offered, and what is kept at the end.
+"""The compile cache of one run: what each step is offered, and what is kept at the end.
 
-A run that stores passes for reuse gets the safeguards too, though it keeps nothing.
+Most runs compile nothing, so the lasting entries are looked at only if a process has reported.
 """
 
 import os
-import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from functools import cache as memoized
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ci_toolkit.caches.folder import Folder
+import ci_toolkit
+from ci_toolkit.caches import ccache
 from ci_toolkit.caches.home import LIMIT_VARIABLE, MB, Home
-from ci_toolkit.caches.keys import Keys
+from ci_toolkit.caches.report import Report
 from ci_toolkit.caches.table import CACHES
-from ci_toolkit.inside.frameworks import CACHE_VARIABLE
-from ci_toolkit.inside.frameworks.cache import Cache
+from ci_toolkit.caches.work_folder import WorkFolder
+from ci_toolkit.devices.vendors import models_of
+from ci_toolkit.inside import HOOK_FOLDER
+from ci_toolkit.inside.caching.store import processor
+from ci_toolkit.inside.frameworks import inductor
 from ci_toolkit.model.caches import IN_CONTAINERS, Default, Offer
-from ci_toolkit.model.events import Emit, Notice
+from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Job, Pool, Step
 from ci_toolkit.model.result import CacheUse
-from ci_toolkit.repo.paths import state_folder
-from ci_toolkit.reuse.checkout import Checkout, Unknown, digest_of
-from ci_toolkit.reuse.environment import JobSettings
+from ci_toolkit.reuse.checkout import digest_of
 
-_CMAKE_LAUNCHERS = [f"CMAKE_{name}_COMPILER_LAUNCHER" for name in ("C", "CXX", "CUDA", "HIP")]
+if TYPE_CHECKING:
+    from ci_toolkit.reuse.environment import JobSettings
+
+_PACKAGE = Path(ci_toolkit.__file__).parent
+_PACKAGE_IN_CONTAINERS = f"{IN_CONTAINERS}-hook/ci_toolkit"
 
 
 class CachePolicy(NamedTuple):
-    #: Its entries are kept. Otherwise it only stores passes.
     keeps: bool
-    settings: JobSettings
-
-
-class _InUse(NamedTuple):
-    folder: Folder
-    cache: Cache
-    shares: bool
+    keeps_ccache: bool
+    #: A stale entry could store a false pass, so such a run is safe even if it keeps nothing.
+    stores_passes: bool
+    settings: "Callable[[], JobSettings]"
 
 
 class CacheSession:
@@ -52,162 +52,184 @@ class CacheSession:
     ) -> None:
         """`policies` has only the suites, lanes or pipelines that need anything of us."""
         self._root, self._policies, self._pools, self._out = root, policies, pools, out
-        keeps = any(policy.keeps for policy in policies.values())
-        self._home = Home(os.environ) if keeps else None
-        self._is_usable = True
-        #: It stands for the code where that is not known, or not worth finding out.
-        self._this_run = os.urandom(12).hex()
-        self._private: Path | None = None
-        self._in_use: dict[Path, _InUse] = {}
-        self._keys = memoized(self._find_keys)
-        self._emit: Emit = lambda event: None
-        # Each warning is given once.
-        self._warn = memoized(lambda text: self._emit(Notice(text, warning=True)))
+        self._home = Home(os.environ)
+        self._folders: dict[str, WorkFolder] = {}
+        self._ccaches: dict[bool, ccache.Ccache] = {}
+        #: A container cannot write to a run's folder, so its report lies among the entries.
+        self._report_of_containers = self._home.own / f".report-{os.urandom(6).hex()}"
+        self._has_containers = False
+        self._unwritable = ""
 
-    def offer(self, job: Job, step: Step, emit: Emit) -> Offer:
+    def offer(self, job: Job, step: Step) -> Offer:
         name = job.suite or next(iter(self._policies))
-        is_ours = step.controller or (step.helper and not step.workspace)
-        if name not in self._policies or is_ours:
+        if name not in self._policies or (step.helper and not step.workspace):
             return Offer()
-        self._emit, home = emit, self._home if self._policies[name].keeps else None
-        if home and self._is_usable:
-            try:
-                home.make()
-                if not home.is_full():
-                    return self._offer(name, step, home)
-                why = "its disk is full"
-            except OSError as error:
-                why = error.strerror or str(error)
-            self._is_usable = False
-            self._warn(f"the compile cache in {home.path} is not used ({why}), so this is slower.")
-        return self._offer(name, step, None)
+        policy = self._policies[name]
+        mounts = self._mounts(step) if step.workspace and policy.keeps else []
+        defaults = list(self._for_ccache(policy, step))
+        # Set-up may still write code, which must not meet what was compiled for other code.
+        if step.name == "setup":
+            return Offer(defaults, mounts=mounts)
+        folder = self._folder(name)
+        # A container may write as root, so what it leaves must go with it.
+        work = f"/tmp/{folder.path.name}" if step.workspace else str(folder.path)
+        is_shared = self._shares_a_device(step)
+        defaults += _for_frameworks(f"{work}/{'shared' if is_shared else 'own'}", folder, step)
+        if not policy.keeps:
+            return Offer(defaults)
+        places = {"own": self._home.own, "main": self._home.main, "report": folder.report}
+        if step.workspace:
+            own = Path(IN_CONTAINERS)
+            places = {
+                "own": own,
+                "main": Path(f"{own}-main"),
+                "report": own / self._report_of_containers.name,
+            }
+        models = {
+            m for pool in self._pools if pool.name == step.pool for m in models_of(pool).values()
+        }
+        settings = {name: str(path) for name, path in places.items()} | {
+            "work": work,
+            "salt": folder.path.name,
+            "devices": " ".join([*sorted(models), "shared" * is_shared]),
+            "checkout": step.workspace or str(self._root),
+        }
+        hook = (
+            HOOK_FOLDER.replace(str(_PACKAGE), _PACKAGE_IN_CONTAINERS)
+            if step.workspace
+            else HOOK_FOLDER
+        )
+        return Offer(defaults, settings, "" if step.probed else hook, mounts)
 
-    def close(self, interrupted: bool, emit: Emit) -> CacheUse | None:
-        """After a signal there is no time to look at the files, so a later run removes the new."""
-        self._emit, added = emit, 0
-        if self._private:
-            shutil.rmtree(self._private, ignore_errors=True)
-        changed = not interrupted and self._first_change()
-        for folder, cache, shares in self._in_use.values():
-            # What was compiled after an edit would be stored under the digest from before it.
-            unwanted = ("*",) if changed and cache.salted_by else cache.autotuning * shares
-            try:
-                added += 0 if interrupted else folder.close(_except(unwanted))
-            except OSError as error:
-                self._warn(f"nothing was added to {folder.path} ({error.strerror}).")
-            folder.release()
-        if changed:
-            self._warn(
-                f"{changed} changed during the run, so the work of Triton and Inductor is not "
-                "kept. If tests write it, let git ignore it."
+    def close(self, interrupted: bool, warn: Callable[[str], None]) -> CacheUse | None:
+        """After a signal there is no time to look at the files."""
+        try:
+            report = Report(
+                [self._report_of_containers, *(f.report for f in self._folders.values())]
             )
-        if interrupted or not (self._home and self._home.path.is_dir()):
+            with suppress(OSError):
+                self._report_of_containers.unlink()
+            return None if interrupted else self._use(report, warn)
+        finally:
+            for folder in self._folders.values():
+                folder.remove()
+            self._home.tidy()
+
+    def _use(self, report: Report, warn: Callable[[str], None]) -> CacheUse | None:
+        home = self._home
+        added = report.total("added") + sum(one.close() for one in self._ccaches.values())
+        added += sum(self._keep_unpatched(name, report, warn) for name in self._folders)
+        if why := min(report.texts("unwritable"), default=self._unwritable):
+            warn(
+                f"nothing is added to the compile cache in {home.path} ({why}), so runs are slower."
+            )
+        hits, misses = report.count("hit"), report.count("miss")
+        if not (hits or misses or added):
             return None
-        size = self._home.trim()
-        if added > self._home.limit:
-            self._warn(f"this run compiled more than the cache may hold. Raise {LIMIT_VARIABLE}.")
-        return CacheUse(round(size / MB, 3), round(added / MB, 3))
+        for side, _, name in (entry.partition("/") for entry in report.texts("read")):
+            with suppress(OSError):  # Its time tells when it was last used.
+                os.utime((home.own if side == "own" else home.main) / os.path.basename(name))
+        size = home.trim()
+        if added > home.limit:
+            warn(f"this run compiled more than the cache may hold. Raise {LIMIT_VARIABLE}.")
+        seconds = round(report.total("miss"), 3)
+        return CacheUse(round(size / MB, 3), round(added / MB, 3), hits, misses, seconds)
 
-    def _offer(self, name: str, step: Step, home: Home | None) -> Offer:
-        # Set-up may install packages or write code, so the keys are not known yet.
-        caches = [cache for cache in CACHES if not (cache.packages and step.name == "setup")]
-        defaults = [one for cache in caches for one in self._defaults(cache, name, step, home)]
-        mounted = home.own if home else self._private
-        return Offer(defaults, str(mounted) if mounted and step.workspace else "")
-
-    def _defaults(
-        self, cache: Cache, name: str, step: Step, home: Home | None
-    ) -> Iterator[Default]:
-        off, is_by_folder = dict(cache.unsafe_layers_off), cache.salted_by == cache.variable
-        # A hit skips the user's code, which would then be missing from a trace.
-        if step.trace or not cache.salted_by:
-            yield from (Default(*variable) for variable in off.items())
-        salt = self._salt(name, step, home) if cache.salted_by else ""
-        if cache.salted_by in {*os.environ, *self._policies[name].settings.env}:
-            self._warn(
-                f"{cache.salted_by} is set, so an edit could hide behind {cache.name}'s cache, "
-                f"and {' and '.join(off)} switch it off. Unset it to get the cache back."
+    def _keep_unpatched(self, name: str, report: Report, warn: Callable[[str], None]) -> int:
+        """Keeps what was compiled under a framework's own key. Returns the bytes that it added."""
+        policy, folder, archive = self._policies[name], self._folders[name], self._archive(name)
+        if not policy.keeps:
+            return 0
+        found = folder.unpatched(report.texts("keyed"))
+        versions = dict(text.partition(" ")[::2] for text in report.texts("unknown"))
+        given = {*os.environ, *policy.settings().env} if versions else ()
+        for cache in CACHES:
+            if cache.name in versions and (self._has_containers or cache.variable in given):
+                found.setdefault(cache.name, not archive.exists())
+        for kind in found:
+            cause = (
+                f"the toolkit does not know the insides of {kind} {versions[kind]}"
+                if kind in versions
+                else f"a process that the toolkit could not reach has used {kind}"
             )
-        if cache.salted_by and not is_by_folder:
-            yield Default(cache.salted_by, salt, without_it=off)
-        if home:
-            folder = self._opened(cache, name, step, home, salt if is_by_folder else "")
-        elif is_by_folder:
-            folder = self._private_folder(cache)
-        else:
-            return
-        seen = f"{IN_CONTAINERS}/{folder.name}" if step.workspace else str(folder)
-        settings = {**cache.settings, **(self._settings_here(cache, step, folder) if home else {})}
-        yield Default(cache.variable, seen, settings, off if is_by_folder else {})
+            warn(f"{cause}, so what that compiled is kept only for this checkout.")
+        try:
+            if any(found.values()):
+                self._home.make(self._home.own)
+                return folder.keep(archive)
+            # While an archive is there, each run pays for a digest of the code.
+            with suppress(OSError):
+                os.utime(archive) if found else archive.unlink()
+        except OSError as error:
+            self._unwritable = error.strerror or str(error)
+        return 0
 
-    def _settings_here(self, cache: Cache, step: Step, folder: Path) -> dict[str, str]:
-        if cache.packages:
-            return {CACHE_VARIABLE: IN_CONTAINERS if step.workspace else str(folder.parent)}
-        # torch finds ccache by itself, and CMake must be told.
-        is_installed = not step.workspace and shutil.which(cache.name, path=step.env.get("PATH"))
-        launchers = dict.fromkeys(_CMAKE_LAUNCHERS, cache.name) if is_installed else {}
-        return {"CCACHE_BASEDIR": step.workspace or str(self._root), **launchers}
+    def _folder(self, name: str) -> WorkFolder:
+        if name not in self._folders:
+            archive = self._archive(name)
+            archives = [archive] * self._policies[name].keeps
+            try:
+                parent = Path(tempfile.gettempdir())
+                if os.statvfs(parent).f_flag & os.ST_NOEXEC:  # Triton loads libraries from there.
+                    self._home.make(parent := self._home.path / "runs")
+                self._folders[name] = WorkFolder(parent, archives, partial(self._code, name))
+            except OSError as error:
+                raise HostError(
+                    f"cannot make a folder for compiling in ({error}). Set TMPDIR to another."
+                ) from error
+        return self._folders[name]
 
-    def _salt(self, name: str, step: Step, home: Home | None) -> str:
-        if not home:
-            return self._this_run
-        if not (code := self._keys(name).code()):
-            self._warn(
-                "the checkout or its packages cannot be told from another, so Triton's kernels "
-                "and Inductor's graphs last only for this run. Run it in a git checkout."
-            )
-        # These entries hold their own path.
-        place = IN_CONTAINERS if step.workspace else home.own
-        return digest_of(os.fsencode(f"{code or self._this_run}{place}"))
+    def _archive(self, name: str) -> Path:
+        place = ascii((str(self._root), name, processor()))
+        return self._home.own / f"checkout-{digest_of(place.encode())}"
 
-    def _opened(self, cache: Cache, name: str, step: Step, home: Home, salt: str) -> Path:
-        # A compiled program holds autotuning's choices, so those of a shared device stay apart.
-        shares = bool(cache.autotuning) and self._shares_a_device(step)
-        key = self._keys(name).compatibility(cache) if cache.packages else ""
-        words = (cache.name, key, salt[:12], "shared" * shares, "container" * bool(step.workspace))
-        path = home.own / "-".join(filter(None, words))
-        if path not in self._in_use:
-            folder = Folder(path, cache.heals)
-            folder.open()
-            self._in_use[path] = _InUse(folder, cache, shares)
-            if step.workspace:
-                with suppress(OSError):  # The container may have any user.
-                    path.chmod(0o777)
-            if home.own != home.main:
-                folder.take_from(home.main / path.name, _except(cache.unmovable))
-            if folder.was_damaged:
-                self._warn(f"damaged entries were removed from {path}, so this run is slower.")
-        return path
+    def _code(self, name: str, unchanged_since_ns: int | None) -> str | None:
+        from ci_toolkit.caches.code import digest_of_code
+
+        given = self._policies[name].settings()
+        return digest_of_code(self._root, self._out, given, unchanged_since_ns)
+
+    def _for_ccache(self, policy: CachePolicy, step: Step) -> Iterator[Default]:
+        in_container = bool(step.workspace)
+        if policy.keeps_ccache and in_container not in self._ccaches:
+            try:
+                self._ccaches[in_container] = ccache.Ccache(self._home, in_container)
+            except OSError as error:
+                self._unwritable = error.strerror or str(error)
+        if policy.keeps_ccache and in_container in self._ccaches:
+            yield self._ccaches[in_container].default(step, self._root)
+        if policy.keeps_ccache or policy.stores_passes:
+            yield ccache.WITHOUT_DIRECT_MODE
+
+    def _mounts(self, step: Step) -> list[str]:
+        home = self._home
+        mounts = [] if step.probed else [f"{_PACKAGE}:{_PACKAGE_IN_CONTAINERS}:ro"]
+        try:
+            home.make(home.own)
+            self._report_of_containers.touch()
+            # The container may have any user, so the folder above is what keeps others out.
+            home.own.parent.chmod(0o700)
+            home.own.chmod(0o777)
+            self._report_of_containers.chmod(0o666)
+        except OSError as error:
+            self._unwritable = error.strerror or str(error)
+            return mounts
+        self._has_containers = True
+        mains = [f"{home.main}:{IN_CONTAINERS}-main:ro"] * (
+            home.own != home.main and home.main.is_dir()
+        )
+        return [*mounts, f"{home.own}:{IN_CONTAINERS}", *mains]
 
     def _shares_a_device(self, step: Step) -> bool:
         has_devices = any(pool.backend and pool.name == step.pool for pool in self._pools)
         return has_devices and bool(step.packing or step.seats > 1 or step.shares > step.width)
 
-    def _private_folder(self, cache: Cache) -> Path:
-        self._private = state_folder(self._root) / "runs" / f"compiled-{self._this_run}"
-        with suppress(OSError):
-            (self._private / cache.name).mkdir(parents=True)
-            (self._private / cache.name).chmod(0o777)
-        return self._private / cache.name
 
-    def _find_keys(self, name: str) -> Keys:
-        return Keys(self._policies[name].settings, self._pools, self._checkout)
-
-    @cached_property
-    def _checkout(self) -> Checkout | None:
-        with suppress(Unknown):
-            return Checkout(self._root, filter(None, [self._out]))
-        return None
-
-    def _first_change(self) -> str | None:
-        folders = (one.folder for one in self._in_use.values() if one.cache.salted_by)
-        if not (any(map(Folder.has_entries, folders)) and self._checkout):
-            return None
-        try:
-            return self._checkout.first_change()
-        except Unknown as why:
-            return str(why)
-
-
-def _except(globs: Sequence[str]) -> Callable[[str], bool]:
-    return lambda name: not any(map(partial(fnmatchcase, name), globs))
+def _for_frameworks(place: str, folder: WorkFolder, step: Step) -> Iterator[Default]:
+    for cache in CACHES:
+        own = f"{place}/{cache.name}" if cache.salted_by else None
+        yield Default(cache.variable, own, without_it=dict(cache.in_their_folder))
+        if cache.salted_by:
+            yield Default(cache.salted_by, folder.path.name, joins=cache is inductor.CACHE)
+        # A hit skips the user's code, which would then be missing from a trace.
+        yield from (Default(*one) for one in cache.for_tracing.items() if step.trace)

@@ -78,8 +78,15 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
 
 def _largest_cache(parts: dict[str, Run]) -> CacheUse | None:
     uses = [run.compile_cache for run in parts.values() if run.compile_cache]
-    added = round(sum(use.added_mb for use in uses), 3)
-    return CacheUse(max(use.size_mb for use in uses), added) if uses else None
+    if not uses:
+        return None
+    return CacheUse(
+        size_mb=max(use.size_mb for use in uses),
+        added_mb=round(sum(use.added_mb for use in uses), 3),
+        hits=sum(use.hits for use in uses),
+        misses=sum(use.misses for use in uses),
+        compile_s=round(sum(use.compile_s for use in uses), 3),
+    )
 
 
 def _latest(runs: Sequence[Run], warnings: list[str]) -> dict[tuple[str, str], Run]:

@@ -1,33 +1,36 @@
 """What the runner and a container's helper know of compile caches."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 #: Tells a container's helper what its step is offered.
 OFFER_VARIABLE = "CI_TOOLKIT_CACHE_OFFER"
-#: Where every container sees the caches, since some of them hold their own path.
+#: Where every container sees the cache.
 IN_CONTAINERS = "/ci-toolkit/cache"
+#: The output of a GitHub step whose run has added to the cache.
+ADDED_OUTPUT = "compiled"
+#: How the name of a run's folder begins. That name is also the run's salt.
+SALT_PREFIX = "ci-compiled-"
 
 
 class Default(Struct, frozen=True):
     """A variable that is set unless the user has set it."""
 
     name: str
-    value: str
+    value: str | None
     #: Further variables for when ours is used, and for when the user's is.
     with_it: dict[str, str] = {}
     without_it: dict[str, str] = {}
+    #: Our value is added to the user's.
+    joins: bool = False
 
 
 class Offer(Struct, frozen=True):
     defaults: Sequence[Default] = ()
-    #: For a step in a container, the host's folder that the defaults speak of.
-    mounted: str = ""
-
-    def variables(self, given: Container[str]) -> dict[str, str]:
-        """`given` has the names of the variables that the user has set."""
-        env: dict[str, str] = {}
-        for one in self.defaults:
-            env |= one.without_it if one.name in given else {one.name: one.value, **one.with_it}
-        return {name: value for name, value in env.items() if name not in given}
+    #: The settings of `inside.caching`, but for those that come from the user's variables.
+    settings: dict[str, str] = {}
+    #: The folder of our `sitecustomize`, for a step that no probe starts.
+    hook_folder: str = ""
+    #: For a step in a container, the mounts that all this needs.
+    mounts: Sequence[str] = ()

@@ -123,8 +123,13 @@ class Runnable(HostRules, frozen=True):
     `after_each`."""
     reuse: ReuseMode = "off"
     """Skip the files or cells whose stored pass still holds. Only suites have `traced`."""
-    compile_cache: bool = False
-    """Keep what JAX, Triton, Inductor and ccache compile, for later runs."""
+    compile_cache: bool | None = None
+    """Keep compiled code for later runs. Default: that of JAX, Triton and Inductor, except in a
+    pipeline. `true` adds ccache."""
+
+    @property
+    def keeps_compiled(self) -> bool:
+        return isinstance(self, RunsTests) if self.compile_cache is None else self.compile_cache
 
 
 class RunsTests(Runnable, frozen=True):

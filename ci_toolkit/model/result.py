@@ -356,10 +356,14 @@ class PytestSession(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class CacheUse(Struct, frozen=True):
-    """The compile cache's size when the run ended, and how much the run had added."""
+    """The compile cache's size when the run ended, and what the run did with it."""
 
     size_mb: float
     added_mb: float
+    #: The programs, kernels and graphs that were found, those that were compiled, and their time.
+    hits: int = 0
+    misses: int = 0
+    compile_s: float = 0
 
 
 class AcceleratorUse(Struct, frozen=True, kw_only=True, omit_defaults=True):

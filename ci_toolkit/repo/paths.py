@@ -12,6 +12,8 @@ from ci_toolkit.repo.writing import write_whole
 
 STATE_FOLDER = ".ci-toolkit"
 CACHE_VARIABLE = "CI_TOOLKIT_CACHE"
+#: The entries of `main` lie in this folder, in that of the format.
+CACHE_FORMAT, MAIN_ENTRIES = "2", "main"
 #: GitHub's upload-artifact refuses a file whose path has one of these.
 NOT_IN_ARTIFACTS = '":<>|*?\r\n'
 

@@ -92,7 +92,12 @@ def markdown(text: str) -> str:
 
 
 def cache_use(use: CacheUse) -> str:
-    return f"holds {megabytes(use.size_mb)}, and this run added {megabytes(use.added_mb)}"
+    sizes = f"holds {megabytes(use.size_mb)}, and this run added {megabytes(use.added_mb)}"
+    if not (use.hits or use.misses):
+        return sizes
+    hits = f"{use.hits:,} hit{'s' * (use.hits != 1)}"
+    misses = f"{use.misses:,} miss{'es' * (use.misses != 1)}"
+    return f"had {hits} and {misses}, with {use.compile_s:.1f} s of compiling; it {sizes}"
 
 
 def megabytes(count: float) -> str:

@@ -35,6 +35,7 @@ from ci_toolkit.repo.reading import tail
 from ci_toolkit.rules import quarantine
 from ci_toolkit.rules.retry import TAIL_LINES, AttemptEnd
 from ci_toolkit.runner.artifacts import ArtifactFolder
+from ci_toolkit.runner.cache_variables import variables_of
 from ci_toolkit.runner.exports import Exports
 from ci_toolkit.runner.host.admission import StepLeases
 from ci_toolkit.runner.host.supervisor import GRACE, Command, Ending
@@ -96,10 +97,10 @@ class RunContext(Struct, dict=True):
         """The variables for a step's compile caches, given those that it has of its own."""
         if not self.work.caches:
             return {}
-        offer = self.work.caches.offer(job, step, self.emit)
+        offer = self.work.caches.offer(job, step)
         if step.workspace:  # Only its helper can ask the image for its variables.
             return {OFFER_VARIABLE: msgspec.json.encode(offer).decode()}
-        return offer.variables({*self.env, *own})
+        return variables_of(offer, {**self.env, **own})
 
 
 class Attempt:
@@ -155,7 +156,8 @@ class Attempt:
             env |= self._run.temp_caches.variables
         own = step.env | self._run.exported_to(step) | self._device_environment()
         own |= {} if step.helper else self._run.tracing(step.trace, own)
-        env |= self._run.caching(self.job, step, own) | self.job.hooks.variables(step, own)
+        env |= self.job.hooks.variables(step, own)
+        own |= self._run.caching(self.job, step, own)
         if step.probed or step.helper:
             env[PROBE_VARIABLE] = self._probe_file
         if self.is_proven and SETTINGS_VARIABLE in own:

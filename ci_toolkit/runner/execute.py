@@ -102,7 +102,7 @@ def execute(
                 relay(notice)
         if text := _secrets_in_ids(results, engine.mask):
             relay(Notice(text, warning=True))
-        cached = work.caches.close(bool(engine.signal), relay) if work.caches else None
+        cached = work.caches.close(bool(engine.signal), warnings.append) if work.caches else None
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         why = engine.halted if cut_short else None
         if work.why_empty and not engine.halted:

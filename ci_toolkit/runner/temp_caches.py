@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ci_toolkit.inside.frameworks import torch
+from ci_toolkit.inside.frameworks import inductor
 
 
 class TempCaches:
@@ -19,10 +19,10 @@ class TempCaches:
             user = getpass.getuser()
         except (KeyError, OSError):
             user = f"uid_{os.getuid()}"
-        self._name = torch.temp_cache_name(user)
+        self._name = inductor.temp_cache_name(user)
         self._inductor = os.path.join(tempfile.gettempdir(), self._name)
         places = {
-            torch.CACHE.variable: self._inductor,
+            inductor.CACHE.variable: self._inductor,
             "CUTE_DSL_CACHE_DIR": os.path.join(tempfile.gettempdir(), user, "cutlass_python_cache"),
         }
         self.variables = {name: path for name, path in places.items() if name not in env}

@@ -133,7 +133,7 @@ class Experiments:
     def _own_caches(self, commit: str) -> dict[str, str]:
         """A stale entry would put another commit's code into the run."""
         salted = (cache for cache in CACHES if cache.salted_by)
-        return {c.salted_by: str(self._scratch / f"{c.name}-{commit}") for c in salted}
+        return {c.variable: str(self._scratch / f"{c.name}-{commit}") for c in salted}
 
 
 def _toolkit() -> list[str]:

@@ -105,3 +105,30 @@ def test_a_run_is_green_only_if_the_card_can_have_run_it(card, name):
     report = card.repo.report()
     assert line in " ".join([report["reason"], *report["warnings"]])
     assert report["accelerators"][0].get("used", False) == (not line)
+
+
+KERNEL = """
+import sizes, torch, triton, triton.language as tl
+@triton.jit
+def step(values): tl.store(values, tl.load(values) + sizes.STEP)
+def test_triton():
+    step[(1,)](values := torch.zeros(1, device="cuda"))
+    assert values.item() == 1
+def test_inductor():
+    assert torch.compile(lambda x: (x * 2).sum())(torch.ones(8, device="cuda")).item() == 16
+"""
+
+
+def test_a_cached_kernel_is_launched_after_its_lines_move_and_not_after_its_constant_changes(card):
+    if not card.is_real:
+        pytest.skip("the stand-in runs no kernel")
+    repo, sizes = card.repo, "import triton.language as tl\nSTEP = tl.constexpr({})"
+    repo.write("sizes.py", sizes.format(1))
+    repo.write("test_a.py", KERNEL)
+    spread(repo)
+    repo.write("test_a.py", f"\n\n{KERNEL}")
+    spread(repo)
+    assert repo.report()["compile_cache"]["hits"] and not repo.report()["compile_cache"]["misses"]
+    assert "could not reach" not in repo.output
+    repo.write("sizes.py", sizes.format(22))
+    assert sorted(spread(repo, status=1).values()) == ["failed", "passed"]

@@ -13,7 +13,7 @@ from tests.released import interface
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
 #: CHANGELOG.md lists these.
-CHANGED_DEFAULTS = {"fail_on_unrun"}
+CHANGED_DEFAULTS = {"fail_on_unrun", "compile_cache"}
 #: The default patterns of these keys may be corrected, as long as they match these failures.
 MUST_MATCH = {
     "retry_never": [

@@ -1,6 +1,7 @@
 """Commit 366d1a0 wrote `stored/366d1a0`. Every later version must read each file whole."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def test_the_history_knows_the_memory_of_its_large_test(repo):
 
 def test_a_pass_of_the_pytest_command_is_reused(repo):
     recording.compiling_project(repo)
+    repo.env["JAX_COMPILATION_CACHE_DIR"] = str(repo.root.parent)
     flags = ("--compile-cache", "--reuse", "exact")
     repo.run(*flags, command="pytest")
     run_id = use_passes(repo, STORED / "passes")
@@ -51,18 +53,20 @@ def test_a_pass_of_the_pytest_command_is_reused(repo):
     assert result["status"] == "reused" and run_id in result["reason"]
 
 
-@pytest.mark.parametrize("is_damaged", [False, True])
-def test_the_compile_cache_keeps_its_entries_and_their_checksums(repo, tmp_path, is_damaged):
-    """A folder's name stands for its host and packages, so it is given that of today."""
-    recording.compiling_project(repo)
-    repo.run("--compile-cache", command="pytest")
+def test_the_compile_cache_is_shown_and_left_whole_until_the_limit_needs_its_room(repo):
+    """Its keys could hide an edit, so its entries are never run."""
     home = Path(repo.env["CI_TOOLKIT_CACHE"])
-    (today,) = home.glob("1/main/jax-*")
-    shutil.rmtree(home)
-    (repo / "compiled").unlink()
     shutil.unpack_archive(STORED / "compile-cache.tar.gz", home, filter="data")
-    next(home.glob("1/main/jax-*")).rename(today)
-    if is_damaged:
-        (today / "kernel-cache").write_text("machine c0de")
-    repo.run("--compile-cache", command="pytest")
-    assert (repo / "compiled").exists() == is_damaged
+    (entry,) = home.glob("1/main/jax-*/kernel-cache")
+    assert re.search(r"jax +\d+ kB", repo.cli("doctor"))
+    test = """
+        from ci_toolkit.inside.caching import store
+        def test_it():
+            store.note("miss", "jax"), store.save("jax", "key", files={})
+    """
+    repo.write("test_a.py", test)
+    repo.run(command="pytest")
+    assert entry.read_text() == "machine code"
+    assert repo.report()["compile_cache"]["size_mb"] > repo.report()["compile_cache"]["added_mb"]
+    repo.run(command="pytest", env={"CI_TOOLKIT_CACHE_MB": "0.005"})
+    assert not entry.parent.exists() and list(home.glob("2/main/jax-*"))

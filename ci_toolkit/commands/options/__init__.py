@@ -211,7 +211,7 @@ reuse = together(
 )
 compile_cache = setting(
     "--compile-cache/--no-compile-cache",
-    help="Keep what JAX, Triton, Inductor and ccache compile, for later runs.",
+    help="Also keep what ccache compiles, or keep no compiled code at all.",
 )
 only_unrun = click.option(
     "--only-unrun",

@@ -1,11 +1,13 @@
 """What a run tells the session of its compile caches."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from ci_toolkit.caches.session import CachePolicy, CacheSession
 from ci_toolkit.commands.running import reuse
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.model.config import Config, Runnable
@@ -23,20 +25,16 @@ def added_to(
     out: Path | None,
     passes: "ReuseSession | None" = None,
 ) -> Work:
-    """A stale kernel could store a false pass, so `passes` need the caches' safeguards too."""
-    concerned = {
-        name: table
-        for name, table in sorted(tables.items())
-        if table.compile_cache or (passes and passes.stores_passes_of(name))
-    }
-    if not concerned:
-        return work
-    from ci_toolkit.caches.session import CachePolicy, CacheSession
-
     policies = {
         name: CachePolicy(
-            table.compile_cache, reuse.job_settings_of(table, config, pools, (), "cpu")
+            keeps=table.keeps_compiled,
+            keeps_ccache=table.compile_cache is True,
+            stores_passes=bool(passes and passes.stores_passes_of(name)),
+            settings=partial(reuse.job_settings_of, table, config, pools, (), "cpu"),
         )
-        for name, table in concerned.items()
+        for name, table in sorted(tables.items())
     }
+    policies = {name: one for name, one in policies.items() if one.keeps or one.stores_passes}
+    if not policies:
+        return work
     return replace(work, caches=CacheSession(config.root, policies, work.pools, out))

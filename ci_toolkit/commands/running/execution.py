@@ -18,7 +18,12 @@ from ci_toolkit.commands import options
 from ci_toolkit.commands.output import stdout_screen
 from ci_toolkit.commands.running.history import history_listener, note_last_results
 from ci_toolkit.commands.running.known import explaining
-from ci_toolkit.commands.running.publishing import results_folder, summarise, write_page
+from ci_toolkit.commands.running.publishing import (
+    results_folder,
+    summarise,
+    tell_the_workflow,
+    write_page,
+)
 from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import HostError, InputError, Interrupted
 from ci_toolkit.model.events import Emit, Event, Notice, Output, RunEnded
@@ -158,6 +163,7 @@ def run_locally(
             history(event)
             if isinstance(event, RunEnded):
                 summarise(event.run, folder, output.warn)
+                tell_the_workflow(event.run)
 
         note_last_results(root, folder)
         show_plan(work, output.screen, False, hide)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ci_toolkit.commands.output import stdout_screen, warn
 from ci_toolkit.commands.running.history import note_last_results
+from ci_toolkit.model.caches import ADDED_OUTPUT
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.result import Run
 from ci_toolkit.repo.paths import state_folder
@@ -39,6 +40,17 @@ def summarise(run: Run, folder: Path, warn: Callable[[str], None] = warn) -> Non
             append_summary(run, folder, Path(path))
         except HostError as error:
             warn(str(error))
+
+
+def tell_the_workflow(run: Run) -> None:
+    """It saves the compile cache only after a run that has added to it."""
+    if (
+        (path := os.environ.get("GITHUB_OUTPUT"))
+        and run.compile_cache
+        and run.compile_cache.added_mb
+    ):
+        with suppress(OSError), open(path, "a") as outputs:
+            outputs.write(f"{ADDED_OUTPUT}=true\n")
 
 
 def write_page(run: Run, folder: Path, file: Path | None = None) -> None:

@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from ci_toolkit.inside.frameworks import BLIND, DEVICE_COUNT, FREE_MEMORY, SEES, USED
-from ci_toolkit.inside.frameworks.cache import Cache, draft_of, is_ours
 
 #: The module of torch for each of our backends. `torch_npu` and `torch_musa` add theirs.
 _MODULES = {
@@ -24,16 +23,6 @@ _MODULES = {
 _DEVICE_MODULES = tuple(dict.fromkeys(_MODULES.values()))
 #: The method that waits for an extension's lock file, with the attribute that names the file.
 LOCK_WAITERS = {("torch.utils.file_baton", "wait"): "lock_file_path"}
-# A graph's key lacks the Python behind a custom op or a lowering. A kernel's key is its source.
-CACHE = Cache(
-    "inductor",
-    "TORCHINDUCTOR_CACHE_DIR",
-    packages=("torch-",),
-    salted_by="TORCH_COMPILE_CACHE_KEY_TAG",
-    unsafe_layers_off={"TORCHINDUCTOR_AUTOGRAD_CACHE": "0", "TORCHINDUCTOR_FX_GRAPH_CACHE": "0"},
-    autotuning=("*.best_config", "cache/*", "memoizer_cache.json"),
-    unmovable=("fxgraph/*", "aotautograd/*", "precompiled_headers/*", "triton/*"),
-)
 #: Each function with its question, and the one index of its result that we leave as it was.
 QUESTIONS = {
     **{f"{name}.device_count": (DEVICE_COUNT, None) for name in (*_DEVICE_MODULES, "accelerator")},
@@ -136,11 +125,6 @@ def build() -> str:
     return f"torch {getattr(torch, '__version__', '?')} (built for {kit})"
 
 
-def temp_cache_name(user: str) -> str:
-    """The folder that Inductor uses under the temp folder, unless it is given another."""
-    return "torchinductor_" + "".join("_" if char in '\\/:*?"<>|' else char for char in user)
-
-
 def reseed() -> None:
     """In a fork, which would otherwise draw its parent's numbers."""
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
@@ -167,40 +151,3 @@ def _loaded() -> Any:
     """Some conftests put a mock or an empty module in its place."""
     torch = sys.modules.get("torch")
     return torch if issubclass(type(torch), type(sys)) and "cuda" in vars(torch) else None
-
-
-def _patch_inductor_builds(module: Any) -> None:
-    if not (usual := getattr(getattr(module, "CppBuilder", None), "build", None)):
-        return
-
-    def build(self: Any, *arguments: Any, **named: Any) -> Any:
-        if not is_ours(target := getattr(self, "_target_file", "")):
-            return usual(self, *arguments, **named)
-        draft = draft_of(target)
-        command = self.get_command_line()
-        if f"-o {target} " not in f"{command} ":
-            return usual(self, *arguments, **named)
-        self.get_command_line = lambda: command.replace(f"-o {target}", f"-o {draft}")
-        try:
-            result = usual(self, *arguments, **named)
-        finally:
-            del self.get_command_line
-        os.replace(draft, target)
-        return result
-
-    module.CppBuilder.build = build
-
-
-def _move_inductor_headers(module: Any) -> None:
-    """Precompiled headers would stay in the temp folder, which a new runner does not keep."""
-    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "")
-    if is_ours(folder) and hasattr(module, "_HEADER_DIR"):
-        module._HEADER_DIR = f"{folder}/precompiled_headers"
-        module._HEADER_LOCK_DIR = f"{module._HEADER_DIR}/locks"
-
-
-#: What to do to each of these modules once it has loaded.
-CACHE_PATCHES = {
-    "torch._inductor.cpp_builder": _patch_inductor_builds,
-    "torch._inductor.codecache": _move_inductor_headers,
-}

@@ -10,6 +10,7 @@ import os
 import sys
 from contextlib import suppress
 
+from ci_toolkit.inside import caching
 from ci_toolkit.inside.keeping import libc
 from ci_toolkit.inside.probing import probe
 
@@ -26,6 +27,7 @@ _preloaded_streams: list[Any] = []
 def preload(modules: list[str]) -> str | None:
     """Import the modules. Returns why files cannot be forked from this process, if they cannot."""
     atexit.register(_flush_streams)  # First, so that it runs last.
+    caching.install()
     for name in modules:
         try:
             importlib.import_module(name)

@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 
+from ci_toolkit.inside import caching
 from ci_toolkit.inside.frameworks import FREE_MEMORY
 from ci_toolkit.inside.probing import (
     calls,
@@ -40,6 +41,7 @@ def run(mode: str, *arguments: str) -> int:
     exit_wait.log_stacks_on_request()
     unwinding.install()
     probe.install(pytest_only=mode == "lane")
+    caching.install()
     if record.settings.shares_device:
         _listen_for_free_memory()
     try:

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ci_toolkit.inside.frameworks import PACKAGES, jax, torch
-from ci_toolkit.inside.probing import probe
+from ci_toolkit.inside.imports import when_loaded
 
 #: A framework's own calls do not count. It asks for many reasons, even to seed its generators.
 _FRAMEWORKS = (*PACKAGES, "jaxlib", "triton", "ci_toolkit")
@@ -49,7 +49,7 @@ def listen(kinds: Collection[str], on_question: Callable[[str, FrameType], None]
                     _watched[id(stand_in)] = own
 
     for package, name in PACKAGES.items():
-        probe.when_loaded(package, partial(install, name))
+        when_loaded(package, partial(install, name))
 
 
 def call_first(package: str, path: str, action: Callable[[FrameType, Any], None]) -> Any:

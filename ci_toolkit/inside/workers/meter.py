@@ -15,7 +15,8 @@ from typing import Any
 import pytest
 
 from ci_toolkit.inside.frameworks import jax, torch
-from ci_toolkit.inside.probing import probe, questions
+from ci_toolkit.inside.imports import when_loaded
+from ci_toolkit.inside.probing import questions
 from ci_toolkit.inside.workers import fixtures
 from ci_toolkit.inside.workers.channel import Channel
 from ci_toolkit.inside.workers.messages import FixtureUsage, Usage
@@ -38,7 +39,7 @@ class Meter:
         self._errors = 0
         self._free_mb: float | None = None
         if shares:
-            probe.when_loaded("torch", self._watch_releases)
+            when_loaded("torch", self._watch_releases)
 
     def begin_test(self) -> None:
         self._torch = self._jax = (0, 0)

@@ -22,12 +22,13 @@ from msgspec.structs import replace
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.inside import STACK_SIGNAL
 from ci_toolkit.inside.probing import record
-from ci_toolkit.model.caches import IN_CONTAINERS, OFFER_VARIABLE, Offer
+from ci_toolkit.model.caches import OFFER_VARIABLE, Offer
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import ARTIFACTS_VARIABLE, HELD_DEVICES_VARIABLE, Device
 from ci_toolkit.repo.globs import matcher
 from ci_toolkit.repo.paths import state_folder
 from ci_toolkit.repo.writing import writing
+from ci_toolkit.runner.cache_variables import variables_of
 from ci_toolkit.services.containers import engine, images, owners, preflight
 from ci_toolkit.services.containers.copying import copy_script
 from ci_toolkit.services.containers.spec import EXCHANGE, Spec
@@ -92,9 +93,9 @@ def _with_caches(api: engine.Api, spec: Spec) -> Spec:
     offer, container = msgspec.json.decode(encoded, type=Offer), spec.container
     with engine.explained(f"look at the image {container.image}"):
         of_image = (api.inspect_image(container.image)["Config"] or {}).get("Env") or ()
-    given = {*container.env, *spec.by_name, *(entry.partition("=")[0] for entry in of_image)}
-    mounts = (*container.mounts, *([f"{offer.mounted}:{IN_CONTAINERS}"] if offer.mounted else ()))
-    env = container.env | offer.variables(given)
+    given = dict(entry.partition("=")[::2] for entry in of_image) | container.env
+    given |= {name: os.environ[name] for name in spec.by_name if name in os.environ}
+    env, mounts = container.env | variables_of(offer, given), (*container.mounts, *offer.mounts)
     return replace(spec, container=replace(container, env=env, mounts=mounts))
 
 

@@ -6,6 +6,8 @@ stored, and reuses only exact ones. So `main`, the merge queue and the schedule 
 
 from typing import NamedTuple
 
+from ci_toolkit.model.caches import ADDED_OUTPUT
+from ci_toolkit.repo.paths import CACHE_FORMAT, MAIN_ENTRIES
 from ci_toolkit.services.workflows.entries import WorkflowEntry
 from ci_toolkit.services.workflows.render import (
     DOWNLOAD,
@@ -26,8 +28,10 @@ _WHOSE = expression(IS_A_PULL_REQUEST, "github.event.pull_request.number || 'tru
 _RUN, _ATTEMPT = expression("github.run_id"), expression("github.run_attempt")
 #: On a lasting runner, an earlier job of a pull request may have left these folders.
 _CLEAR = {"name": "Clear what was carried", "run": f"rm -rf {_FOLDER}"}
-#: GitHub keeps 10 GB for a whole repository.
-_LIMIT_MB = "2048"
+#: For all the jobs of a run together. GitHub keeps 10 GB for a whole repository.
+_LIMIT_MB = 2048
+#: The id of the step that runs the toolkit.
+RUN_STEP = "toolkit"
 
 
 class Carried(NamedTuple):
@@ -36,9 +40,12 @@ class Carried(NamedTuple):
     after: list[Table]
 
 
-def carried_by(entry: WorkflowEntry, number: str | None) -> Carried:
-    """`number` is the expression for the job's part, if it is one."""
-    kinds = [_passes(entry, number), _compile_cache(entry, number)]
+def carried_by(entry: WorkflowEntry, number: str | None, sharers: int) -> Carried:
+    """`number` is the expression for the job's part, if it is one.
+
+    `sharers` is the number of entries that keep compiled code.
+    """
+    kinds = [_passes(entry, number), _compile_cache(entry, number, sharers)]
     before = [_CLEAR] if any(one.before for one in kinds) else []
     kinds.append(_results(entry, number))
     before += (step for one in kinds for step in one.before)
@@ -106,23 +113,39 @@ def _passes(entry: WorkflowEntry, number: str | None) -> Carried:
     return Carried([restore], env, steps)
 
 
-def _compile_cache(entry: WorkflowEntry, number: str | None) -> Carried:
-    if not getattr(entry.settings, "compile_cache", False):
+def _compile_cache(entry: WorkflowEntry, number: str | None, sharers: int) -> Carried:
+    """A pull request gets main's entries and its own as two caches, and saves only its own."""
+    if not entry.keeps_compiled:
         return Carried([], {}, [])
-    stem, part = f"ci-compiled/{entry.id}/", expression("matrix.part") if number else "whole"
-    key = {"path": _COMPILED, "key": f"{stem}{_WHOSE}/{part}/{_RUN}/{_ATTEMPT}"}
-    prefixes = [f"{stem}{_WHOSE}/{part}/", f"{stem}trusted/{part}/", f"{stem}trusted/"]
-    restore = {
+    stem, part = (
+        f"ci-compiled-{CACHE_FORMAT}/{entry.id}/",
+        expression("matrix.part") if number else "whole",
+    )
+    before: list[Table] = []
+    after: list[Table] = []
+    pull_request = expression("github.event.pull_request.number")
+    for side, condition in ((MAIN_ENTRIES, ""), (f"pr-{pull_request}", IS_A_PULL_REQUEST)):
+        key = {
+            "path": f"{_COMPILED}/{CACHE_FORMAT}/{side}",
+            "key": f"{stem}{side}/{part}/{_RUN}/{_ATTEMPT}",
+        }
+        keys = key | {"restore-keys": f"{stem}{side}/{part}/\n{stem}{side}/"}
         # A run that starts cold catches whatever a cache's key leaves out.
-        "if": "github.event_name != 'schedule'",
-        **RESTORE_CACHE,
-        "with": key | {"restore-keys": "\n".join(prefixes)},
-    }
+        restores = condition or "github.event_name != 'schedule'"
+        saves = (f"steps.{RUN_STEP}.outputs.{ADDED_OUTPUT}", condition or f"!({IS_A_PULL_REQUEST})")
+        before.append({"if": restores, **RESTORE_CACHE, "with": keys})
+        after.append({"if": expression("always()", *saves), **SAVE_CACHE, "with": key})
+    share = f"'{_LIMIT_MB // sharers}'"
+    if number:
+        line = f'echo "mb=$(({_LIMIT_MB // sharers} / PARTS))" >>"$GITHUB_OUTPUT"'
+        parts = {"PARTS": expression("strategy.job-total")}
+        before.append({"name": "Share the cache's space", "id": "space", "run": line, "env": parts})
+        share = "steps.space.outputs.mb"
     env = {
         "CI_TOOLKIT_CACHE": _in_workspace(_COMPILED),
-        "CI_TOOLKIT_CACHE_MB": expression(f"vars.CI_TOOLKIT_CACHE_MB || '{_LIMIT_MB}'"),
+        "CI_TOOLKIT_CACHE_MB": expression(f"vars.CI_TOOLKIT_CACHE_MB || {share}"),
     }
-    return Carried([restore], env, [{**SAVE_CACHE, "with": key}])
+    return Carried(before, env, after)
 
 
 def _in_workspace(path: str) -> str:

@@ -58,6 +58,10 @@ class WorkflowEntry(NamedTuple):
         return not {*getattr(own, "modes", [self.backend])} <= {"cpu", "sim"}
 
     @property
+    def keeps_compiled(self) -> bool:
+        return not isinstance(self.settings, Cloud) and self.settings.keeps_compiled
+
+    @property
     def events(self) -> set[Event]:
         own = self.settings
         if own.events is not None and not self.beside_others:

@@ -12,7 +12,7 @@ from ci_toolkit.registry.labels import PR_LABELS_VARIABLE
 from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
-from ci_toolkit.services.workflows.carried import carried_by, carried_by_merge
+from ci_toolkit.services.workflows.carried import RUN_STEP, carried_by, carried_by_merge
 from ci_toolkit.services.workflows.entries import WorkflowEntry, earlier_stages
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
@@ -68,12 +68,13 @@ def tests_workflow(
     filtered = [entry for entry in entries if entry.settings.paths]
     is_for_us = gate.for_us(entries, workflow)
     jobs = {gate.CHANGES: _changes(filtered, workflow, is_for_us, files_of)} if filtered else {}
+    sharers = sum(entry.keeps_compiled for entry in entries)
     owners: dict[str, object] = dict.fromkeys(commands)
     for entry in entries:
         has_session = owners.setdefault(task_name(entry.name), entry[:2]) == entry[:2]
         awaited = [job for other in earlier[entry.id] for job in jobs_of[other.id]]
         command = _command(entry, front_ends if has_session else ())
-        jobs |= _jobs(entry, settings, command, awaited, gate.due(entry, is_for_us))
+        jobs |= _jobs(entry, settings, command, awaited, gate.due(entry, is_for_us), sharers)
     check = _check_entry(entries, workflow)
     jobs[gate.CHECK] = _check(check, workflow, is_for_us)
     jobs[gate.NAME] = gate.required_check(
@@ -201,6 +202,7 @@ def _jobs(
     command: str,
     awaited: Sequence[str],
     due: Sequence[str],
+    sharers: int,
 ) -> Table:
     own, workflow = entry.settings, settings.workflow
     count, target = _parts(entry)
@@ -215,11 +217,12 @@ def _jobs(
     start: Table = {"needs": needs} if needs else {}
     start |= {"if": expression("!cancelled()", *conditions)} if conditions else {}
     part = expression("matrix.part")
-    carried = carried_by(entry, _PART_NUMBER if split else None)
+    carried = carried_by(entry, _PART_NUMBER if split else None, sharers)
     # Without it, a flag of ours that the user's pytest has too would stop the run.
     end = " --" if _is_by_test(entry) else ""
     run = {
         "name": "Run",
+        "id": RUN_STEP,
         "run": f"{command}{f' --part {part}' if split else ''} --out {OUT}{end}",
         "env": _environment(entry, settings) | carried.env,
     }

@@ -10,6 +10,7 @@ from ci_toolkit.runner import execute
 
 
 class Coordinator:
+    is_waiting = False
     session = None
 
     def __init__(self, jobs, control):

@@ -487,18 +487,21 @@ def test_a_test_in_a_container_unwinds_when_it_is_stopped(repo, tpu, ending):
 
 def test_any_user_of_a_container_finds_the_compile_cache_at_one_path(repo, tpu):
     test = """
-        import os, pathlib
+        import os
+        from ci_toolkit.inside.caching import store
         def test_it():
-            entry = pathlib.Path(os.environ["JAX_COMPILATION_CACHE_DIR"], "entry")
-            assert entry.is_relative_to("/ci-toolkit/cache") and os.environ["CCACHE_DIR"] == "/own"
-            print("hit" if entry.exists() else f"compiled {entry.write_text('x')}")
+            assert store.settings().own == "/ci-toolkit/cache" and os.environ["CCACHE_DIR"] == "/own"
+            os.makedirs(os.environ["TRITON_CACHE_DIR"])
+            if store.load("jax", "key"):
+                return store.note("hit", "jax")
+            store.note("miss", "jax"), store.save("jax", "key", files={"program": b""})
     """
     lane = "compile_cache = true\nenv = {CCACHE_DIR = '/own'}"
     tpu(test, container=newer_pytest(repo) + "user = '1234'", lane=lane)
     run(repo)
-    assert "compiled 1" in repo.log("tpu-tests")
-    repo.run("tpu-tests", "--spread", command="lane")
-    assert "compiled 1" not in repo.output and "1 passed" in repo.output
+    assert repo.report()["compile_cache"]["misses"] == 1
+    repo.run("tpu-tests", "--spread", command="lane", env={"CI_MERGE_REQUEST_IID": "8"})
+    assert "had 1 hit and 0 misses" in repo.output and "1 passed" in repo.output
 
 
 def test_a_cache_that_exists_keeps_its_mode_and_the_run_says_what_to_do(repo, tpu):

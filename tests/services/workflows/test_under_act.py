@@ -280,7 +280,6 @@ def test_another_runner_gets_jaxs_entries_and_each_files_pass_wherever_it_lands(
         before = [{{ run = '{install}' }}]
         [suites.gpu]
         reuse = "traced"
-        compile_cache = true
         parts = 2
         env = {{ PYTHONPATH = "{packages_of(COMPILERS)}", JAX_PLATFORMS = "cpu" }}
         [reuse]
