@@ -33,6 +33,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 for name in sys.argv[1:] or NAMES:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["CI_TOOLKIT_LEASE_DIR"] = f"{scratch}/leases"
+        os.environ["CI_TOOLKIT_CACHE"] = f"{scratch}/compiled"
         print(f"\n## {name}\n")
         for measure, figure in importlib.import_module(f"benchmarks.{name}").measure(Path(scratch)):
             print(f"| {measure} | {figure} |", flush=True)

@@ -41,12 +41,12 @@ from triton.backends.compiler import GPUTarget
 KERNELS = [
     "swiglu._swiglu_forward_kernel", "swiglu._swiglu_backward_kernel",
     "geglu._geglu_tanh_forward_kernel", "geglu._geglu_tanh_backward_kernel",
-    "softmax._softmax_single_block_forward_kernel", "softmax._softmax_multi_block_backward_kernel",
+    "softmax._softmax_single_block_forward_kernel", "softmax._softmax_single_block_backward_kernel",
     "layer_norm._layer_norm_forward_kernel", "layer_norm._layer_norm_backward_kernel",
     "rms_norm._rms_norm_forward_kernel", "rms_norm._rms_norm_backward_kernel",
 ]
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-@pytest.mark.parametrize("block", [1024, 4096, 8192])
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("block", [512, 1024, 2048, 4096, 8192])
 @pytest.mark.parametrize("name", KERNELS)
 def test_it(name, block, dtype):
     module, function = name.split(".")

@@ -116,7 +116,7 @@ def real(_: Path) -> Rows:
     warm_up = ["pytest", *_QUIET, *arguments, "-n", "auto"]
     status = subprocess.run(warm_up, cwd=folder, capture_output=True).returncode
     contenders = {
-        "first run": _ours(folder, *arguments, status=status),
+        "first run": _ours(folder, "--no-compile-cache", *arguments, status=status),
         **_peers(folder, os.cpu_count() or 1, *arguments, status=status),
     }
     times = medians(contenders, rounds=5)
