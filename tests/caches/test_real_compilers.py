@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ci_toolkit.inside.frameworks import inductor
 from tests.environments import COMPILERS, OLD_COMPILERS, UNKNOWN_TRITON, packages_of
 from tests.harness import need, wait_until
 
@@ -382,6 +383,22 @@ def test_inductor_is_safe_in_the_users_folder_in_an_unreached_child_and_under_a_
     run(project)
     edit(project, "gradient * 2", "gradient * 3")
     run(project, status=1)
+
+
+@pytest.mark.parametrize(
+    ("line", "counts"),
+    [
+        ("hasattr(torch, '_inductor') and torch._inductor.cudagraph_mark_step_begin()", False),
+        ("from torch._inductor import config", False),
+        ("self._decomp = zlib.decompressobj()", False),
+        ("from torch._inductor import config, lowering", True),
+        ("import torch._inductor as insides", True),
+        ("torch._inductor.scheduler.Scheduler.can_fuse = never", True),
+        ("from torch._decomp import register_decomposition", True),
+    ],
+)
+def test_which_mentions_of_inductor_keep_its_graphs_to_the_run(line, counts):
+    assert bool(inductor._REACHES_IN.search(line.encode())) == counts
 
 
 def test_ccache_serves_a_pipeline_and_sees_a_header_that_hides_another(repo):

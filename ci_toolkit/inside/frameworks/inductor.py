@@ -32,8 +32,8 @@ CACHE = Cache(
 )
 #: A mention of Inductor, other than of the parts with which code only sets it up or looks at it.
 _REACHES_IN = re.compile(
-    rb"torch(\.| import )_decomp\b|"
-    rb"\b_inductor\b(?!(\.| import )(config|utils|metrics|exc|test_case)\b(?!,))"
+    rb"torch(\.| import )_decomp\b|\b_inductor(\.| import | as )"
+    rb"(?!(config|utils|metrics|exc|test_case|cudagraph_mark_step_begin|aoti_\w+|list_\w+)\b(?!,))"
 )
 _TRUSTED = ("torch", "torchgen", "functorch", "functools", "builtins", "_operator", "ci_toolkit")
 _TABLES = {
