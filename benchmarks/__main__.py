@@ -10,6 +10,7 @@ NAMES = [
     "overhead",
     "warm",
     "spreading",
+    "starting",
     "sharing",
     "compiling",
     "packing",

@@ -12,28 +12,30 @@ _OUTCOMES = ("failure", "error", "skipped")
 
 
 class Runs:
-    """Every run must give the outcomes of the first."""
+    """Every green run must give the outcomes of the first."""
 
     def __init__(self, folder: Path, python: str, tests: list[str], report: Path) -> None:
-        self._folder, self._python, self._report = folder, python, report
+        self.folder, self._python, self._report = folder, python, report
         self._arguments = ["-q", "-p", "no:cacheprovider", f"--junitxml={report}", *tests]
         self._outcomes: dict[str, list[str]] = {}
 
     def plain(self, *flags: str) -> Callable[[], float]:
         return lambda: self._timed(self._python, "-m", "pytest", *flags)
 
-    def ours(self, *flags: str) -> Callable[[], float]:
+    def ours(self, *flags: str, status: int = 0) -> Callable[[], float]:
         own = ["--python", self._python, *flags, "--"]
-        return lambda: self._timed("ci-toolkit", "pytest", *own)
+        return lambda: self._timed("ci-toolkit", "pytest", *own, status=status)
 
     def compile_bytecode(self) -> None:
-        run(self._folder, self._python, "-m", "pytest", "--collect-only", *self._arguments)
+        run(self.folder, self._python, "-m", "pytest", "--collect-only", *self._arguments)
 
     def title(self) -> str:
-        return f"{self._folder.name}, {len(self._outcomes)} tests"
+        return f"{self.folder.name}, {len(self._outcomes)} tests"
 
-    def _timed(self, *command: str) -> float:
-        seconds = run(self._folder, *command, *self._arguments).seconds
+    def _timed(self, *command: str, status: int = 0) -> float:
+        seconds = run(self.folder, *command, *self._arguments, status=status).seconds
+        if status:
+            return seconds
         outcomes = {
             f"{case.get('classname')} {case.get('name')}": [
                 part.tag for part in case if part.tag in _OUTCOMES
@@ -42,7 +44,7 @@ class Runs:
         }
         self._outcomes = self._outcomes or outcomes
         if outcomes != self._outcomes:
-            raise SystemExit(f"{command} gave other outcomes in {self._folder}")
+            raise SystemExit(f"{command} gave other outcomes in {self.folder}")
         return seconds
 
 

@@ -38,7 +38,7 @@ def _unused_keys(table: Runnable) -> Iterator[tuple[tuple[str, ...], str]]:
     elif table.reuse == "traced":
         yield ("reuse",), "beyond `exact` here, since only suites can be `traced`"
     if isinstance(table, Lane) and not table.spread:
-        yield _SHARING_KEYS, "without `spread`"
+        yield (*_SHARING_KEYS, "preload", "preload_exclude"), "without `spread`"
         if not table.is_by_test:
             yield ("restart_on",), "without `spread`, `test_timeout`, `enable_retry` or `reuse`"
         if not table.devices:

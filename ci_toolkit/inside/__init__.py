@@ -10,6 +10,8 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 START_SCRIPT = os.path.join(_FOLDER, "start.py")
 #: First on PYTHONPATH, it makes every Python process load our `sitecustomize`.
 HOOK_FOLDER = os.path.join(_FOLDER, "hook")
+#: In place of the modules, it makes a warm parent follow the imports of a lane's processes.
+FOLLOW = "--follow"
 #: A keeper sends it to ask for every thread's stack. A process with no handler for it ignores it.
 STACK_SIGNAL: int = _signal.SIGURG
 #: Inside an attempt's artifact folder.

@@ -9,7 +9,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Container
     from importlib.machinery import ModuleSpec
     from typing import Any
 
@@ -21,19 +21,36 @@ def when_loaded(name: str, watch: Callable[[Any], None]) -> None:
         watch(sys.modules[name])
         return
     _waiting.setdefault(name, []).append(watch)
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    if Finder not in sys.meta_path:
+        sys.meta_path.insert(0, Finder)
 
 
-class _Finder:
+def announce(names: Container[str]) -> None:
+    """These modules have appeared without passing a finder."""
+    for name in [name for name in _waiting if name in names]:
+        for watch in _waiting.pop(name, ()):
+            watch(sys.modules[name])
+
+
+def spec_after(finder: object, name: str, path: Any) -> ModuleSpec | None:
+    """The earlier finders have declined, or one of them is asking this one."""
+    later = sys.meta_path[sys.meta_path.index(finder) + 1 :]  # type: ignore[arg-type]
+    specs = (one.find_spec(name, path, None) for one in later if hasattr(one, "find_spec"))
+    return next(filter(None, specs), None)
+
+
+def is_an_import() -> bool:
+    """For a finder. Code may also just ask whether a module is installed."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name in ("find_spec", "<genexpr>", "spec_after", "_find_spec"):
+        frame = frame.f_back
+    return bool(frame) and frame.f_code.co_name == "_find_and_load_unlocked"
+
+
+class Finder:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _waiting:
-            return None
-        # The earlier finders have declined, or one of them is the copy that is asking this one.
-        later = sys.meta_path[sys.meta_path.index(_Finder) + 1 :]
-        specs = (one.find_spec(name, path, target) for one in later if hasattr(one, "find_spec"))
-        spec = next(filter(None, specs), None)
+        spec = spec_after(Finder, name, path) if name in _waiting else None
         if spec and spec.loader:
             spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
         return spec

@@ -349,6 +349,11 @@ class Lane(RunsTests, frozen=True):
     """With `spread`, the most workers that share a device."""
     device_marks: dict[Annotated[str, Meta(pattern=r"^\w+$")], Count] = {}
     """With `spread`, the project's own pytest marks, each with the devices that its tests need."""
+    preload: Texts | None = None
+    """With `spread`, more modules to import in the process from which workers are forked. An empty
+    list starts every worker cold. Default: the libraries that the tests import"""
+    preload_exclude: Texts = ()
+    """With `spread`, globs for the files whose workers start cold."""
 
     def __post_init__(self) -> None:
         _check_patterns((*self.retry_on, *self.retry_never, *self.restart_on))

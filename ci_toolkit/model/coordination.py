@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ci_toolkit.model.errors import ToolkitError
 from ci_toolkit.model.events import Emit, Event
-from ci_toolkit.model.job import Job
+from ci_toolkit.model.job import Job, WarmStart
 from ci_toolkit.model.result import PytestSession, Reason, Result
+
+
+class Preloaded(NamedTuple):
+    """A warm parent's answer, once it has started and after each request."""
+
+    #: The modules that each fork must import for itself, each with the reason.
+    left_out: dict[str, str]
+    seconds: float
+    #: It has no other request.
+    is_idle: bool
 
 
 class JobControl(Protocol):
@@ -22,6 +32,14 @@ class JobControl(Protocol):
     def now(self) -> float: ...
 
     def add(self, job: Job) -> None: ...
+
+    def follow(self, job: Job, on_answer: Callable[[Preloaded | None], None]) -> None:
+        """Starts the warm parent of the job's step, which then imports what `preload` asks for.
+
+        Its jobs wait while it is busy. If it ends, the answer is None, and they start cold.
+        """
+
+    def preload(self, warm: WarmStart, request: dict[str, Any]) -> None: ...
 
     def withdraw(self, id: str) -> None:
         """Drop a job that has not started. It gets no result."""

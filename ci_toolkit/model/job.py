@@ -67,6 +67,8 @@ class WarmStart(Struct, frozen=True):
     env: tuple[tuple[str, str], ...]
     fast_exit: bool = False
     trace: str = ""
+    #: The words that come before `python`, as for uv.
+    launcher: tuple[str, ...] = ()
 
 
 ARTIFACTS_VARIABLE = "CI_ARTIFACT_DIR"

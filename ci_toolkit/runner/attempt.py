@@ -93,6 +93,14 @@ class RunContext(Struct, dict=True):
     def temp_caches(self) -> TempCaches:
         return TempCaches(self.env)
 
+    def temp_folder(self, step: Step) -> tuple[dict[str, str], str | None]:
+        """The variables for a step's own temp folder, and that folder, if it is to have one."""
+        if not step.private_tmp:
+            return {}, None
+        scratch = tempfile.mkdtemp(prefix="ci-", dir=self.scratch_parent)
+        self.temp_caches.link_from(scratch)
+        return {"TMPDIR": scratch, **self.temp_caches.variables}, scratch
+
     def caching(self, job: Job, step: Step, own: Mapping[str, str]) -> dict[str, str]:
         """The variables for a step's compile caches, given those that it has of its own."""
         if not self.work.caches:
@@ -149,11 +157,8 @@ class Attempt:
         if line := self.job.hooks.first_line(step):
             self._log.line(line)
         env = {"PYTHONUNBUFFERED": inherited.get("PYTHONUNBUFFERED", "1"), **leases.env}
-        scratch = None
-        if step.private_tmp:
-            env["TMPDIR"] = scratch = tempfile.mkdtemp(prefix="ci-", dir=self._run.scratch_parent)
-            self._run.temp_caches.link_from(scratch)
-            env |= self._run.temp_caches.variables
+        temp, scratch = self._run.temp_folder(step)
+        env |= temp
         own = step.env | self._run.exported_to(step) | self._device_environment()
         own |= {} if step.helper else self._run.tracing(step.trace, own)
         env |= self.job.hooks.variables(step, own)

@@ -8,10 +8,11 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from ci_toolkit.model.coordination import Coordinator, JobControl
+from ci_toolkit.model.coordination import Coordinator, JobControl, Preloaded
 from ci_toolkit.model.errors import HostError, ToolkitError
 from ci_toolkit.model.events import (
     Emit,
@@ -53,6 +54,8 @@ from ci_toolkit.stop import signal_name
 _TICK = 0.2
 #: How often leases that other runs hold are tried again.
 _POLL = 0.05
+#: How often a job looks whether its warm parent has ended its imports.
+_PARENT_POLL = 0.01
 _TO_THE_FRONT, _TO_THE_BACK = 10**9, 10**8
 #: How often a memory reading that a step waits for is looked for.
 _READING_POLL = 0.003
@@ -174,6 +177,22 @@ class Engine:
         heapq.heappush(self._delayed, (self.now(), progress.rank, job.id, 1))
         self._dispatch_soon()
 
+    def follow(self, job: Job, on_answer: Callable[[Preloaded | None], None]) -> None:
+        step = job.steps[0]
+        assert step.warm
+        env, scratch = self._context.temp_folder(step)
+        env |= self._context.for_parent(job, step, step.warm)
+
+        def hear(answer: Preloaded | None) -> None:
+            on_answer(answer)
+            self._dispatch_soon()
+
+        self._supervisor.follow(step.warm, env, scratch, hear)
+
+    def preload(self, warm: WarmStart, request: dict[str, Any]) -> None:
+        if parent := self._supervisor.following(warm):
+            parent.preload(request)
+
     def withdraw(self, id: str) -> None:
         del self._open[id]
         for ready in [ready for ready in self._scheduler.waiting() if ready.job.id == id]:
@@ -274,8 +293,13 @@ class Engine:
 
     def _dispatch(self) -> None:
         while self._delayed and self._delayed[0][0] <= self.now():
-            *_, id, number = heapq.heappop(self._delayed)
-            if progress := self._open.get(id):  # It is gone if it was withdrawn.
+            _, rank, id, number = heapq.heappop(self._delayed)
+            if not (progress := self._open.get(id)):  # It was withdrawn.
+                continue
+            parent = self._supervisor.following(progress.job.steps[0].warm)
+            if parent and parent.is_busy:
+                heapq.heappush(self._delayed, (self.now() + _PARENT_POLL, rank, id, number))
+            else:
                 progress.begin_attempt(number)
                 self._submit(progress, 0)
         refused = self._start_what_can_start()

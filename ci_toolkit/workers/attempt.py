@@ -15,6 +15,10 @@ from ci_toolkit.workers.requirements import WorkerRequirements
 Report = messages.Reports | messages.Failure
 
 
+#: In place of a question: the test has imported a library that was preloaded in another way.
+COLD_START = "cold start"
+
+
 class RunningTest(Struct):
     """What a worker has reported since it was given its test."""
 

@@ -25,11 +25,12 @@ from ci_toolkit.workers.memory import DeviceMemory
 from ci_toolkit.workers.outcome import LaneOutcome
 from ci_toolkit.workers.pipes import new_pipe_folder
 from ci_toolkit.workers.recording import AttemptRecorder
-from ci_toolkit.workers.requirements import USUAL, WHOLE_POOL, Mode
+from ci_toolkit.workers.requirements import USUAL, WHOLE_POOL, Mode, WorkerRequirements
 from ci_toolkit.workers.routing import TestRouter
 from ci_toolkit.workers.scheduler import StartTest, TestScheduler
 from ci_toolkit.workers.session_link import SessionLink
 from ci_toolkit.workers.settings import Spread
+from ci_toolkit.workers.start_up import StartUp
 from ci_toolkit.workers.state import Phase, WorkerState
 from ci_toolkit.workers.stopping import Stop, StopLevel
 from ci_toolkit.workers.tracker import TestTracker
@@ -50,7 +51,8 @@ class WorkerCoordinator:
         self._collection = collection = TestCollection(spread)
         self._memory = memory = DeviceMemory(placement, spread.peaks, collection.fixtures)
         self._router = router = TestRouter(spread, collection, memory)
-        self._scheduler = TestScheduler(placement, router, memory, self._workers)
+        self._start_up = start_up = StartUp(placement.fewest, placement.workers)
+        self._scheduler = TestScheduler(placement, router, memory, self._workers, start_up)
         self._files = files = FileResults(spread, control)
         self._outcome = outcome = LaneOutcome(spread, collection, self._stop)
         self._tests = tests = TestTracker(
@@ -80,6 +82,7 @@ class WorkerCoordinator:
             self._start_first_workers()
         else:
             self._controller.start()
+            self._links.warm_up(USUAL)
 
     def on_event(self, event: events.Event) -> None:
         controller = self._controller
@@ -94,11 +97,12 @@ class WorkerCoordinator:
                     self._recorder.on_output(self._workers[job.id], data)
                 case events.StepStarted(job) if job.id == controller.id:
                     controller.on_start()
-                    if not controller.state.is_finishing:
+                    if not (controller.state.is_finishing or self._spread.forks):
                         self._start_first_workers()
                 case events.StepStarted(job):
                     worker = self._workers[job.id]
                     worker.started, worker.phase = event, Phase.STARTING
+                    worker.started_at = self._control.now(), self._links.parents.seconds
                     self._memory.join(worker, event.slots)
                     if first := controller.introduce(worker, self._router.workers):
                         self._links.begin_session(worker.name, first)
@@ -121,7 +125,9 @@ class WorkerCoordinator:
         peaks = self._memory.learnt if self._spread.placement.shares else {}
         stopped = self._stop.reason or Reason(Cause.OTHER, "no worker was left")
         results, workers = self._files.results(stopped, peaks), self._router.workers
-        for line in closing.lines(self._spread, self._memory, self._tests, workers, results):
+        for line in closing.lines(
+            self._spread, self._memory, self._tests, min(workers, self._start_up.allowed), results
+        ):
             self._control.emit(events.Notice(line))
         finished = self._controller.state.finished or messages.Finished()
         if own := self._outcome.result(results, finished.why_empty):
@@ -140,6 +146,8 @@ class WorkerCoordinator:
         if timed_out := self._links.enforce_limits():
             self._stop.request(timed_out.text, timed_out.cause)
         self._watch.on_tick()
+        self._start(self._start_up.released(self._control.now(), self._links.parents.is_busy))
+        self._grow()
         self._balance()
         self._controller.on_tick()
 
@@ -168,6 +176,8 @@ class WorkerCoordinator:
 
     def _on_controller_message(self, message: Any) -> None:
         match message:
+            case messages.LibraryImport(request):
+                self._links.parents.on_import(request, is_lazy=False)
             case messages.Ready():
                 self._on_ready(message)
             case messages.Configured(name):
@@ -205,9 +215,15 @@ class WorkerCoordinator:
                 self._memory.note_fixture(worker, name, megabytes)
             case messages.Importing(path):
                 self._links.note_import(worker, path)
+                self._start_up.note_test_file(self._control.now())
                 self._watch.on_worker_message(worker, message)
             case messages.Ready():
                 self._on_ready(message)
+            case messages.LibraryImport(request):
+                self._links.parents.on_import(request, is_lazy=worker.collected is not None)
+            case messages.NeedsColdStart(why) if worker.phase is not Phase.EXITING:
+                worker.needs_cold_start = True
+                self._links.parents.go_cold(why)
             case messages.Finished():
                 worker.finished = message
             case messages.SecretsSeen(values):
@@ -251,6 +267,8 @@ class WorkerCoordinator:
         if options.quiet:
             self._control.emit(events.Quiet())
         self._router.limit_workers(options.most_workers or self._router.workers)
+        if self._spread.forks:
+            self._start_first_workers()
         waiting = self._workers.having(Phase.STARTING, Phase.QUEUED, kind=USUAL)
         self._links.dismiss(waiting[self._router.workers :])
         for worker in self._workers.having(Phase.STARTING):
@@ -279,6 +297,21 @@ class WorkerCoordinator:
         if self._spread.placement.is_single:
             done = collection.selected - self._files.open_tests
             self._links.send(worker, collection.planned._replace(done=done))
+        if kind.mode is Mode.WHOLE_POOL:
+            tests = list(collected)
+            self._tests.keep_skipped({tests[position] for position in message.skipped}, kind)
+        self._after_a_start(worker)
+
+    def _after_a_start(self, worker: WorkerState) -> None:
+        parents, (began, imported) = self._links.parents, worker.started_at
+        spared = 0 if parents.is_cold else parents.seconds - imported
+        self._start_up.note_cost(self._control.now() - began - spared)
+        if not self._stop.reason:
+            parents.add_expected()
+            if self._needs_last_worker():
+                self._links.warm_up(WHOLE_POOL)
+        self._start(self._start_up.release())
+        self._grow()
 
     # Tests end and begin.
 
@@ -353,8 +386,18 @@ class WorkerCoordinator:
     # Workers start and stop.
 
     def _start_first_workers(self) -> None:
-        for kind in self._router.first_workers():
+        holds = not self._links.parents.is_cold and self._spread.processes.follows_workers
+        self._start(self._start_up.first(self._router.first_workers(), holds))
+
+    def _start(self, kinds: list[WorkerRequirements]) -> None:
+        for kind in () if self._stop.reason else kinds:
             self._links.start(kind)
+
+    def _grow(self) -> None:
+        if self._start_up.can_grow and self._collection.first is not None:
+            now = self._control.now()
+            left = [q.seconds_left(now) for kind, q in self._router.queues.items() if kind.is_usual]
+            self._start_up.grow(sum(time for time, _ in left), all(known for _, known in left), now)
 
     def _needs_last_worker(self) -> bool:
         has_more = self._spread.placement.needs_whole_pool_worker
@@ -420,6 +463,9 @@ class WorkerCoordinator:
         self._links.forget(worker)
         if worker.dismissed:
             return
+        if worker.needs_cold_start and worker.collected is None:
+            self._start([worker.kind, *self._start_up.release()])
+            return
         if worker.started and worker.collected is None and result.status.at_fault:
             self._memory.explains_failed_start(worker, [])
         if result.cause is Cause.TIME_LIMIT and not worker.expired:
@@ -451,6 +497,7 @@ class WorkerCoordinator:
                 self._scheduler.note_failed_start(worker.kind)
             case ExitKind.AS_TOLD if ending.failure:
                 self._recorder.suspect_earlier_files(worker)
+        self._start(self._start_up.release())
         # The rest of its file goes to another worker only now that its processes are gone.
         self._router.queue(worker.kind).release(worker.id, self._control.now())
 

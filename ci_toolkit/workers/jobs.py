@@ -12,11 +12,12 @@ from msgspec.structs import replace
 
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
+from ci_toolkit.inside import FOLLOW, START_SCRIPT
 from ci_toolkit.inside.frameworks import DEVICE_COUNT, FREE_MEMORY, jax
 from ci_toolkit.inside.probing.settings import ProbeSettings
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import A_YEAR, Config
-from ci_toolkit.model.job import Job, Pool, Step
+from ci_toolkit.model.job import Job, Pool, Step, WarmStart
 from ci_toolkit.model.memory import CONTEXT_MB, Packing
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.requirements import Mode, WorkerRequirements
@@ -66,7 +67,10 @@ class ProcessJobs:
         if task:
             self._env["COVERAGE_FILE"] = str(task / ".coverage")
         self._vendor = vendor_of(config.settings.vendor(placement.backend))
+        #: Each container has processes of its own.
+        self.forks = not (placement.is_single or steps.container or lane.preload == ())
         self._settings = ProbeSettings(
+            leads=self.forks,
             guarded=() if placement.backend == "cpu" else self._vendor.variables,
             our_flags=tuple(run.our_flags),
             interactive=run.interactive,
@@ -91,6 +95,7 @@ class ProcessJobs:
         shares = placement.shares and kind.is_usual
         settings = self._settings | ProbeSettings(
             role="worker",
+            leads=self.forks and self.follows_workers and not kind.is_cold,
             pipes=self._seen_as(pipes),
             crashes=tuple(sorted(crashes)),
             ranks=self._run.lane.split_files,
@@ -105,7 +110,33 @@ class ProcessJobs:
         step = self._placed(self._steps, replace(step, worker=True), pipes)
         packing = self.packing if shares else None
         step = replace(step, packing=packing, only=kind.only, avoids=kind.avoids)
+        if self.forks and not kind.is_cold:
+            step = replace(step, warm=self._parent_of(step, settings))
         return Job(id=id, est_time=0, steps=(step,), locks=kind.locks, exclusive=kind.exclusive)
+
+    def _parent_of(self, step: Step, worker: ProbeSettings) -> WarmStart:
+        """It sees the whole pool, or a library could learn for good that there is no device."""
+        pool, start = self._placement.pool, step.argv.index(START_SCRIPT)
+        ids = [device.id for device in pool.devices] if pool else []
+        devices = self._vendor.job_environment(ids, pool, os.environ) if pool else {}
+        guarded = worker.guarded if len(ids) > 1 else ()
+        settings = ProbeSettings(
+            defaults=worker.defaults, questions=worker.questions, guarded=guarded
+        )
+        env = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"), **step.env, **devices}
+        return WarmStart(
+            python=step.argv[start - 1],
+            modules=(FOLLOW, step.argv[start + 2]),
+            cwd=step.cwd,
+            env=tuple(sorted((env | settings.variable()).items())),
+            launcher=step.argv[: start - 1],
+        )
+
+    @property
+    def follows_workers(self) -> bool:
+        """An import that takes a device which only one process can have would fail the worker."""
+        pool = self._placement.pool
+        return not pool or self._vendor.can_share(pool.devices)
 
     @property
     def packing(self) -> Packing | None:
@@ -165,7 +196,7 @@ class ProcessJobs:
 
     def info_only(self) -> Step:
         """The one process of a command that only informs."""
-        settings = self._settings | ProbeSettings(role="info_only")
+        settings = self._settings | ProbeSettings(role="info_only", leads=False)
         return self._steps.placed(self._steps.pytest(self._placement.width, (), settings), ())
 
     def _seen_as(self, pipes: Path) -> str:

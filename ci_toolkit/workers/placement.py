@@ -35,6 +35,8 @@ class Placement(NamedTuple):
     was_asked: bool = False
     #: Why there are fewer than that.
     why_fewer: str = ""
+    #: With `-n auto`, `workers` is the most, and they are started as they pay.
+    grows: bool = False
 
     @property
     def is_single(self) -> bool:
@@ -44,6 +46,11 @@ class Placement(NamedTuple):
     @property
     def shares(self) -> bool:
         return self.sharers > 1
+
+    @property
+    def fewest(self) -> int:
+        """How many workers start in any case: one for each device, if they grow."""
+        return self.workers_of(self.width) if self.grows else self.workers
 
     @property
     def needs_whole_pool_worker(self) -> bool:
@@ -61,6 +68,7 @@ class Placement(NamedTuple):
         elif self.shares:
             where = f"sharing {len(self.pool.devices)} {self.backend} device(s)"
         who = "1 pytest process" if self.is_single else f"{self.workers} pytest worker(s)"
+        who = f"up to {who}" if self.fewest < self.workers else who
         return f"{who} {where}" + (self.why_fewer and f", {self.why_fewer}")
 
 
@@ -78,14 +86,16 @@ def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
     if asked and (cap := last_value(words, "--maxprocesses") or "").isdecimal():
         most = min(most, int(cap) or most)
     wanted = asked if isinstance(asked, int) else 0
+    grows = False
     if asked == "auto":
         given = {**os.environ, **lane.env}.get("PYTEST_XDIST_AUTO_NUM_WORKERS", "")
         room = int(available_mb() // (_HOST_MB_WITH_A_DEVICE if pool else _HOST_MB))
         wanted = max(int(given) if given.isdecimal() else min(cpu_count(), room), 1)
+        grows = not given.isdecimal()
     if not pool:
         usual = 1 if _names_one_file(run, config) else cpu_count()
         workers = min(wanted if asked else lane.jobs or usual, most)
-        return Placement(backend, None, 1, workers, was_asked=bool(asked))
+        return Placement(backend, None, 1, workers, was_asked=bool(asked), grows=grows)
     places, vendor = len(pool.devices) // width, pools.vendor(backend)
     # A process can use only one MIG instance.
     widest = width if pool.devices[-1].id.startswith("MIG-") else len(pool.devices)
@@ -105,7 +115,9 @@ def place(run: LaneRun, config: Config, pools: DevicePools) -> Placement:
     sharers = min(needed, fitting, lane.jobs_per_device or needed)
     why_fewer = "as no more fit in the device's memory" if sharers == fitting < needed else ""
     workers = min(wanted, sharers * places)
-    return alone._replace(pool=pool, workers=workers, sharers=sharers, why_fewer=why_fewer)
+    return alone._replace(
+        pool=pool, workers=workers, sharers=sharers, why_fewer=why_fewer, grows=grows
+    )
 
 
 def _names_one_file(run: LaneRun, config: Config) -> bool:

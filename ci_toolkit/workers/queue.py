@@ -64,7 +64,8 @@ class TestQueue:
         self._held: dict[Hashable, _Piece] = {}
         #: For each busy worker, the file of its test and when that began.
         self._running: dict[Hashable, tuple[_File, float]] = {}
-        self._spent = 0.0
+        #: The seconds of the tests that have ended, those of the longest, and their number.
+        self._spent, self._longest, self._ended = 0.0, 0.0, 0
 
     def fill(
         self,
@@ -170,6 +171,21 @@ class TestQueue:
         busy = {*self._running, *(worker for worker, piece in self._held.items() if piece.tests)}
         return len(busy) + self.demand(now)
 
+    def seconds_left(self, now: float) -> tuple[float, bool]:
+        """The time of the tests that have not started, and whether that is from known times.
+
+        The longest test so far is often the first, which has paid for warming up.
+        """
+        pieces = [piece for piece in (*self._free, *self._held.values()) if piece.tests]
+        timed = [(len(p.tests), p.file) for p in pieces if p.file.seconds is not None]
+        unknown = sum(len(p.tests) for p in pieces) - sum(count for count, _ in timed)
+        pace = (self._spent - self._longest) / max(self._ended - 1, 1)
+        left = unknown * pace + sum(n * (file.seconds or 0) / file.tests for n, file in timed)
+        # While tests last, those that wait are taken to be like them.
+        running = [now - began for _, began in self._running.values()]
+        waiting = sum(len(piece.tests) for piece in pieces)
+        return max(left, sum(running) * min(waiting, 2)), not unknown
+
     def has(self, test: str) -> bool:
         return any(test in piece.tests for piece in (*self._free, *self._held.values()))
 
@@ -191,6 +207,7 @@ class TestQueue:
             file, began = running
             file.spent += now - began
             self._spent += now - began
+            self._ended, self._longest = self._ended + 1, max(self._longest, now - began)
 
     def _new_piece(self, collected: Container[str], now: float) -> _Piece | None:
         free = next((p for p in self._free if any(t in collected for t in p.tests)), None)

@@ -12,7 +12,7 @@ from ci_toolkit.rules import quarantine
 from ci_toolkit.rules.retry import AttemptEnd, Shortage, first_match
 from ci_toolkit.rules.verdict import verdict_of
 from ci_toolkit.runner.probe_report import case_in, failure_texts
-from ci_toolkit.workers.attempt import Report, RunningTest, TestAttempt, new_case
+from ci_toolkit.workers.attempt import COLD_START, Report, RunningTest, TestAttempt, new_case
 from ci_toolkit.workers.collection import items_of
 from ci_toolkit.workers.exits import as_crash, repeats_fault, with_stack
 from ci_toolkit.workers.file_results import FileResults, FileRun
@@ -110,8 +110,9 @@ class AttemptRecorder:
             worker.faulted = True
             what = repr(fault[0]) if fault else "it spoilt the device's context"
             self._control.emit(events.Notice(f"{worker.test}: {what}; going on in a fresh process"))
-        if ended.asks and not running.session_failed:
-            return self._end_for_another_worker(worker, ended.asks)
+        asks = COLD_START if worker.needs_cold_start else ended.asks
+        if asks and not running.session_failed:
+            return self._end_for_another_worker(worker, asks)
         attempt = self._end(worker, messages.Reports(worker.name, ended.data))
         worker.has_passed |= attempt.has_passed
         is_xfail = all(case.status == "skipped" for case in attempt.cases)

@@ -28,6 +28,8 @@ class WorkerRequirements(NamedTuple):
     only: tuple[str, ...] = ()
     #: The devices on which the test has failed, which its retry should avoid.
     avoids: tuple[str, ...] = ()
+    #: The worker is not forked from a warm parent.
+    is_cold: bool = False
 
     @property
     def is_usual(self) -> bool:

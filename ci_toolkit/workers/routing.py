@@ -19,6 +19,7 @@ class TestRouter:
         self._placement = spread.placement
         self._locks = {lock: file_matcher(globs) for lock, globs in spread.run.lane.locks.items()}
         self._exclusive = file_matcher(spread.run.lane.exclusive)
+        self._cold = file_matcher(spread.run.lane.preload_exclude)
         #: The most workers at once.
         self.workers = spread.placement.workers
         self.queues: dict[WorkerRequirements, TestQueue] = {}
@@ -36,7 +37,7 @@ class TestRouter:
         """Workers that need locks start before anything has been collected."""
         special = set(map(self._kind_of_files, self._spread.expected_files)) - {USUAL}
         first = sorted(special, key=lambda kind: (not kind.exclusive, kind.locks))
-        return [*first, *[USUAL] * self._placement.workers]
+        return [*first, *[USUAL] * self.workers]
 
     def queue(self, kind: WorkerRequirements) -> TestQueue:
         if kind not in self.queues:
@@ -124,7 +125,8 @@ class TestRouter:
 
     def _kind_of_files(self, *files: str) -> WorkerRequirements:
         locks = tuple(lock for lock, matches in self._locks.items() if any(map(matches, files)))
-        return WorkerRequirements(locks, any(map(self._exclusive, files)))
+        is_cold = self._spread.forks and any(map(self._cold, files))
+        return WorkerRequirements(locks, any(map(self._exclusive, files)), is_cold=is_cold)
 
     def _kind_of_tests(self, usual: WorkerRequirements, tests: Sequence[str]) -> WorkerRequirements:
         """What the marks and the known peaks of these tests ask for."""

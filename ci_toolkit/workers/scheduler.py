@@ -14,6 +14,7 @@ from ci_toolkit.workers.memory import Answer, DeviceMemory
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.requirements import WHOLE_POOL, Mode, WorkerRequirements
 from ci_toolkit.workers.routing import TestRouter
+from ci_toolkit.workers.start_up import StartUp
 from ci_toolkit.workers.state import BEFORE_TESTS, Phase, Workers, WorkerState
 
 #: A worker runs no more quick tests than this without waiting for an answer.
@@ -42,8 +43,14 @@ class Resize(NamedTuple):
 
 class TestScheduler:
     def __init__(
-        self, placement: Placement, router: TestRouter, memory: DeviceMemory, workers: Workers
+        self,
+        placement: Placement,
+        router: TestRouter,
+        memory: DeviceMemory,
+        workers: Workers,
+        start_up: StartUp,
     ) -> None:
+        self._start_up = start_up
         self._placement, self._router = placement, router
         self._memory, self._workers = memory, workers
         self._failed_starts: Counter[WorkerRequirements] = Counter()
@@ -56,7 +63,7 @@ class TestScheduler:
         self, worker: WorkerState, now: float, is_stopping: bool, trial_needs_devices: bool
     ) -> StartTest | NoTest:
         kind, queue = worker.kind, self._router.queue(worker.kind)
-        is_unfit = worker.faulted or worker.ran_short
+        is_unfit = worker.faulted or worker.ran_short or worker.needs_cold_start
         if is_stopping or is_unfit or self._must_make_way(worker, trial_needs_devices):
             return NoTest(exits=True)
         if test := queue.take(worker.id, worker.collected or (), now):
@@ -150,6 +157,8 @@ class TestScheduler:
 
     def _capacity(self, kind: WorkerRequirements) -> int:
         most, placement = self._router.queue(kind).workers, self._placement
+        if kind.is_usual:
+            most = min(most, self._start_up.allowed)
         if placement.shares and kind.is_usual:
             most = min(most, self._memory.throttle.sharers * placement.workers_of(placement.width))
         return min(most - self._failed_starts[kind], self._allotted.get(kind, most))

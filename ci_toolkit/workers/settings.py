@@ -58,6 +58,10 @@ class Spread(Struct, frozen=True, kw_only=True):
     container_cpu: Callable[[Path], float | None] | None = None
 
     @property
+    def forks(self) -> bool:
+        return self.processes.forks
+
+    @property
     def import_limit(self) -> float | None:
         limit = self.run.lane.test_timeout
         return limit and max(limit, _LEAST_IMPORT_LIMIT)

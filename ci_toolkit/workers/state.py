@@ -87,6 +87,10 @@ class WorkerState(Struct, eq=False):
     has_passed: bool = False
     #: A shortage may have left the process in any state, so it gets no other test.
     ran_short: bool = False
+    #: It was forked, and an import has not been what it would be after a cold start.
+    needs_cold_start: bool = False
+    #: When its session began, and the seconds that the warm parent had spent importing by then.
+    started_at: tuple[float, float] = (0, 0)
 
     @property
     def devices(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from ci_toolkit.inside.workers import messages
 from ci_toolkit.model.job import Retry
 from ci_toolkit.model.test_ids import file_of, without_copy
 from ci_toolkit.rules.retry import Shortage, after_retry, no_retry_note, why_not_retried
-from ci_toolkit.workers.attempt import Report, TestAttempt, new_case
+from ci_toolkit.workers.attempt import COLD_START, Report, TestAttempt, new_case
 from ci_toolkit.workers.collection import Selected, TestCollection, by_file
 from ci_toolkit.workers.file_results import FileResults
 from ci_toolkit.workers.requirements import USUAL, Mode, WorkerRequirements
@@ -62,6 +62,8 @@ class TestTracker:
         test, kind, earlier = attempt.test, attempt.kind, self._held.get(attempt.test)
         if (test, kind) in self._uncounted_runs:
             self._uncounted_runs.remove((test, kind))
+        elif attempt.asks == COLD_START:
+            self._run_with_its_group(attempt, kind)
         elif attempt.asks:
             self.askers[test] = attempt.asks
             self._run_with_its_group(attempt, self._router.kind_for_question(attempt.asks, kind))
@@ -160,6 +162,13 @@ class TestTracker:
             if member != test and (is_retried or not self._files.is_open(member)):
                 self._uncounted_runs.add((member, kind))
             self._router.requeue(member, kind)
+
+    def keep_skipped(self, marked: set[str], kind: WorkerRequirements) -> None:
+        """These have a `skip` mark in the last worker too, so their first outcome stands."""
+        held = (self._held.get(test) for test in marked)
+        skipped = {one.test for one in held if one and one.should_rerun_with_all_devices}
+        for test in self._router.queue(kind).remove(skipped):
+            self.settle_late(self._held[test])
 
     def not_collected(self, tests: Collection[str], kind: WorkerRequirements) -> None:
         """No worker of this kind has them. Where sharing may be why, the last worker tries."""

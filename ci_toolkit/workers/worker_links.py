@@ -13,6 +13,7 @@ from ci_toolkit.workers.pipes import Pipes
 from ci_toolkit.workers.requirements import WHOLE_POOL, Mode, WorkerRequirements
 from ci_toolkit.workers.settings import Spread
 from ci_toolkit.workers.state import BEFORE_TESTS, Phase, Workers, WorkerState
+from ci_toolkit.workers.warm_parents import WarmParents
 
 
 class WorkerLinks:
@@ -22,7 +23,7 @@ class WorkerLinks:
         self._spread, self._control, self._folder, self._read = spread, control, folder, read
         self._numbers = count(1)
         self._pipes: dict[WorkerState, Pipes] = {}
-        self.workers = Workers()
+        self.workers, self.parents = Workers(), WarmParents(spread, control)
         self.has_had_whole_pool = False
         #: The files that no new worker imports, as workers name them.
         self._crashing_imports: set[str] = set()
@@ -44,7 +45,12 @@ class WorkerLinks:
         self._pipes[worker], self.workers[worker.id] = Pipes(prefix), worker
         self._control.watch(self._pipes[worker].up, lambda: self._read(worker))
         job = spread.processes.worker(worker.id, kind, width, prefix, self._crashing_imports)
-        self._control.add(job)
+        self._control.add(self.parents.prepared(job))
+
+    def warm_up(self, kind: WorkerRequirements) -> None:
+        """Starts the parent of such workers ahead of them."""
+        if not self.parents.is_cold:
+            self.parents.prepared(self._spread.processes.worker("", kind, 0, self._folder, ()))
 
     def receive(self, worker: WorkerState) -> list[Any]:
         return self._pipes[worker].receive()

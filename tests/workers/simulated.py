@@ -40,6 +40,7 @@ class Ending(NamedTuple):
 
 class Engine:
     halted = None
+    forks = follows_workers = False
 
     def __init__(
         self, out, workers=1, widens=False, request=None, asked=False, cards=0, sharers=1,

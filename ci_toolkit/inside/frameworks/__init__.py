@@ -5,6 +5,10 @@ These modules answer from what the tests have loaded. Only `try_devices` imports
 
 #: The packages whose import gives a framework new functions, each with that framework's module.
 PACKAGES = {"torch": "torch", "torch_npu": "torch", "torch_musa": "torch", "jax": "jax"}
+#: These packages load much of themselves only when a test first uses it.
+LOADING_LAZILY = ("torch", "jax", "triton", "transformers")
+#: For each framework, such modules that nearly every project comes to need.
+USUALLY_NEEDED = {"torch": ("torch._dynamo",)}
 
 # The modules answer in these words, which are texts so that they can be sent.
 #: What a framework has done with the job's accelerator.

@@ -125,6 +125,11 @@ def build() -> str:
     return f"torch {getattr(torch, '__version__', '?')} (built for {kit})"
 
 
+def seed() -> int | None:
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    return generator.initial_seed() if generator else None
+
+
 def reseed() -> None:
     """In a fork, which would otherwise draw its parent's numbers."""
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):

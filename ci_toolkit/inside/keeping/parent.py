@@ -1,14 +1,16 @@
 """The parent of the keepers: it forks one for each channel that the toolkit sends it.
 
-With modules to preload it is the warm parent. Either way it adopts what a killed keeper leaves
-behind, and holds that keeper's channel open until all of it is dead.
+With modules to preload, or with imports to follow, it is a warm parent. Either way it adopts what
+a killed keeper leaves behind, and holds that keeper's channel open until all of it is dead.
 """
 
 from __future__ import annotations
 
 import os
 import socket
+from contextlib import suppress
 
+from ci_toolkit.inside import FOLLOW, START_SCRIPT, exiting
 from ci_toolkit.inside.keeping import keeper, libc, tree, warm, wire
 from ci_toolkit.inside.keeping.wakeup import Wakeup
 from ci_toolkit.inside.probing.launch import run
@@ -20,10 +22,11 @@ if TYPE_CHECKING:
 
 def main(arguments: list[str]) -> None:
     command = _serve(int(arguments[1]), arguments[2:])
-    # Only a forked test file gets here.
-    status = run(*command["argv"][2:])
+    # Only a forked step gets here.
+    argv = command["argv"]
+    status = run(*argv[argv.index(START_SCRIPT) + 1 :])
     if command["fast_exit"]:
-        warm.exit_without_teardown(status)
+        exiting.exit_without_teardown(status)
     raise SystemExit(status)
 
 
@@ -31,8 +34,14 @@ def _serve(descriptor: int, modules: list[str]) -> dict[str, Any]:
     """Serve until the toolkit is gone and the keepers have ended. Returns only in a forked step."""
     os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=descriptor)
-    inherited = dict(os.environ)
-    if modules:
+    inherited, follower = dict(os.environ), None
+    if modules[:1] == [FOLLOW]:
+        from ci_toolkit.inside.preloading import hidden
+        from ci_toolkit.inside.preloading.follower import Follower
+
+        follower = Follower(modules[1])
+        wire.send(control, {"left_out": {}, "seconds": 0})
+    elif modules:
         obstacle = warm.preload(modules)
         wire.send(control, {"obstacle": obstacle})
         if obstacle:
@@ -40,18 +49,37 @@ def _serve(descriptor: int, modules: list[str]) -> dict[str, Any]:
     adopting = libc.adopt_orphans()
     wakeup = Wakeup()
     channels: dict[int, socket.socket] = {}
+
+    def take_over() -> None:
+        """In a copy of the parent. The keepers so far stay with the original."""
+        nonlocal wakeup
+        while channels:
+            channels.popitem()[1].close()
+        wakeup.remove()
+        wakeup = Wakeup()
+        libc.adopt_orphans()
+
     listening = True
     while listening or channels:
         if wakeup.wait(None, control if listening else None):
             message = wire.receive(control)
             listening = message is not None
-            if message:
+            if message and message[0] and follower:
+                if listening := (answer := follower.load(message[0], take_over)) is not None:
+                    with suppress(OSError):
+                        wire.send(control, answer)
+                else:
+                    control.close()
+            elif message:
                 channel = socket.socket(fileno=message[1][0])
                 if (pid := os.fork()) == 0:
                     wakeup.remove()
                     for other in (control, *channels.values()):
                         other.close()
-                    return keeper.serve(channel, inherited)
+                    command = keeper.serve(channel, inherited)
+                    if follower:
+                        hidden.hide(follower.env)
+                    return command
                 channels[pid] = channel
         _reap_keepers(channels, wakeup, adopting)
     os._exit(0)

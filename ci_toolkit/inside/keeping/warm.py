@@ -10,40 +10,67 @@ import os
 import sys
 from contextlib import suppress
 
-from ci_toolkit.inside import caching
-from ci_toolkit.inside.keeping import libc
+from ci_toolkit.inside import caching, exiting
 from ci_toolkit.inside.probing import probe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, NoReturn
+    from typing import Any
 
 _DEVICE_NODES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/davinci", "/dev/accel", "/dev/vfio")
-#: Their files are complete only once closed.
-_COMPRESSORS = ("gzip", "bz2", "lzma")
-_preloaded_streams: list[Any] = []
+#: The generators that were made during an import and given no seed, by their ids.
+_unseeded: dict[int, Any] = {}
+_is_the_parent = True
 
 
 def preload(modules: list[str]) -> str | None:
     """Import the modules. Returns why files cannot be forked from this process, if they cannot."""
-    atexit.register(_flush_streams)  # First, so that it runs last.
-    caching.install()
+    begin_preloading()
     for name in modules:
         try:
             importlib.import_module(name)
         except BaseException as error:
             return f"importing {name} failed ({type(error).__name__}: {error})"
-        if obstacle := _unforkable():
+        if obstacle := unforkable():
             return f"importing {name} {obstacle}"
     _rehearse()  # Before the probe, or every fork would seem to have run a session.
     probe.install()
+    gc.collect()
+    end_preloading()
+    return None
+
+
+def begin_preloading() -> None:
+    atexit.register(exiting.flush_streams)  # First, so that it runs last.
+    caching.install()
+    import random
+
+    usual = random.Random.seed
+
+    def seed(self: Any, a: Any = None, *more: Any, **named: Any) -> None:
+        _unseeded.pop(id(self), None)
+        _unseeded.update({id(self): self} if a is None and _is_the_parent else {})
+        usual(self, a, *more, **named)
+
+    random.Random.seed = seed  # type: ignore[method-assign]
+
+
+def end_preloading() -> None:
+    """More may be loaded later, and it is then called again."""
     sys.stdout.flush()
     sys.stderr.flush()
+    if numpy := sys.modules.get("numpy.random"):
+        # Without a seed, such a generator takes 128 bits from the system.
+        for one in (one for one in gc.get_objects() if issubclass(type(one), numpy.BitGenerator)):
+            entropy = getattr(one._seed_seq, "entropy", 0)
+            _unseeded.update({id(one): one} if type(entropy) is int and entropy >> 96 else {})
+    import weakref
+
+    # A temporary folder, say, must outlast the first fork that exits.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     # The collector would otherwise touch, and so copy, every page of ours in every fork.
-    gc.collect()
-    _preloaded_streams.extend(_open_streams())
-    gc.freeze()
-    return None
+    exiting.freeze()
 
 
 def _rehearse() -> None:
@@ -54,7 +81,7 @@ def _rehearse() -> None:
             unittest.main(type(sys)("rehearsal"), argv=[""], testRunner=runner, exit=False)
 
 
-def _unforkable() -> str | None:
+def unforkable() -> str | None:
     from ci_toolkit.inside.frameworks import jax, torch
     from ci_toolkit.inside.probing.accelerator import open_nodes
 
@@ -89,6 +116,10 @@ def become_step(command: dict[str, Any], descriptors: list[int], inherited: dict
         sys.orig_argv = command["argv"]
     if "tempfile" in loaded:
         loaded["tempfile"].tempdir = None  # type: ignore[attr-defined]
+    global _is_the_parent
+    _is_the_parent = False
+    for one in list(_unseeded.values()):
+        one.seed() if hasattr(one, "seed") else setattr(one, "state", type(one)().state)
     # `random` reseeds itself in a fork.
     if "numpy.random" in loaded:
         loaded["numpy.random"].seed()
@@ -97,34 +128,3 @@ def become_step(command: dict[str, Any], descriptors: list[int], inherited: dict
     torch.reseed()
     if "multiprocessing.process" in loaded:
         loaded["multiprocessing.process"].current_process().authkey = os.urandom(32)
-
-
-def exit_without_teardown(status: int) -> NoReturn:
-    """Do all that the interpreter does at exit, up to the teardown of modules."""
-    if threading := sys.modules.get("threading"):
-        threading._shutdown()
-    atexit._run_exitfuncs()
-    libc.flush_c_streams()
-    os._exit(status & 0xFF)
-
-
-def _flush_streams() -> None:
-    """Teardown would not reach a stream that a frozen object holds."""
-    streams = _open_streams() + _preloaded_streams
-    streams.sort(key=_distance_from_disk, reverse=True)
-    streams += [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
-    for stream in streams:
-        with suppress(Exception):
-            stream.flush()
-            if type(stream).__module__ in _COMPRESSORS:
-                stream.close()
-
-
-def _distance_from_disk(stream: object) -> int:
-    return 2 if isinstance(stream, io.TextIOBase) else type(stream).__module__ in _COMPRESSORS
-
-
-def _open_streams() -> list[Any]:
-    """The open streams among the objects that are not frozen."""
-    stream = io.IOBase.__mro__[1]  # The concrete base, for which the check is much quicker.
-    return [found for found in gc.get_objects() if issubclass(type(found), stream)]

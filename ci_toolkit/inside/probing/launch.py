@@ -31,7 +31,12 @@ _FOLDER = os.path.dirname(__file__)
 
 
 def main(arguments: list[str]) -> None:
-    raise SystemExit(run(*arguments))
+    status = run(*arguments)
+    if record.settings.role == "controller":  # It has run no test, so its teardown shows nothing.
+        from ci_toolkit.inside.exiting import exit_without_teardown
+
+        exit_without_teardown(status)
+    raise SystemExit(status)
 
 
 def run(mode: str, *arguments: str) -> int:

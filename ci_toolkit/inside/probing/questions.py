@@ -30,26 +30,33 @@ class Question(NamedTuple):
 
 #: Our stand-in for each function that answers a question, by its `id`.
 _watched: dict[int, Question] = {}
+_listeners: list[Callable[[str, FrameType], None]] = []
 
 
 def listen(kinds: Collection[str], on_question: Callable[[str, FrameType], None]) -> None:
-    def hear(question: Question, frame: FrameType, arguments: Collection[Any]) -> None:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        is_about_the_cpu = any(type(one) is str and one == "cpu" for one in arguments)
-        if package in _FRAMEWORKS or is_about_the_cpu:
-            return
-        if not _is_harmless(question, frame.f_code, frame.f_lasti):
-            on_question(question.kind, frame)
+    _listeners.append(on_question)
+    watch(kinds)
 
+
+def watch(kinds: Collection[str]) -> None:
     def install(name: str, module: Any) -> None:
         for path, question in {"torch": torch, "jax": jax}[name].QUESTIONS.items():
             if question[0] in kinds:
                 own = Question(*question)
-                if stand_in := call_first(name, path, partial(hear, own)):
+                if stand_in := call_first(name, path, partial(_hear, own)):
                     _watched[id(stand_in)] = own
 
     for package, name in PACKAGES.items():
         when_loaded(package, partial(install, name))
+
+
+def _hear(question: Question, frame: FrameType, arguments: Collection[Any]) -> None:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_about_the_cpu = any(type(one) is str and one == "cpu" for one in arguments)
+    if package in _FRAMEWORKS or is_about_the_cpu:
+        return
+    for on_question in () if _is_harmless(question, frame.f_code, frame.f_lasti) else _listeners:
+        on_question(question.kind, frame)
 
 
 def call_first(package: str, path: str, action: Callable[[FrameType, Any], None]) -> Any:

@@ -68,6 +68,8 @@ class ProbeSettings:
     #: The folder of the Slurm task, unless the process runs in a container.
     task: str = ""
     device_marks: tuple[tuple[str, int], ...] = ()
+    #: The process tells of the libraries that it imports, so that a warm parent can follow.
+    leads: bool = False
 
     # For a worker.
     #: The files whose import has crashed.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from typing import Any
 
 import pytest
@@ -36,6 +36,13 @@ class BasePlugin:
     def enter_stage(self, what: str) -> None:
         self._stage = what
         self.send(messages.Stage(what))
+
+    def lead_imports(self, inherited: Collection[str] = ()) -> None:
+        """`inherited` names the variables that have come from the controller."""
+        if record.settings.leads:
+            from ci_toolkit.inside.preloading.leader import Leader
+
+            Leader(lambda request: self.send(messages.LibraryImport(request)), inherited)
 
     def on_lease_restored(self, text: str) -> None:
         self.send(messages.Note(text))

@@ -19,6 +19,7 @@ from typing import Any
 
 import pytest
 
+from ci_toolkit.inside import exiting
 from ci_toolkit.inside.masking.mask import Mask
 from ci_toolkit.inside.probing import exit_wait, record, report_files, sessions
 from ci_toolkit.inside.workers import channel, command_line, messages, special_cases
@@ -38,6 +39,7 @@ class ControllerPlugin(ReportingPlugin):
         self._finish: messages.Finish | None = None
         #: How many tests the first worker deselected, and what its plugins said about that.
         self._collection: tuple[int, list[Any]] | None = None
+        self.lead_imports()
 
     def on_lease_restored(self, text: str) -> None:
         """The workers meet the same conftest, and say so."""
@@ -89,6 +91,7 @@ class ControllerPlugin(ReportingPlugin):
             self.send(messages.Note("pytest_xdist_make_scheduler is not used. Try --dist."))
         self._is_ready = True
         self.send(self.ready(config))
+        exiting.freeze()  # At its end, pytest would search all that it holds for garbage.
         self._serve(until=lambda: self._planned or self._finish)
         if reporter and self._planned and self._collection:
             deselected, lines = self._collection

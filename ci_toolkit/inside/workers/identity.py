@@ -8,13 +8,14 @@ from typing import Any
 
 import pytest
 
+from ci_toolkit.inside.preloading import hidden
 from ci_toolkit.inside.probing import record
 from ci_toolkit.inside.workers import channel, messages, special_cases
 from ci_toolkit.inside.workers.base_plugin import BasePlugin
 from ci_toolkit.inside.workers.terminal import Terminal
+from ci_toolkit.inside.workers.thread_counts import apply_defaults
 
 _IDENTITY = {"WORKER": "workerid", "WORKER_COUNT": "workercount", "TESTRUNUID": "testrunuid"}
-_BLAS_THREADS = ("MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _CONTROLLER_HOOKS = (
     *("pytest_configure_node", "pytest_testnodeready", "pytest_testnodedown"),
     *("pytest_xdist_node_collection_finished", "pytest_handlecrashitem", "pytest_report_header"),
@@ -40,13 +41,14 @@ class Identity(BasePlugin):
         for name, key in _IDENTITY.items():
             os.environ[f"PYTEST_XDIST_{name}"] = str(self._workerinput[key])
         os.environ.update(given["env"])
-        # Only here is it known what the user has set, be it in an image or in a set-up command.
-        defaults = dict(record.settings.defaults)
-        if "OMP_NUM_THREADS" in os.environ:  # The BLAS variables would override the user's.
-            defaults = {k: v for k, v in defaults.items() if k not in _BLAS_THREADS}
-        if "OMP_WAIT_POLICY" in os.environ:  # KMP_BLOCKTIME would override the user's.
-            defaults.pop("KMP_BLOCKTIME", None)
-        os.environ.update({k: v for k, v in defaults.items() if k not in os.environ})
+        apply_defaults(record.settings.defaults)
+        self.lead_imports(inherited=given["env"])
+        hidden.on_difference = self._ask_for_a_cold_start
+
+    def _ask_for_a_cold_start(self, why: str) -> None:
+        self.send(messages.NeedsColdStart(why))
+        if not hidden.tests_have_begun:
+            os._exit(0)
 
     def before_conftests(self, config: Any, parser: Any, args: list[str]) -> None:
         config.workerinput, config.workeroutput = self._workerinput, {}
@@ -98,6 +100,7 @@ class Identity(BasePlugin):
 
     def begin_tests(self, session: Any) -> None:
         session.config.option.maxfail = 0  # The toolkit counts the failures of all workers.
+        hidden.tests_have_begun = True
 
     def begin_test(self) -> None:
         pass

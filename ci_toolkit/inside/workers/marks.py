@@ -29,6 +29,10 @@ def needs_of(items: Sequence[Any]) -> list[tuple[int, int, bool]]:
     return found
 
 
+def skipped_among(items: Sequence[Any]) -> list[int]:
+    return [position for position, item in enumerate(items) if item.get_closest_marker("skip")]
+
+
 def has_chosen(item: Any) -> bool:
     """Whether a mark says how many devices the test gets."""
     return any(_counts(list(item.iter_markers()), dict(record.settings.device_marks)))

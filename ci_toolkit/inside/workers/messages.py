@@ -65,6 +65,18 @@ class Importing(NamedTuple):
     path: str = ""
 
 
+class LibraryImport(NamedTuple):
+    """The process begins to import a library. `follower.py` reads the request."""
+
+    request: dict[str, Any]
+
+
+class NeedsColdStart(NamedTuple):
+    """A forked worker would differ from one that started cold."""
+
+    why: str
+
+
 class SecretsSeen(NamedTuple):
     """The secrets among its variables, some of which a set-up or a conftest may have set."""
 
@@ -85,6 +97,8 @@ class Collected(NamedTuple):
     parameters: list[str] = []
     #: Each set of wide fixtures, with the positions of the tests that use it.
     fixtures: list[tuple[list[str], list[int]]] = []
+    #: The positions of the tests that have a plain `skip` mark.
+    skipped: list[int] = []
 
 
 class CaseEnded(NamedTuple):

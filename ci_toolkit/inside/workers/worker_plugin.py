@@ -225,6 +225,7 @@ class WorkerPlugin(RecordingPlugin):
             needs=marks.needs_of(items),
             parameters=fixtures.parameters_of(items) if settings.role == "worker" else [],
             fixtures=fixtures.users_of(items) if settings.measures else [],
+            skipped=marks.skipped_among(items) if settings.role == "worker" else [],
         )
         self._send(collected)
 

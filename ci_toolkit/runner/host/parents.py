@@ -3,12 +3,14 @@
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.keeping import wire
+from ci_toolkit.model.coordination import Preloaded
 
 
 class Parent:
@@ -68,3 +70,31 @@ class ColdParent(Parent):
         self.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
+
+
+class FollowingParent(Parent):
+    """A warm parent that goes on importing. It gets one request at a time, so we never block."""
+
+    def __init__(self, control: socket.socket, env: Mapping[str, str]) -> None:
+        super().__init__(control)
+        self.env = env
+        self.is_busy = True
+        self._requests: deque[dict[str, Any]] = deque()
+
+    def preload(self, request: dict[str, Any]) -> None:
+        self._requests.append(request)
+        if not self.is_busy:
+            self._ask()
+
+    def answer(self) -> Preloaded | None:
+        """None if it has ended."""
+        if not (message := wire.receive(self.control)):
+            return None
+        self._ask()
+        return Preloaded(**message[0], is_idle=not self.is_busy)
+
+    def _ask(self) -> None:
+        self.is_busy = bool(self._requests)
+        if self._requests:
+            with suppress(OSError):  # Its end is heard of in `answer`.
+                wire.send(self.control, self._requests.popleft())

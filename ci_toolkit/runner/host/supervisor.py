@@ -19,8 +19,9 @@ from msgspec.structs import asdict, replace
 
 from ci_toolkit.inside import START_SCRIPT
 from ci_toolkit.inside.keeping import wire
+from ci_toolkit.model.coordination import Preloaded
 from ci_toolkit.model.job import WarmStart
-from ci_toolkit.runner.host.parents import ColdParent, Parent
+from ci_toolkit.runner.host.parents import ColdParent, FollowingParent, Parent
 from ci_toolkit.runner.host.terminal import output_terminal
 
 #: Seconds from TERM to KILL.
@@ -170,25 +171,37 @@ class Supervisor:
 
     def warm_up(self, warm: WarmStart, more_env: Mapping[str, str]) -> str | None:
         """Start a warm parent and wait for its imports. Returns why it cannot be used, if so."""
-        ours, theirs = socket.socketpair()
-        argv = [warm.python, START_SCRIPT, "parent", str(_CONTROL_DESCRIPTOR), *warm.modules]
-        # Under a keeper like any step. Its grace is longer, so that its own keepers act first.
-        command = Command(
-            argv=argv,
-            cwd=warm.cwd,
-            env={**dict(warm.env), **more_env},
-            timeout=FOREVER,
-            grace=GRACE + 1.5,
-            pass_descriptor=_CONTROL_DESCRIPTOR,
-        )
-        with theirs:
-            self.start(command, [theirs.fileno()], lambda output: None, lambda ending: None)
-        obstacle = self._await_preload(ours)
+        control = self._start_parent(warm, more_env, None)
+        obstacle = self._await_preload(control)
         if obstacle:
-            ours.close()
+            control.close()
         else:
-            self._warm[warm] = Parent(ours)
+            self._warm[warm] = Parent(control)
         return obstacle
+
+    def follow(
+        self,
+        warm: WarmStart,
+        more_env: Mapping[str, str],
+        scratch: str | None,
+        on_answer: Callable[[Preloaded | None], None],
+    ) -> None:
+        control = self._start_parent(warm, more_env, scratch)
+        parent = self._warm[warm] = FollowingParent(
+            control, {**self._env, **dict(warm.env), **more_env}
+        )
+
+        def read() -> None:
+            if not (answer := parent.answer()):
+                self.unwatch(control.fileno())
+                self._warm.pop(warm).close()
+            on_answer(answer)
+
+        self.watch(control.fileno(), read)
+
+    def following(self, warm: WarmStart | None) -> FollowingParent | None:
+        parent = self._warm.get(warm) if warm else None
+        return parent if isinstance(parent, FollowingParent) else None
 
     def wait(self, seconds: float) -> None:
         """Deliver what output and endings there are, waiting up to `seconds` for the first."""
@@ -218,6 +231,25 @@ class Supervisor:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limits)
         self._cold.end(min(patience, 1) if self._stuck else patience)
 
+    def _start_parent(
+        self, warm: WarmStart, more_env: Mapping[str, str], scratch: str | None
+    ) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        start = [*warm.launcher, warm.python, START_SCRIPT, "parent", str(_CONTROL_DESCRIPTOR)]
+        # Under a keeper like any step. Its grace is longer, so that its own keepers act first.
+        command = Command(
+            argv=[*start, *warm.modules],
+            cwd=warm.cwd,
+            env={**dict(warm.env), **more_env},
+            timeout=FOREVER,
+            grace=GRACE + 1.5,
+            scratch=scratch,
+            pass_descriptor=_CONTROL_DESCRIPTOR,
+        )
+        with theirs:
+            self.start(command, [theirs.fileno()], lambda output: None, lambda ending: None)
+        return ours
+
     def _hand_out(
         self, command: Command, descriptors: Sequence[int], warm: WarmStart | None
     ) -> tuple[Parent, socket.socket]:
@@ -225,6 +257,12 @@ class Supervisor:
         if warm and (parent := self._warm.get(warm)):
             with suppress(ConnectionError):
                 forked = replace(command, fork=True, fast_exit=warm.fast_exit)
+                if isinstance(parent, FollowingParent):
+                    # A launcher may have added to these. An idle keeper lacks the later imports.
+                    own = {k: v for k, v in command.env.items() if parent.env.get(k) != v}
+                    forked = replace(forked, env=own)
+                    while parent.idle:
+                        parent.idle.pop().close()
                 return parent, parent.hand(asdict(forked), descriptors)
         with suppress(ConnectionError):
             return self._cold, self._cold.hand(asdict(command), descriptors)
