@@ -35,6 +35,8 @@ from ci_toolkit.workers.placement import could_gain, place
 from ci_toolkit.workers.rerun import RerunLines
 from ci_toolkit.workers.settings import Spread
 
+_COLD = "workers start cold, since each has a container of its own"
+
 
 def spread_work(
     run: LaneRun,
@@ -80,7 +82,7 @@ def spread_work(
         rules=steps.rules,
         urls=steps.urls,
         limit=workers,
-        notes=(placement.describe(),),
+        notes=(placement.describe(), *[_COLD] * bool(steps.container and workers > 1)),
         warnings=tuple(pools.warnings),
     )
     if run.info_only:

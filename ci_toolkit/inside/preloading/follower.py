@@ -68,7 +68,10 @@ class Follower:
             importer, (reader, writer) = os.getpid(), os.pipe()
             if standby := _fork():
                 os.close(reader)
+                # A parent ignores this signal, and the end of a run would then wait for the import.
+                usual = signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 failure = self._try(name, request | {"env": env})
+                signal.signal(signal.SIGTERM, usual)
                 if failure:
                     with open(writer, "w") as pipe:
                         print(json.dumps(failure), file=pipe)
