@@ -240,7 +240,7 @@ class Engine:
 
 class Process:
     def __init__(self, engine, id, pipes):
-        self.engine, self.job, self.pipes = engine, Job(id=id, est_time=0), pipes
+        self.engine, self.job, self.pipes = engine, Job(id=id, est_time=0, steps=(STEP,)), pipes
 
     def send(self, *sent):
         pieces = (piece for message in sent for piece in messages.encode(message))

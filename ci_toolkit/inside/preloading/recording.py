@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from itertools import takewhile
 from typing import Any
@@ -51,7 +50,7 @@ class Recorder:
             with warnings.catch_warnings(record=True) as warned, _noting_reads() as read:
                 warnings.simplefilter("always")
                 filters = list(warnings.filters)
-                import_module(name)
+                __import__(name)  # `import_module` would get the warnings for its caller.
                 # One that was appended could never come before pytest's.
                 added = list(takewhile(lambda one: one not in filters[:1], warnings.filters))
         finally:

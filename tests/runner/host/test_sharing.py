@@ -35,7 +35,10 @@ def test_files_run_side_by_side_each_with_its_own_devices_ports_and_tmpdir(repo)
         repo.register(f"{name}.py", TOGETHER.format(3) + show, backend="cuda")
     inherited = repo.write("deep/" + "x" * 80 + "/keep", "").parent
     results = repo.run(
-        "s", *ONE_EACH, env={"CUDA_VISIBLE_DEVICES": "2,5,7", "TMPDIR": str(inherited)}
+        "s",
+        *ONE_EACH,
+        "--no-compile-cache",
+        env={"CUDA_VISIBLE_DEVICES": "2,5,7", "TMPDIR": str(inherited)},
     )
     seen = [ast.literal_eval(repo.log(id)) for id in results]
     assert [env["CUDA_VISIBLE_DEVICES"] for env in seen] == ["2", "5", "7"]
