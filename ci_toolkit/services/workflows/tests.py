@@ -13,17 +13,16 @@ from ci_toolkit.services.containers import IMAGE_LIMIT
 from ci_toolkit.services.github import MATRIX_LIMIT
 from ci_toolkit.services.workflows import gate
 from ci_toolkit.services.workflows.carried import RUN_STEP, carried_by, carried_by_merge
+from ci_toolkit.services.workflows.changes import RECORD, changes_job, record_job
 from ci_toolkit.services.workflows.entries import WorkflowEntry, earlier_stages
 from ci_toolkit.services.workflows.render import (
     CHECKOUT,
     DOWNLOAD,
     INSTALL_VARIABLES,
     IS_A_PULL_REQUEST,
-    PATHS_FILTER,
     UPLOAD,
     Table,
     around,
-    as_yaml,
     expression,
     labels,
     text,
@@ -31,8 +30,6 @@ from ci_toolkit.services.workflows.render import (
 
 OUT = "ci-results"
 _PR_LABELS = expression(IS_A_PULL_REQUEST, "toJSON(github.event.pull_request.labels.*.name) || ''")
-#: The filter's list comes from an API that gives no more than 3,000 files.
-_HAS_ALL_FILES = f"{IS_A_PULL_REQUEST} && !(github.event.pull_request.changed_files >= 3000)"
 _ATTEMPT = expression("github.run_attempt")
 _PART_NUMBER = expression("steps.part.outputs.number")
 #: The checkout is cleaned for each job, but a self-hosted runner keeps its tool cache.
@@ -67,7 +64,7 @@ def tests_workflow(
     jobs_of = {entry.id: _job_ids(entry) for entry in entries}
     filtered = [entry for entry in entries if entry.settings.paths]
     is_for_us = gate.for_us(entries, workflow)
-    jobs = {gate.CHANGES: _changes(filtered, workflow, is_for_us, files_of)} if filtered else {}
+    jobs = {gate.CHANGES: changes_job(filtered, workflow, is_for_us, files_of)} if filtered else {}
     sharers = sum(entry.keeps_compiled for entry in entries)
     owners: dict[str, object] = dict.fromkeys(commands)
     for entry in entries:
@@ -80,7 +77,9 @@ def tests_workflow(
     jobs[gate.NAME] = gate.required_check(
         [*entries, check], jobs_of | {check.id: [gate.CHECK]}, workflow
     )
-    # A push runs everything, so the one that replaces a waiting push also tests its changes.
+    if filtered:
+        jobs[RECORD] = record_job({entry.id: jobs_of[entry.id] for entry in filtered})
+    # The push that replaces a waiting one also tests its changes.
     keys = ("workflow", "event_name", "event.pull_request.number || github.ref")
     group = "-".join(expression(f"github.{key}") for key in keys)
     if is_for_us:  # In a group of its own, a run for another label cancels nothing.
@@ -117,32 +116,6 @@ def _command(entry: WorkflowEntry, front_ends: Collection[str]) -> str:
     else:
         words = ["nox", "-s", task.replace("-", "_"), "--"]
     return text(shlex.join(["exec", *words, *entry.flags]))
-
-
-def _changes(
-    entries: Sequence[WorkflowEntry],
-    workflow: Workflow,
-    is_for_us: str,
-    files_of: Callable[[WorkflowEntry], Sequence[str]],
-) -> Table:
-    filters = {
-        e.id: [*e.settings.paths, workflow.file, *map(_as_glob, files_of(e))] for e in entries
-    }
-    filtering = {"id": "filter", **PATHS_FILTER, "with": {"filters": text(as_yaml(filters))}}
-    return {
-        "name": "check-changes",
-        **({"if": expression(is_for_us)} if is_for_us else {}),
-        "runs-on": "ubuntu-latest",
-        "timeout-minutes": 10,
-        "permissions": {"contents": "read", "pull-requests": "read"},
-        # Where the step is skipped, everything runs.
-        "outputs": {id: expression(f"steps.filter.outputs.{id} != 'false'") for id in filters},
-        "steps": [CHECKOUT, {"if": _HAS_ALL_FILES, **filtering}],
-    }
-
-
-def _as_glob(file: str) -> str:
-    return re.sub(r"[][*?{}()!+@|\\]", r"\\\g<0>", file)
 
 
 def _check_entry(entries: Sequence[WorkflowEntry], workflow: Workflow) -> WorkflowEntry:

@@ -49,7 +49,7 @@ def test_marins_workflow(repo):
     repo.write("tasks.py", TASKS)
     repo.cli("workflow")
     workflow = linted(repo, "levanter-tests.yaml")
-    changes, *hosted, tpu, _, _ = workflow["jobs"].values()
+    changes, *hosted, tpu, _, _, _ = workflow["jobs"].values()
     assert workflow["on"]["push"] == {"branches": ["main"]} and "pull_request" in workflow["on"]
     assert workflow["concurrency"]["cancel-in-progress"] and workflow["permissions"] == {
         "contents": "read"
