@@ -5,7 +5,7 @@ import hashlib
 import subprocess
 import sys
 
-from tests.harness import BIN, need
+from tests.harness import BIN, need, need_python
 from tests.servers import CACHE
 
 PLUGINS = [
@@ -23,6 +23,8 @@ COMPILERS = "compilers"
 #: The oldest releases whose caches we patch, and the last Triton whose cache we do not.
 OLD_COMPILERS, UNKNOWN_TRITON = "old-compilers", "unknown-triton"
 BUILDERS = "builders"
+#: Its Python is 3.12, the first that traces functions.
+TRACING = "tracing"
 #: Each minor release of pytest that we support, and the last one that we do not.
 TOO_OLD, *RELEASES = (
     f"pytest=={v}.*" for v in ["7.3", "7.4", "8.0", "8.1", "8.2", "8.3", "8.4", "9.0", "9.1", "9.2"]
@@ -32,13 +34,16 @@ _PACKAGES = ENVIRONMENTS | {
     COMPILERS: ["jax", "triton"],
     OLD_COMPILERS: ["jax==0.4.35", "triton==3.5.0"],
     UNKNOWN_TRITON: ["triton==3.4.0", "setuptools"],
+    TRACING: ["pytest", "pytest-cov", "jax", "triton", "setuptools"],
     BUILDERS: ["setuptools", "setuptools-scm"],
 }
 
 
 def python_of(name):
     need((BIN / "uv").exists(), "uv")
-    packages = _PACKAGES[name]
+    packages, python = _PACKAGES[name], sys.executable
+    if name == TRACING:
+        need_python(python := "python3.12")
     home = (
         CACHE
         / f"{name.replace('==', '').rstrip('.*')}-{hashlib.sha256(f'{packages}{sys.version}'.encode()).hexdigest()[:8]}"
@@ -47,7 +52,7 @@ def python_of(name):
     with (CACHE / "environments.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (home / "complete").exists():
-            subprocess.run([BIN / "uv", "venv", "-qc", "-p", sys.executable, home], check=True)
+            subprocess.run([BIN / "uv", "venv", "-qc", "-p", python, home], check=True)
             install = ["pip", "install", "-q", "--compile-bytecode", "-p", home, *packages]
             subprocess.run([BIN / "uv", *install], check=True)
             (home / "complete").touch()

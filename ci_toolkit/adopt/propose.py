@@ -17,6 +17,7 @@ from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.registration import Registration
+from ci_toolkit.repo.git import git
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.pytest_config import PytestConfigs
 from ci_toolkit.suites.sizing import files_at_once, wall_time
@@ -33,6 +34,16 @@ _MOST_LOCKS = 4
 #: With a larger share of files that may refuse a GPU in use, packing would only cost reruns.
 _FEW_WATCHERS = 0.1
 _MOST_REASONS = 3
+_NOT_FOR_TESTS = (
+    *("docs/**", "doc/**", "**/*.md", "**/*.rst", "**/*.ipynb", "CHANGELOG", "changelog.d/**"),
+    *(
+        "benchmarks/**",
+        "benchmark/**",
+        ".github/**",
+        ".pre-commit-config.yaml",
+        ".readthedocs.y*ml",
+    ),
+)
 
 
 class Proposal(NamedTuple):
@@ -93,6 +104,16 @@ def propose_lane(root: Path, test_files: Sequence[str], has_gpu: bool) -> Propos
         keys["pack_by_memory"] = True
         reasons["pack_by_memory"] = ["several workers share each GPU, as with -n auto"]
     return Proposal({"lanes": {LANE: lane | keys}}, reasons)
+
+
+def propose_ignore(root: Path, proposal: Proposal) -> None:
+    """Most commits touch the docs or the changelog, which would otherwise run everything."""
+    files = (git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard") or "").split(
+        "\0"
+    )
+    if globs := [glob for glob in _NOT_FOR_TESTS if any(map(file_matcher([glob]), files))]:
+        proposal.tables["reuse"] = {"ignore": globs}
+        proposal.reasons["ignore"] = ["under reuse, these count only for a test that reads them"]
 
 
 def savings(

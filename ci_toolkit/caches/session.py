@@ -232,4 +232,5 @@ def _for_frameworks(place: str, folder: WorkFolder, step: Step) -> Iterator[Defa
         if cache.salted_by:
             yield Default(cache.salted_by, folder.path.name, joins=cache is inductor.CACHE)
         # A hit skips the user's code, which would then be missing from a trace.
-        yield from (Default(*one) for one in cache.for_tracing.items() if step.trace)
+        if step.trace or step.traces_itself:
+            yield from (Default(*one) for one in cache.for_tracing.items())

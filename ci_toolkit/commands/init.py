@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.adopt.config_text import config_text
 from ci_toolkit.adopt.lint import run_by_nothing
-from ci_toolkit.adopt.propose import Proposal, propose, propose_lane, savings
+from ci_toolkit.adopt.propose import Proposal, propose, propose_ignore, propose_lane, savings
 from ci_toolkit.adopt.source import own_source
 from ci_toolkit.commands import options
 from ci_toolkit.commands.output import say, stdout_screen, warn
@@ -29,6 +29,10 @@ _FRONT_ENDS = {
     "noxfile.py": "from ci_toolkit.nox import add_sessions\n\nadd_sessions()\n",
     "tasks.py": "from ci_toolkit.invoke import collection\n\nns = collection()\n",
 }
+_ABOUT_REUSE = (
+    'with reuse = "traced", a pull request runs only the files that its changes can affect',
+    "to try that first, add --reuse-audit: all files run, and it says what would have been missed",
+)
 _MOST_SUITES = 15
 _MANY_FILES = 100
 #: What the saving is worked out for, on a host that has no device.
@@ -59,6 +63,7 @@ def command(pyproject: bool, dry_run: bool) -> int:
         else:
             has_gpu = any(find_pool(b, None, os.environ).on_host for b in ("cuda", "amd"))
             proposal = propose_lane(config.root, found.unregistered, has_gpu)
+        propose_ignore(config.root, proposal)
         source = own_source(config.root)
         if source.requirement:
             proposal.tables["workflow"] = {"install": source.requirement}
@@ -79,6 +84,7 @@ def command(pyproject: bool, dry_run: bool) -> int:
         else:
             write_whole(config.root / name, content)
     screen.lines(reasons)
+    screen.lines(() if config.file else _ABOUT_REUSE)
     if found.findings or run_by_nothing(replace(config, settings=settings), found):
         warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
     if any(r.backend != "cpu" for r in found.registrations) and not config.file:

@@ -35,8 +35,8 @@ def _unused_keys(table: Runnable) -> Iterator[tuple[tuple[str, ...], str]]:
             yield _PACKING_KEYS, "without `pack_by_memory`"
         if not table.files:
             yield ("est_time",), "without `files`"
-    elif table.reuse == "traced":
-        yield ("reuse",), "beyond `exact` here, since only suites can be `traced`"
+    elif table.reuse == "traced" and not isinstance(table, Lane):
+        yield ("reuse",), "beyond `exact` here, since a pipeline cannot be `traced`"
     if isinstance(table, Lane) and not table.spread:
         yield (*_SHARING_KEYS, "preload", "preload_exclude"), "without `spread`"
         if not table.is_by_test:

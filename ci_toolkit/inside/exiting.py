@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 #: Their files are complete only once closed.
 _COMPRESSORS = ("gzip", "bz2", "lzma")
 frozen_streams: list[Any] = []
+#: The process is a fork for one file, and the one that it was forked from ends in the usual way.
+skips_teardown = False
 
 
 def freeze() -> None:

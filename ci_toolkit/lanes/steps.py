@@ -154,9 +154,10 @@ class LaneSteps:
             step, self._secrets, limit, self._setup, host_setup, shell, mounts
         )
 
-    def preparations(self) -> list[Step]:
+    def preparations(self, trace_of: Callable[[str], str] | None = None) -> list[Step]:
         """The set-up on the host. Each command is a step that holds and sees no device."""
         lane = self._lane
+        users = (*lane.host_setup, *lane.setup)
 
         def step(command: str, cwd: str, shown: str) -> Step:
             return Step(
@@ -168,6 +169,8 @@ class LaneSteps:
                 pool="cpu",
                 prepares=True,
                 shown=shown,
+                # What our own commands install is compared as it is.
+                trace=trace_of(command) if trace_of and command in users else "",
             )
 
         own = () if self.container else self._setup

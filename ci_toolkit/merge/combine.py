@@ -66,6 +66,7 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
         results=results,
         pytest=session,
         compile_cache=_largest_cache(parts),
+        spared_s=round(sum(run.spared_s for run in parts.values()), 3),
         clean=all(run.clean for run in parts.values()),
         pull_request=any(run.pull_request for run in parts.values()),
         models={f"{n} {k}": v for n, run in parts.items() for k, v in run.models.items()},

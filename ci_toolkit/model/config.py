@@ -122,7 +122,7 @@ class Runnable(HostRules, frozen=True):
     """The time limit for each set-up command, and for each of a suite's `warmup` and
     `after_each`."""
     reuse: ReuseMode = "off"
-    """Skip the files or cells whose stored pass still holds. Only suites have `traced`."""
+    """Skip the files or cells whose stored pass still holds. A pipeline has no `traced`."""
     compile_cache: bool | None = None
     """Keep compiled code for later runs. Default: that of JAX, Triton and Inductor, except in a
     pipeline. `true` adds ccache."""

@@ -92,6 +92,8 @@ class Observer(Protocol):
 
     def finish(self, run: Run, interrupted: bool) -> Sequence[Notice]: ...
 
+    def spared_seconds(self, results: Sequence[Result]) -> float: ...
+
 
 class Caches(Protocol):
     """The compile caches of one run."""

@@ -1,6 +1,7 @@
 """What a plan is made of. A registration, a lane's test file and a pipeline's cell are items."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -17,6 +18,15 @@ class Urgency(IntEnum):
     USUAL = 3
 
 
+class ModuleTry(NamedTuple):
+    """A module that must still compile, and must still import if it has a name here."""
+
+    path: str
+    name: str = ""
+    #: The folder in which the first step of that name is found.
+    folder: str = ""
+
+
 class Decision(Struct, frozen=True):
     """Whether a stored pass still holds for an item."""
 
@@ -25,6 +35,9 @@ class Decision(Struct, frozen=True):
     reusable: bool = False
     #: It is known to use something that has changed.
     meets_change: bool = False
+    #: How long the pass took, and the modules that must load for it to hold.
+    seconds: float = 0
+    tries: tuple[ModuleTry, ...] = ()
 
 
 class Item(Struct, frozen=True, kw_only=True):

@@ -123,6 +123,8 @@ class Step(Struct, frozen=True, kw_only=True):
     packing: Packing | None = None
     #: Where its Python processes record what they use, as the tracer's variable gives it.
     trace: str = ""
+    #: The step starts the tracer itself, as a lane's worker does.
+    traces_itself: bool = False
     #: The step gets its tests from a coordinator, which reports them and decides what runs again.
     worker: bool = False
     #: The step reports for the workers. It takes no worker's place, and shares any device it has.

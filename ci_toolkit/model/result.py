@@ -414,6 +414,8 @@ class Run(Struct, frozen=True, kw_only=True):
     results: tuple[Result, ...] = ()
     pytest: PytestSession | None = None
     compile_cache: CacheUse | None = None
+    #: How long the reused jobs took when they passed.
+    spared_s: float = 0.0
     branch: str = ""
     #: The checkout had no change from `commit` when the run began.
     clean: bool = False

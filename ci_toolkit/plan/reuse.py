@@ -1,6 +1,6 @@
 """The third stage of a plan: which items of a part need not run again? Pure."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -8,12 +8,13 @@ from ci_toolkit.model.item import Decision, Item, Urgency
 from ci_toolkit.model.result import Cause, Reason
 from ci_toolkit.plan.select import with_awaited
 
+#: Has a decision for each of the items for which reuse is on, by its id.
+Decide = Callable[[Sequence[Item]], Mapping[str, Decision]]
 
-def with_passes_reused(
-    items: Sequence[Item], decide: Callable[[Item], Decision | None]
-) -> list[Item]:
+
+def with_passes_reused(items: Sequence[Item], decide: Decide) -> list[Item]:
     """An item that runs needs what it waits for, so that runs too."""
-    decisions = {item.id: found for item in items if not item.skip and (found := decide(item))}
+    decisions = decide([item for item in items if not item.skip])
     due = [
         i.id for i in items if not i.skip and not (i.id in decisions and decisions[i.id].reusable)
     ]

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from ci_toolkit.history import Records, Unsettled
 from ci_toolkit.history.doubts import Doubt
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.model.item import Decision, Item
+from ci_toolkit.model.item import Item
 from ci_toolkit.partition import Part, Plan, partition_linked
 from ci_toolkit.plan.failed import not_known_to_pass, with_failed_tests
 from ci_toolkit.plan.order import with_measured_times, with_urgency
-from ci_toolkit.plan.reuse import with_passes_reused
+from ci_toolkit.plan.reuse import Decide, with_passes_reused
 from ci_toolkit.plan.select import select, with_awaited
 
 #: Gives the ids of a part's items in the order in which they should start.
@@ -43,8 +43,7 @@ class PlanRequest(Struct, frozen=True, kw_only=True):
     #: The only tests to run, for items that list their tests.
     failed_tests: Unsettled | None = None
     chunk: Chunk | None = None
-    #: Says whether a stored pass holds for an item. None from it means that reuse is off.
-    decide: Callable[[Item], Decision | None] | None = None
+    decide: Decide | None = None
     #: The files that are new or changed.
     edited: Collection[str] = ()
 

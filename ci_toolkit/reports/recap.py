@@ -81,7 +81,10 @@ def show_ending(run: Run, screen: Screen, root: Path, out: Path, is_brief: bool 
         screen.line("`ci-toolkit triage` finds the cause of each failure in these results")
     screen.line(f"results: {shown(out, root)}")
     verdict, style = ("PASSED", "green") if run.passed else ("FAILED", "red")
-    screen.line(f"{verdict} {title(run)}: {_count(run)} in {duration(run.duration_s)}", style)
+    spared = f"; reuse spared {duration(run.spared_s)}" if run.spared_s else ""
+    screen.line(
+        f"{verdict} {title(run)}: {_count(run)} in {duration(run.duration_s)}{spared}", style
+    )
 
 
 def _count(run: Run) -> str:

@@ -70,6 +70,7 @@ def _head(run: Run) -> str:
     tests = tally_of_tests(run.results)
     facts = f"Jobs: {tally(run.results)}." + (f" Tests: {tests}." if tests else "")
     facts += f" Wall time: {duration(run.duration_s)}."
+    facts += f" Reuse spared {duration(run.spared_s)}." if run.spared_s else ""
     facts += f" The compile cache {cache_use(run.compile_cache)}." if run.compile_cache else ""
     return f"\n\n## {verdict}: {_cell(title(run))}\n\n{facts}\n"
 

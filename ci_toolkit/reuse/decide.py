@@ -3,25 +3,25 @@
 from collections.abc import Callable
 from functools import cache
 
-from ci_toolkit.model.item import Decision
+from ci_toolkit.model.item import Decision, ModuleTry
 from ci_toolkit.reuse.checkout import Checkout, Tree, Unknown
 from ci_toolkit.reuse.differences import Differences, Harm, Rules
 from ci_toolkit.reuse.environment import Environment, difference
-from ci_toolkit.reuse.outline import Outline, outline_of
-from ci_toolkit.reuse.packages import refused_by
+from ci_toolkit.reuse.outlines import Outlines
+from ci_toolkit.reuse.statements import NewCode
 from ci_toolkit.reuse.store import Pass, Store
 from ci_toolkit.reuse.trace import module_names
 
+NO_PASS = "no pass is stored"
 READ_ONLY = "the store of passes is read-only, so a later failure may be missing from it"
 
 
 class Decider:
-    def __init__(self, checkout: Checkout, store: Store, rules: Rules) -> None:
+    def __init__(self, checkout: Checkout, store: Store, outlines: Outlines, rules: Rules) -> None:
         self._checkout, self._store, self._rules = checkout, store, rules
-        self._outline = cache(self._read_outline)
+        self._code = NewCode(outlines.modules(keeps=False))
         self._differences = cache(self._compare)
-        self._content = cache(checkout.digest_of)
-        self._refused, self._ignored = cache(refused_by), cache(self._compare_ignored)
+        self._content, self._ignored = cache(checkout.digest_of), cache(self._compare_ignored)
 
     def decide(
         self, job: str, file: str, environment: Callable[[], Environment], by_trace: bool
@@ -39,11 +39,11 @@ class Decider:
                 else:
                     commit = f" at commit {found.commit[:12]}" if found.commit else ""
                     text = f"it passed in run {found.run_id}{commit}"
-                    return Decision(text, reusable=True)
+                    return Decision(text, True, seconds=found.seconds, tries=self._tries(found))
         except Unknown as why:
             return Decision(str(why))
         if not harms:
-            return Decision("no pass is stored")
+            return Decision(NO_PASS)
         return Decision(harms[0].text, meets_change=harms[0].is_used)
 
     def _harm_to(self, found: Pass, file: str, now: Environment, by_trace: bool) -> Harm | None:
@@ -57,15 +57,20 @@ class Decider:
                 return Harm(differences.first() + untraced, is_used=False)
             if harm := differences.harm_to(file, found.trace):
                 return harm
-            # A function that is never entered must still compile, in the test's own Python.
-            if imported := differences.edits_imported_by(found.trace):
-                refused = self._refused(now.python, self._checkout.top, differences.edited_modules)
-                if path := next((path for path in imported if path in refused), None):
-                    return Harm(f"{path}: {refused[path]}")
         for path, digest in found.others.items():
             if self._content(path) != digest:
                 return Harm(f"{path.removesuffix('/.')} changed")
         return self._harm_of_ignored(found)
+
+    def _tries(self, found: Pass) -> tuple[ModuleTry, ...]:
+        is_same = found.tree == self._checkout.tree.digest
+        differences = None if is_same else self._differences(found.tree)
+        if not (differences and found.trace):
+            return ()
+        return tuple(
+            ModuleTry(path, *(found.trace.import_of(path) if imports else ()))
+            for path, imports in differences.in_doubt(found.trace).items()
+        )
 
     def _harm_of_ignored(self, found: Pass) -> Harm | None:
         """A trace has the ignored files that were used, but not the modules that were missing."""
@@ -96,11 +101,4 @@ class Decider:
     def _compare(self, digest: str) -> Differences | None:
         if not (old := self._store.tree(digest)):
             return None
-        return Differences(old, self._checkout.tree, self._store, self._rules, self._outline)
-
-    def _read_outline(self, path: str) -> Outline:
-        try:
-            with open(f"{self._checkout.top}/{path}", "rb") as file:
-                return outline_of(file.read())
-        except OSError:
-            return Outline("unreadable")
+        return Differences(old, self._checkout.tree, self._store, self._rules, self._code)

@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
+from ci_toolkit.inside.tracing import WIDE_HOOKS
 from ci_toolkit.model.config import Reuse
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.reuse.checkout import Tree
-from ci_toolkit.reuse.outline import Outline
+from ci_toolkit.reuse.mentions import ALL
+from ci_toolkit.reuse.modules import Name
+from ci_toolkit.reuse.outline import Outline, Statement
+from ci_toolkit.reuse.statements import ModuleEdit, NewCode, UseOf
 from ci_toolkit.reuse.store import Store
-from ci_toolkit.reuse.trace import Trace, module_names
+from ci_toolkit.reuse.trace import ModuleUse, Trace, module_names
 
 #: Python files that shape a build, which no test imports.
 _BUILD_FILES = ("setup.py", "hatch_build.py", "conanfile.py")
@@ -62,18 +66,22 @@ class _Change:
             return None
         old, new = of.old.files[self.path], of.new.files[self.path]
         before = of.store.outline(old) if old.endswith("x") == new.endswith("x") else None
-        return (before, of.current_outline(self.path)) if before else None
+        return (before, of.code.modules.outline(self.path)) if before else None
 
     @cached_property
-    def functions(self) -> list[tuple[int, str]] | None:
-        """The bit and name of each function whose body changed. None if more than those did."""
-        if not self.outlines:
-            return None
-        old, new = self.outlines
-        if old.text != new.text and (not old.at_import or old.at_import != new.at_import):
-            return None
-        bodies = enumerate(old.bodies.items())
-        return [(1 << n, name) for n, (name, body) in bodies if new.bodies.get(name) != body]
+    def edit(self) -> ModuleEdit | None:
+        """None unless the module can be compared by its statements."""
+        is_parsed = self.outlines and all(outline.is_parsed for outline in self.outlines)
+        return (
+            ModuleEdit(self.path, *self.outlines, self._of.code)
+            if self.outlines and is_parsed
+            else None
+        )
+
+    @cached_property
+    def has_wide_hooks(self) -> bool:
+        is_conftest = os.path.basename(self.path) == "conftest.py"
+        return is_conftest and any(map(self._of.code.modules.binders(self.path).get, WIDE_HOOKS))
 
     @cached_property
     def entries(self) -> list[str]:
@@ -108,18 +116,48 @@ class _Change:
 
 
 class Differences:
-    def __init__(
-        self, old: Tree, new: Tree, store: Store, rules: Rules, outline: Callable[[str], Outline]
-    ) -> None:
-        """`outline` gives that of a file in the checkout."""
-        self.old, self.new, self.store, self.rules = old, new, store, rules
-        self.current_outline = outline
+    def __init__(self, old: Tree, new: Tree, store: Store, rules: Rules, code: NewCode) -> None:
+        self.old, self.new, self.store, self.rules, self.code = old, new, store, rules, code
         paths = {path for path, _ in old.files.items() ^ new.files.items()}
         self._changes = [_Change(path, self) for path in sorted(paths)]
-        self.edited_modules = tuple(c.path for c in self._changes if c.is_edit and c.is_python)
+        self._edited = {c.path: c for c in self._changes if c.is_edit and c.is_python}
+        self._paths = list(old.files)
+        self._is_shaken = cache(self._find_if_shaken)
+        self._asked: dict[Name, bool] = {}
+        code.modules.on_change += (self._is_shaken.cache_clear, self._asked.clear)
 
-    def edits_imported_by(self, trace: Trace) -> list[str]:
-        return [path for path in self.edited_modules if self.old.places[path] in trace.entered]
+    def in_doubt(self, trace: Trace) -> dict[str, bool]:
+        """The modules that may now fail, each with whether only its import can tell.
+
+        The others have changes only in their functions' bodies, and need only compile.
+        """
+        edits = {p: c.edit for p, c in self._edited.items() if c.place in trace.modules and c.edit}
+        found = {path: edit.changes_top_level for path, edit in edits.items()}
+        for place, use in trace.modules.items() if any(found.values()) else ():
+            # A job that uses all of a module runs for any change that could make it fail.
+            if self._is_shaken(self._paths[place]) and ALL not in use.names.split():
+                found[self._paths[place]] = True
+        return found
+
+    def _find_if_shaken(self, path: str) -> bool:
+        """Whether a statement of the module mentions a name that has another value now."""
+        statements = self.code.modules.outline(path).statements
+        return any(self._mentions_a_change(path, statement) for statement in statements)
+
+    def _mentions_a_change(self, path: str, statement: Statement) -> bool:
+        references = filter(None, (statement.target, *statement.code.mentions))
+        meanings = (self.code.modules.meaning(path, one) for one in references)
+        return any(self._has_changed(name) for meaning in meanings for name in meaning.names)
+
+    def _has_changed(self, name: Name) -> bool:
+        if name not in self._asked:
+            self._asked[name], (path, own) = False, name
+            edit = path in self._edited and self._edited[path].edit
+            binders = self.code.modules.binders(path).get(own, {}).values()
+            self._asked[name] = bool(edit and edit.names().keys() & {own, ALL}) or any(
+                self._mentions_a_change(path, binder) for binder in binders
+            )
+        return self._asked[name]
 
     def first(self) -> str:
         more = f", and {len(self._changes) - 1} more file(s)" if len(self._changes) > 1 else ""
@@ -128,8 +166,14 @@ class Differences:
     def harm_to(self, test: str, trace: Trace) -> Harm | None:
         """None if every difference is known to be harmless to this test file."""
         others, everything = f" {trace.sought} ", f" {trace.sought} {trace.found_here} "
+        for top in trace.tops:
+            self.code.modules.learn(*top)
+
+        def use_of(path: str) -> ModuleUse | None:
+            return trace.modules.get(self.old.places.get(path, -1))
+
         for change in self._changes:
-            if text := _use_of(change, trace, others if change.is_edit else everything):
+            if text := _use_of(change, trace, others if change.is_edit else everything, use_of):
                 return Harm(text)
         for change in self._changes:
             if any(matches(test) for matches in change.users):
@@ -138,24 +182,21 @@ class Differences:
         return next((Harm(change.text, is_used=False) for change in uncovered), None)
 
 
-def _use_of(change: _Change, trace: Trace, sought: str) -> str:
+def _use_of(change: _Change, trace: Trace, sought: str, use_of: UseOf) -> str:
     """How the job has used, or could have found, what changed. Empty if it has not."""
-    if change.place in trace.read or change.path.startswith(trace.handed_over):
+    if trace.has_read(change.place) or change.path.startswith(trace.handed_over):
         is_same = change.outlines and change.outlines[0].text == change.outlines[1].text
         return "" if is_same else change.text
-    if change.place is not None and (bits := trace.entered.get(change.place)) is not None:
-        if change.functions is None:
-            return (
-                f"{change.path}: its import-time code changed" if change.outlines else change.text
-            )
-        entered = (name for bit, name in change.functions if bit & int(bits, 16))
-        return next((f"{change.path}: {name} changed" for name in entered), "")
+    if use := use_of(change.path):
+        return change.edit.harm_to(trace, use, use_of) if change.edit else change.text
+    if change.has_wide_hooks:
+        return change.text
     if name := next((name for name in change.names if name in sought), None):
         return f"{change.text}, and it imports{name.rstrip()}"
     if not change.is_edit:
         if not trace.listed.isdisjoint(map(os.path.dirname, change.entries)):
             return f"{change.text}, in a folder that it lists"
         below = change.places_below
-        if not (below.isdisjoint(trace.entered) and below.isdisjoint(trace.read)):
+        if not all(map(below.isdisjoint, (trace.modules, trace.read, trace.entered))):
             return change.text
     return ""

@@ -1,10 +1,10 @@
-"""Asks a job's interpreter what it can import from outside the checkout, and what it compiles."""
+"""Asks a job's interpreter what it can import from outside the checkout."""
 
 import json
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,19 +17,6 @@ _DESCRIBE = (
     "import json, os, sys; "
     "print(); print(json.dumps([sys.version, os.path.dirname(os.__file__), sys.path]))"
 )
-#: A warning counts, since a test may run with warnings as errors.
-_COMPILE = """
-import json, sys, warnings
-warnings.simplefilter("error")
-refused = {}
-for path in json.load(sys.stdin):
-    try:
-        with open(path, "rb") as file:
-            compile(file.read(), path, "exec", dont_inherit=True)
-    except Exception as error:
-        refused[path] = "it does not compile cleanly (%s)" % getattr(error, "msg", error)
-print(); print(json.dumps(refused))
-"""
 _LIMIT, _MOST_FILES, _MOST_LISTED = 60, 50_000, 1_000_000
 #: These lines of a RECORD differ with the place and the installer, and not with the package.
 _LOCAL = re.compile(
@@ -38,19 +25,6 @@ _LOCAL = re.compile(
 )
 #: An editable install's metadata has the commit in its version, and that of its builder.
 _METADATA = re.compile(rb"(?m)^[^,\n]*\.dist-info/.*\n?")
-
-
-def refused_by(python: str, top: str, paths: Sequence[str]) -> dict[str, str]:
-    """The modules that this Python refuses or warns of, each with the reason."""
-    try:
-        given = json.dumps([f"{top}/{path}" for path in paths]).encode()
-        done = subprocess.run(
-            [python, "-c", _COMPILE], input=given, cwd="/", capture_output=True, timeout=_LIMIT
-        )
-        refused = json.loads(done.stdout.splitlines()[-1])
-    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:
-        raise Unknown(f"{python} does not say whether the changed files compile") from error
-    return {path.removeprefix(f"{top}/"): why for path, why in refused.items()}
 
 
 class Interpreter:

@@ -26,7 +26,7 @@ _PLAIN = re.compile(
     r"ldconfig(\.real)?|ldd|uname|file|sysctl|lscpu|lspci|nproc|getconf|free|df|hostname|id|whoami"
     r"|p(s|grep)|nvidia-smi|rocm-smi|amd-smi|rocminfo|npu-smi|xpu-smi|git|curl|wget"
     r"|(\w+-linux-gnu-)?(g?cc|[cg]\+\+|clang(\+\+)?|ld|as|ar|nm|objdump|readelf)(-\d+)?"
-    r"|nvcc|ptxas|cuobjdump|nvdisasm|cat|head|tail|wc|sort|uniq|cut|tr|cmp|diff|[ef]?grep|rg|sed"
+    r"|nvcc|ptxas(-\w+)?|cuobjdump|nvdisasm|cat|head|tail|wc|sort|uniq|cut|tr|cmp|diff|[ef]?grep|rg|sed"
     r"|g?awk|ls|find|du|stat|cp|mv|ln|chmod|tar|g(un)?zip|(un)?zip|(md5|sha\d+)sum|realpath"
     r"|readlink|for"
 )

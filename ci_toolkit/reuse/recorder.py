@@ -2,19 +2,20 @@
 
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ci_toolkit.model.result import Result, Run, Status
-from ci_toolkit.reuse.checkout import Checkout, Unknown, content_of, signature
+from ci_toolkit.reuse.checkout import Checkout, Unknown, signature
 from ci_toolkit.reuse.environment import Environment
-from ci_toolkit.reuse.outline import Outline, outline_of
+from ci_toolkit.reuse.outlines import Outlines
+from ci_toolkit.reuse.records import Records
 from ci_toolkit.reuse.store import Pass, Store
-from ci_toolkit.reuse.trace import Records
+from ci_toolkit.reuse.uses import UseFinder
 
 #: Each batch looks at every file of the checkout, so batches are at least this far apart.
 _PAUSE = 2.0
@@ -32,6 +33,8 @@ class Passed(NamedTuple):
     traces: Sequence[Path] | str
     #: The shell lines that ran around it, each with its folder.
     lines: Sequence[tuple[str, str]] = ()
+    #: Where its processes saw the config's root, if they ran in a container.
+    workspace: str = ""
 
 
 def is_clean(result: Result) -> bool:
@@ -42,14 +45,18 @@ def is_clean(result: Result) -> bool:
 
 
 class PassRecorder:
-    def __init__(self, checkout: Checkout, store: Store, run: Run) -> None:
+    def __init__(self, checkout: Checkout, store: Store, outlines: Outlines, run: Run) -> None:
         self._checkout, self._store, self._run = checkout, store, run
         self._waiting: queue.SimpleQueue[Passed] = queue.SimpleQueue()
         self._closing = threading.Event()
-        self._outline = cache(self._stored_outline)
+        self._finder = UseFinder(outlines.modules(keeps=True))
         self._stored_trees: set[str] = set()
         #: Why some passes were not stored.
         self.troubles: dict[str, None] = {}
+        #: The version of a Python that could not trace functions.
+        self.coarse = ""
+        #: Why the traces of some passes could not be used.
+        self.untraced: Counter[str] = Counter()
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
@@ -99,25 +106,21 @@ class PassRecorder:
             tree=checkout.tree.digest,
             environment=environment.digests,
             variables=environment.variables,
+            seconds=passed.result.duration_s,
         )
         if isinstance(passed.traces, str):
             return replace(found, untraced=passed.traces)
-        records = Records(passed.traces, checkout)
+        records = Records(passed.traces, checkout, passed.workspace)
         for line, folder in passed.lines:
-            records.add_program(("sh", "-c", line), folder, True, environment.search_path)
+            is_traced = not passed.workspace
+            records.add_program(("sh", "-c", line), folder, is_traced, environment.search_path)
+        self.coarse = self.coarse or records.coarse
         found = replace(found, others=records.outside_the_tree(passed.began_ns))
-        if checkout.root + passed.result.file not in {*records.read, *records.entered}:
-            return replace(found, untraced="its interpreter did not load the tracer")
+        if (own := checkout.root + passed.result.file) not in {*records.read, *records.entered}:
+            records.blind = "its interpreter did not load the tracer"
         if records.blind:
+            self.untraced[records.blind] += 1
             return replace(found, untraced=records.blind)
-        return replace(found, trace=records.trace(self._outline))
-
-    def _stored_outline(self, path: str) -> Outline:
-        digest, whole = self._checkout.tree.files[path], f"{self._checkout.top}/{path}"
-        new = None
-        if not (outline := self._store.outline(digest)):
-            outline = new = outline_of(Path(whole).read_bytes())
-            if content_of(whole) != digest:
-                raise Unknown(f"{path} changed during the run")
-        self._store.keep_outline(digest, new)
-        return outline
+        for top in records.tops:
+            self._finder.modules.learn(*top)
+        return replace(found, trace=records.trace(self._finder, own))

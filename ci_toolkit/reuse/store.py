@@ -1,9 +1,10 @@
 """The folder of passes. Every file is written whole and never changed, so folders merge by copying.
 
 1/jobs/JOB/TIME.pass, 1/jobs/JOB/TIME.failed     JOB is a digest of its name
-1/trees/DIGEST, 1/outlines/DIGEST                what passes refer to
+1/trees/DIGEST, 1/outlines/DIGEST.2              what passes refer to
 
-1 is the format. Files are gzipped, and one that fails its checksum counts as missing.
+1 is the store's format, and 2 that of an outline. Files are gzipped, and one that fails its
+checksum counts as missing.
 """
 
 import gzip
@@ -46,6 +47,8 @@ class Pass(msgspec.Struct, frozen=True, kw_only=True):
     untraced: str = ""
     #: The tree of the ignored files that were there, as `Checkout.ignored` chooses them.
     ignored: str = ""
+    #: How long the job took.
+    seconds: float = 0
 
 
 def folder_for(root: Path) -> Path:
@@ -99,11 +102,11 @@ class Store:
         self._write(f"{self._folder}/trees/{tree.digest}", tree.encoded)
 
     def outline(self, digest: str) -> Outline | None:
-        return self._decoded(f"{self._folder}/outlines/{digest}", Outline)
+        return self._decoded(f"{self._folder}/outlines/{digest}.2", Outline)
 
     def keep_outline(self, digest: str, new: Outline | None) -> None:
         """A pass refers to it, so it must not look old."""
-        path = f"{self._folder}/outlines/{digest}"
+        path = f"{self._folder}/outlines/{digest}.2"
         if new:
             self._write(path, msgspec.json.encode(new))
         else:

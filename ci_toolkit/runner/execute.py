@@ -126,6 +126,7 @@ def execute(
             results=results,
             pytest=session,
             compile_cache=cached,
+            spared_s=work.observer.spared_seconds(results) if work.observer else 0.0,
             models={
                 device_label(pool.name, [id]): model
                 for pool in work.pools

@@ -53,7 +53,8 @@ class TestCollection:
         self.selected = 0
         #: The files of which another part has some tests.
         self.cut_files: set[str] = set()
-        self._reused: set[str] = set()
+        #: The number of each reused file's tests, and the reason.
+        self._reused: dict[str, tuple[int, str]] = {}
         #: The functions whose ids differ from one process to the next.
         self._unstable: set[str] = set()
         #: The functions that the last worker runs under ids of its own.
@@ -62,10 +63,11 @@ class TestCollection:
 
     @property
     def planned(self) -> messages.Planned:
-        return messages.Planned(self.selected, len(self.known) - self.selected)
+        reused = [(file, *facts) for file, facts in self._reused.items()]
+        return messages.Planned(self.selected, len(self.known) - self.selected, reused=reused)
 
-    def positions(self, message: messages.Collected) -> dict[str, int]:
-        """A worker's tests, named from the root."""
+    def names(self, message: messages.Collected) -> dict[str, int]:
+        """The position of each of a worker's tests, which are named from the root."""
         positions: dict[str, int] = {}
         copies: Counter[str] = Counter()
         for position, name in enumerate(message.tests):
@@ -74,6 +76,11 @@ class TestCollection:
                 copies[test] += 1
                 test = f"{test}{COPY}{copies[test]}"
             positions[sys.intern(test)] = position
+        return positions
+
+    def positions(self, message: messages.Collected) -> dict[str, int]:
+        """The same, and it notes what the tests need."""
+        positions = self.names(message)
         pairs = zip(positions, message.groups, strict=False)
         self.groups = {test: group for test, group in pairs if group} | self.groups
         pairs = zip(positions, message.parameters, strict=False)
@@ -153,7 +160,7 @@ class TestCollection:
         kept = {test: file.skip is None for file in files for test in file.tests}
         order = request.failed_tests or {} if spread.run.is_replay else tests
         due = [test for test in order if kept.get(test)]
-        self._reused |= {file.id for file in files if file.skip}
+        self._reused |= {file.id: (len(file.tests), file.skip.text) for file in files if file.skip}
         self.selected += len(due)
         return Selected(files, due, {file_of(test) for test in collected if test not in kept})
 

@@ -21,6 +21,7 @@ from ci_toolkit.workers.controller_link import ControllerLink
 from ci_toolkit.workers.crashes import Crashes
 from ci_toolkit.workers.exits import ExitKind, controller_failure, worker_exit
 from ci_toolkit.workers.file_results import FileResults
+from ci_toolkit.workers.isolation import FileIsolation
 from ci_toolkit.workers.memory import DeviceMemory
 from ci_toolkit.workers.outcome import LaneOutcome
 from ci_toolkit.workers.pipes import new_pipe_folder
@@ -62,6 +63,9 @@ class WorkerCoordinator:
         pool = placement.pool if spread.tries_devices else None
         self._trials = TestTrials(pool, tests, control) if pool else None
         self._crashes = Crashes()
+        self._isolation = spread.passes and FileIsolation(
+            spread, spread.passes, self._links, collection, router, tests
+        )
         self._watch = WaitWatch(spread, control, folder, self._controller, self._links)
 
     # The engine calls these.
@@ -122,6 +126,8 @@ class WorkerCoordinator:
 
     def finish(self) -> list[Result]:
         self._tests.finish()
+        if self._isolation:
+            self._isolation.finish(self._folder)
         peaks = self._memory.learnt if self._spread.placement.shares else {}
         stopped = self._stop.reason or Reason(Cause.OTHER, "no worker was left")
         results, workers = self._files.results(stopped, peaks), self._router.workers
@@ -221,6 +227,7 @@ class WorkerCoordinator:
                 self._on_ready(message)
             case messages.LibraryImport(request):
                 self._links.parents.on_import(request, is_lazy=worker.collected is not None)
+                worker.late_imports += [request["name"]] if worker.files else []
             case messages.NeedsColdStart(why) if worker.phase is not Phase.EXITING:
                 worker.needs_cold_start = True
                 self._links.parents.go_cold(why)
@@ -233,7 +240,21 @@ class WorkerCoordinator:
                 self._watch.on_worker_message(worker, message)
             case messages.Collected():
                 self._watch.on_worker_message(worker, message)
-                self._on_collected(worker, message)
+                if self._isolation and worker.surveys:
+                    self._isolation.on_survey(worker, message, self._may_reuse(worker, message))
+                elif self._isolation and worker.files is not None:
+                    self._isolation.on_files_collected(worker, message)
+                    self._introduce_collection(worker)
+                else:
+                    self._on_collected(worker, message)
+            case messages.ModulesTried() if self._isolation:
+                self._on_collected(worker, self._isolation.on_tried(worker, message))
+            case messages.WantsFiles() if self._controller.options.measures_coverage:
+                self._links.send(worker, messages.Collect())  # Such a run stores no pass.
+            case messages.WantsFiles(forks) if self._isolation and not worker.exited:
+                self._watch.on_worker_message(worker, message)
+                self._isolation.on_request(worker, forks, self._control.now())
+                self._balance()
             case messages.SessionFailed():
                 self._recorder.on_session_failure(worker, message)
             case messages.SessionEnded(status):
@@ -277,11 +298,9 @@ class WorkerCoordinator:
     def _on_collected(self, worker: WorkerState, message: messages.Collected) -> None:
         collection, kind, selected = self._collection, worker.kind, None
         collected = worker.collected = collection.positions(message)
-        self._controller.send(messages.WorkerCollected(worker.name))
+        self._introduce_collection(worker)
         if collection.first is None:
-            # A report of coverage would lack the files that were reused.
-            may_reuse = not (self._controller.options.measures_coverage or worker.failed)
-            selected = collection.begin(collected, message.ranks, may_reuse and message.runs_tests)
+            selected = collection.begin(collected, message.ranks, self._may_reuse(worker, message))
             if not message.runs_tests:
                 self._stop.request("pytest runs no test after this collection")
         elif message.runs_tests and collected is not collection.first:
@@ -302,10 +321,19 @@ class WorkerCoordinator:
             self._tests.keep_skipped({tests[position] for position in message.skipped}, kind)
         self._after_a_start(worker)
 
+    def _may_reuse(self, worker: WorkerState, message: messages.Collected) -> bool:
+        """A report of coverage would lack the files that were reused."""
+        has_obstacle = self._controller.options.measures_coverage or worker.failed
+        return message.runs_tests and not has_obstacle
+
+    def _introduce_collection(self, worker: WorkerState) -> None:
+        if worker.collections <= 1:
+            self._controller.send(messages.WorkerCollected(worker.name))
+
     def _after_a_start(self, worker: WorkerState) -> None:
         parents, (began, imported) = self._links.parents, worker.started_at
         spared = 0 if parents.is_cold else parents.seconds - imported
-        self._start_up.note_cost(self._control.now() - began - spared)
+        self._start_up.note_cost((worker.start_seconds or self._control.now() - began) - spared)
         if not self._stop.reason:
             parents.add_expected()
             if self._needs_last_worker():
@@ -357,8 +385,14 @@ class WorkerCoordinator:
     def _answer(self, worker: WorkerState) -> None:
         is_wanted = bool(self._trials and self._trials.need_devices_of(worker))
         now, is_stopping = self._control.now(), bool(self._stop.reason)
+        if self._isolation and worker.wants_files:
+            must_end = is_stopping or self._scheduler.must_make_way(worker, is_wanted)
+            self._isolation.answer(worker, now, must_end)
+            return
         answer = self._scheduler.next_for(worker, now, is_stopping, is_wanted)
         if isinstance(answer, StartTest):
+            if self._isolation:
+                self._isolation.note_test(worker, answer.test)
             self._recorder.enter_file(worker, file_of(answer.test))
             self._links.begin_test(worker, answer.test)
             stays, crashes = answer.test in self._tests.staying, self._crashes.of_test[answer.test]
@@ -387,7 +421,9 @@ class WorkerCoordinator:
 
     def _start_first_workers(self) -> None:
         holds = not self._links.parents.is_cold and self._spread.processes.follows_workers
-        self._start(self._start_up.first(self._router.first_workers(), holds))
+        kinds = self._router.first_workers()
+        # Only the survey tells whether any other worker is needed.
+        self._start(self._start_up.first(kinds[:1] if self._isolation else kinds, holds))
 
     def _start(self, kinds: list[WorkerRequirements]) -> None:
         for kind in () if self._stop.reason else kinds:
@@ -419,7 +455,7 @@ class WorkerCoordinator:
         self._end_lost_trial()
         if self._collection.first is not None or self._stop.reason:
             self._resize(now)
-        for worker in self._workers.having(Phase.IDLE):
+        for worker in [w for w in self._workers.values() if w.phase is Phase.IDLE or w.wants_files]:
             self._answer(worker)
         if not (self._workers or controller.undecided_crashes):
             self._after_last_worker()

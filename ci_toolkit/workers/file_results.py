@@ -111,6 +111,11 @@ class FileResults:
         file.open.pop(test, None)
         file.cases.pop(test, None)
 
+    def rename(self, old: str, new: str) -> None:
+        self.forget(old)
+        file = self._files[file_of(new)]
+        file.cases[new], file.open[new] = [], None
+
     def add_artifacts(self, name: str, paths: Sequence[str]) -> None:
         self._artifacts.setdefault(name, []).extend(paths)
 

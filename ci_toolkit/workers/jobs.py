@@ -54,6 +54,7 @@ class ProcessJobs:
         placement: Placement,
         parts: tuple[str, ...],
         is_part: bool,
+        checkout: str,
     ) -> None:
         """`parts` are the probe's settings for the files of this part, and of this chunk."""
         self._run, self._config, self._steps, self._placement = run, config, steps, placement
@@ -78,6 +79,10 @@ class ProcessJobs:
             device_marks=tuple(lane.device_marks.items()),
             part=parts,
         )
+        #: Where a container has the config's root, and nothing above it.
+        self.workspace = self.seen_path(str(config.root)) if steps.container else ""
+        if placement.isolates:
+            self._settings.traced_root = f"{self.workspace or checkout}/"
         #: For the process that writes the run's reports.
         self._reporting = ProbeSettings(
             workers=placement.workers,
@@ -107,7 +112,9 @@ class ProcessJobs:
             root = "" if self._steps.container or "TMPDIR" in self._run.lane.env else gettempdir()
             settings |= self._reporting | ProbeSettings(role="session", temp_root=root)
         step = self._steps.pytest(width or placement.width, (), settings)
-        step = self._placed(self._steps, replace(step, worker=True), pipes)
+        step = self._placed(
+            self._steps, replace(step, worker=True, traces_itself=placement.isolates), pipes
+        )
         packing = self.packing if shares else None
         step = replace(step, packing=packing, only=kind.only, avoids=kind.avoids)
         if self.forks and not kind.is_cold:
@@ -121,7 +128,10 @@ class ProcessJobs:
         devices = self._vendor.job_environment(ids, pool, os.environ) if pool else {}
         guarded = worker.guarded if len(ids) > 1 else ()
         settings = ProbeSettings(
-            defaults=worker.defaults, questions=worker.questions, guarded=guarded
+            defaults=worker.defaults,
+            questions=worker.questions,
+            guarded=guarded,
+            traced_root=worker.traced_root,
         )
         env = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"), **step.env, **devices}
         return WarmStart(
@@ -196,8 +206,11 @@ class ProcessJobs:
 
     def info_only(self) -> Step:
         """The one process of a command that only informs."""
-        settings = self._settings | ProbeSettings(role="info_only", leads=False)
+        settings = self._settings | ProbeSettings(role="info_only", leads=False, traced_root="")
         return self._steps.placed(self._steps.pytest(self._placement.width, (), settings), ())
+
+    def seen_path(self, path: str) -> str:
+        return self._steps.container.path(path) if self._steps.container else path
 
     def _seen_as(self, pipes: Path) -> str:
         return f"{_PIPES}/{pipes.name}" if self._steps.container else str(pipes)

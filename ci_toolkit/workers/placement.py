@@ -37,11 +37,13 @@ class Placement(NamedTuple):
     why_fewer: str = ""
     #: With `-n auto`, `workers` is the most, and they are started as they pay.
     grows: bool = False
+    #: Each file is traced in a process of its own.
+    isolates: bool = False
 
     @property
     def is_single(self) -> bool:
         """The one worker is then a plain pytest session, and needs no controller."""
-        return self.workers == 1
+        return self.workers == 1 and not self.isolates
 
     @property
     def shares(self) -> bool:

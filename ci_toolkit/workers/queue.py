@@ -44,6 +44,11 @@ class _Piece(Struct, eq=False):
     seconds: float = 0
 
 
+class _Everything:
+    def __contains__(self, test: object) -> bool:
+        return True
+
+
 class TestQueue:
     __test__ = False
 
@@ -127,6 +132,22 @@ class TestQueue:
         piece.file.started += 1
         self._running[worker] = (piece.file, now)
         return piece.tests.popleft()
+
+    def claim(self, worker: Hashable, now: float) -> Sequence[str]:
+        """Sets tests aside for a worker that has yet to collect them."""
+        self.release(worker, now)
+        if piece := self._new_piece(_Everything(), now):
+            self._held[worker] = piece
+        return self.held_by(worker)
+
+    def held_by(self, worker: Hashable) -> Sequence[str]:
+        return self._held[worker].tests if worker in self._held else ()
+
+    def hold(self, worker: Hashable, tests: Sequence[str]) -> None:
+        """Adds tests that no other worker can have."""
+        piece = self._held[worker]
+        piece.tests += tests
+        piece.file.whole, piece.file.too_long = True, False
 
     def put_back(self, worker: Hashable, test: str) -> None:
         """The worker cannot start the test that it has just taken."""

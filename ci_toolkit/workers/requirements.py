@@ -30,6 +30,8 @@ class WorkerRequirements(NamedTuple):
     avoids: tuple[str, ...] = ()
     #: The worker is not forked from a warm parent.
     is_cold: bool = False
+    #: In a traced run, the worker still collects every file, and so leaves no trace of one.
+    collects_all: bool = False
 
     @property
     def is_usual(self) -> bool:

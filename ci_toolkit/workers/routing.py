@@ -73,7 +73,7 @@ class TestRouter:
                 by_kind.setdefault(kind, {}).setdefault(name, []).extend(some)
         for kind, queued in by_kind.items():
             own = seconds | _seconds_of(queued, files, seconds) if is_mixed else seconds
-            if (queue := self.queue(kind)).workers == 1:
+            if (queue := self.queue(kind)).workers == 1 and not self._placement.isolates:
                 # One worker gains nothing by another order, so it keeps pytest's.
                 wanted = {test for unit in queued.values() for test in unit}
                 queued = {"": [test for test in tests if test in wanted]}

@@ -63,8 +63,12 @@ class TestScheduler:
         self, worker: WorkerState, now: float, is_stopping: bool, trial_needs_devices: bool
     ) -> StartTest | NoTest:
         kind, queue = worker.kind, self._router.queue(worker.kind)
-        is_unfit = worker.faulted or worker.ran_short or worker.needs_cold_start
-        if is_stopping or is_unfit or self._must_make_way(worker, trial_needs_devices):
+        if (
+            is_stopping
+            or worker.is_unfit
+            or worker.surveys
+            or self.must_make_way(worker, trial_needs_devices)
+        ):
             return NoTest(exits=True)
         if test := queue.take(worker.id, worker.collected or (), now):
             is_used = worker.tests and test in self._router.need_fresh_process
@@ -74,6 +78,8 @@ class TestScheduler:
             queue.put_back(worker.id, test)
             return NoTest(exits=answer is Answer.REPLACE)
         self._memory.stop_waiting(worker)
+        if worker.files is not None:
+            return NoTest(exits=True)
         uncollected = []
         if not self._workers.having(*BEFORE_TESTS, kind=kind):
             at_work = self._workers.having(Phase.TESTING, Phase.IDLE, kind=kind)
@@ -94,7 +100,7 @@ class TestScheduler:
         assert test
         return test
 
-    def _must_make_way(self, worker: WorkerState, trial_needs_devices: bool) -> bool:
+    def must_make_way(self, worker: WorkerState, trial_needs_devices: bool) -> bool:
         """Whether others need its devices or its memory. A group of tests is finished first."""
         kind = worker.kind
         if not (trial_needs_devices or self._placement.shares or self._allotted):
@@ -143,6 +149,7 @@ class TestScheduler:
     def _wanted(self, kind: WorkerRequirements, queued: int, now: float) -> int:
         """How many should be waiting for devices."""
         free = len(self._workers.having(*BEFORE_TESTS, Phase.IDLE, kind=kind))
+        free += sum(one.comes_back for one in self._workers.having(Phase.EXITING, kind=kind))
         room = self._capacity(kind) - len(self._workers.having(Phase.TESTING, kind=kind))
         wanted = max(min(self._router.queue(kind).demand(now), room) - free, 0)
         if kind == WHOLE_POOL:

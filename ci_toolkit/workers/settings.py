@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -14,6 +15,9 @@ from ci_toolkit.runner.probe_report import RootNames
 from ci_toolkit.workers.jobs import ProcessJobs
 from ci_toolkit.workers.placement import Placement
 from ci_toolkit.workers.rerun import RerunLines
+
+if TYPE_CHECKING:
+    from ci_toolkit.reuse.session import ReuseSession
 
 #: The first import of a large library can take far longer than any one test.
 _LEAST_IMPORT_LIMIT = 30
@@ -42,6 +46,8 @@ class Spread(Struct, frozen=True, kw_only=True):
     rerun: RerunLines
     #: Selects among the tests that are collected, by --failed and by reuse.
     request: PlanRequest
+    #: Takes the traces, if each file is traced.
+    passes: "ReuseSession | None" = None
     #: Other parts or Slurm tasks run some of the lane's tests.
     is_part: bool = False
     #: With `split_files`, the part and then the chunk to take from what is collected.

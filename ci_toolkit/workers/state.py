@@ -9,6 +9,7 @@ A worker's process can end in any phase, and `exits.py` says what that means.
 """
 
 import re
+from collections.abc import Sequence
 from enum import Enum, auto
 
 from msgspec import Struct, field
@@ -91,6 +92,27 @@ class WorkerState(Struct, eq=False):
     needs_cold_start: bool = False
     #: When its session began, and the seconds that the warm parent had spent importing by then.
     started_at: tuple[float, float] = (0, 0)
+
+    # In a traced run.
+    #: It waits to be told what to collect, and has been told that so many times.
+    wants_files: bool = False
+    collections: int = 0
+    #: The only files that it collects. None stands for all, and with `surveys` it runs none.
+    files: Sequence[str] | None = None
+    surveys: bool = False
+    #: It collects and runs them in a fork, and then asks for more.
+    forks: bool = False
+    #: The seconds until it first asked, and the libraries that its forks have imported since.
+    start_seconds: float = 0
+    late_imports: list[str] = []
+
+    @property
+    def is_unfit(self) -> bool:
+        return self.faulted or self.ran_short or self.needs_cold_start
+
+    @property
+    def comes_back(self) -> bool:
+        return self.phase is Phase.EXITING and self.forks and bool(self.files or self.surveys)
 
     @property
     def devices(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ A test's reports are held until nothing can run it again, so the controller sees
 """
 
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from ci_toolkit.inside.workers import messages
 from ci_toolkit.model.job import Retry
@@ -169,6 +169,20 @@ class TestTracker:
         skipped = {one.test for one in held if one and one.should_rerun_with_all_devices}
         for test in self._router.queue(kind).remove(skipped):
             self.settle_late(self._held[test])
+
+    def rename(self, old: Sequence[str], new: Sequence[str]) -> bool:
+        """For a function whose ids differ in each process. It fails if one of them has begun."""
+        is_waiting = (
+            any(queue.has(test) for queue in self._router.queues.values()) for test in old
+        )
+        if not all(is_waiting) or any(test in self._held or test in self.askers for test in old):
+            return False
+        self._router.remove(set(old))
+        for before, now in zip(old, new, strict=True):
+            del self._collection.known[before]
+            self._collection.known[now] = None
+            self._files.rename(before, now)
+        return True
 
     def not_collected(self, tests: Collection[str], kind: WorkerRequirements) -> None:
         """No worker of this kind has them. Where sharing may be why, the last worker tries."""

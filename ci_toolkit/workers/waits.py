@@ -77,7 +77,7 @@ class WaitWatch:
             case messages.Importing(path):  # A test file's import has a fixed limit of its own.
                 what = f"the import of {self._spread.names.file(path)}"
                 self._begin(worker.id, what, has_limit=False)
-            case messages.Collected():
+            case messages.Collected() | messages.WantsFiles():
                 self._waits.pop(worker.id, None)
 
     def note_teardown(self, worker: WorkerState) -> None:

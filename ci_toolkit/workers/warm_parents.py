@@ -3,6 +3,7 @@
 Workers with other thread counts have another parent, since a library reads those as it loads.
 """
 
+from collections import deque
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -28,6 +29,10 @@ class WarmParents:
         self._requests: dict[str, dict[str, Any]] = {}
         self._lazy: set[str] = set()
         self._said: set[str] = set()
+        #: What the first parent has yet to answer for. Its first answer is for its own start.
+        self._unanswered = deque([""])
+        #: For each module, `seconds` before its import, and how long that took.
+        self._imported: dict[str, tuple[float, float]] = {}
         #: Whether the first parent is importing, and the seconds that it has spent on that.
         self.is_busy, self.seconds = False, 0.0
 
@@ -45,16 +50,17 @@ class WarmParents:
 
     def on_import(self, request: dict[str, Any], is_lazy: bool) -> None:
         """A module is lazy if a test has imported it. Only the usual workers get those."""
-        name = request["name"]
+        name, placement = request["name"], self._spread.placement
         if self.is_cold or name in self._requests or name in self._lazy:
             return
         if not is_lazy:
             self._requests[name] = request
-        elif self._spread.placement.workers >= _LEAST_FOR_LAZY_MODULES:
+        elif placement.workers >= _LEAST_FOR_LAZY_MODULES or placement.isolates:
             self._lazy.add(name)
         else:
             return
         self.is_busy = bool(self._parents)
+        self._unanswered.append(name)
         for warm in self._parents[: 1 if is_lazy else None]:
             self._control.preload(warm, request)
 
@@ -66,6 +72,11 @@ class WarmParents:
             for name in _usually_needed(self._requests):
                 self.on_import(last | {"name": name}, is_lazy=True)
 
+    def seconds_spared(self, imports: Iterable[str], forked_at: float) -> float:
+        """What these imports would not have cost in a later fork than one at these `seconds`."""
+        known = (self._imported[name] for name in imports if name in self._imported)
+        return sum(seconds for before, seconds in known if before >= forked_at)
+
     def go_cold(self, why: str) -> None:
         if not self.is_cold:
             self.is_cold, self.is_busy = True, False
@@ -75,6 +86,10 @@ class WarmParents:
         if not answer:
             return self.go_cold("the process that was to fork them has ended")
         if warm == self._parents[0] and not self.is_cold:
+            self._imported[self._unanswered.popleft()] = (
+                self.seconds,
+                answer.seconds * (not answer.left_out),
+            )
             self.is_busy, self.seconds = not answer.is_idle, self.seconds + answer.seconds
         for name, why in answer.left_out.items():
             self._say(f"each worker imports {name} for itself, since that import {why}")

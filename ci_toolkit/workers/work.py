@@ -3,9 +3,10 @@
 import os
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -35,6 +36,9 @@ from ci_toolkit.workers.placement import could_gain, place
 from ci_toolkit.workers.rerun import RerunLines
 from ci_toolkit.workers.settings import Spread
 
+if TYPE_CHECKING:
+    from ci_toolkit.reuse.session import ReuseSession
+
 _COLD = "workers start cold, since each has a container of its own"
 
 
@@ -47,12 +51,14 @@ def spread_work(
     records: Records,
     request: PlanRequest,
     dry_run: bool,
+    passes: "ReuseSession | None",
 ) -> Work:
     """`part` has the lane's files. `request` is for what can be decided only after collection."""
     work, lane = draft_work(run, part, config), run.lane
     if not work.jobs or run.skip:
         return work
-    placement = place(run, config, pools)
+    passes = passes if passes and passes.traces(run.name) else None
+    placement = place(run, config, pools)._replace(isolates=bool(passes))
     backend, pool, width, workers, *_ = placement
     steps = LaneSteps(run, config, pool, {} if lane.container else pools.hidden(backend))
     planned, others = work.jobs[0], other_files(part)
@@ -66,7 +72,9 @@ def spread_work(
         planned = replace(planned, id=chunk.ids[0])
         work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
     is_part = bool(chunk) or len(part.planned) > 1
-    processes = ProcessJobs(run, config, steps, placement, parts, is_part)
+    processes = ProcessJobs(
+        run, config, steps, placement, parts, is_part, passes.top if passes else ""
+    )
     rerun = RerunLines(steps.rerun_words, processes.hash_seed, steps.joined)
     sample = steps.placed(steps.pytest(width, others, ProbeSettings(role="lane")), ())
     sample = replace(sample, packing=processes.packing)
@@ -78,7 +86,7 @@ def spread_work(
         work,
         jobs=(planned,),
         pools=(*([pool] if pool else []), Pool.of_slots("cpu", 1 if pool else workers)),
-        setup=_setup(steps, pool),
+        setup=_setup(steps, pool, partial(passes.trace_of, run.name) if passes else None),
         rules=steps.rules,
         urls=steps.urls,
         limit=workers,
@@ -112,6 +120,7 @@ def spread_work(
         quarantine=steps.quarantine,
         rerun=rerun,
         request=replace(request, chunk=None),
+        passes=passes,
         is_part=is_part,
         cuts=cuts,
         selection=" --failed" * bool(request.failed_tests)
@@ -155,14 +164,16 @@ def _reports_folder(run: LaneRun, config: Config) -> Path:
     return Path(aside, "reports") if aside else config.root
 
 
-def _setup(steps: LaneSteps, pool: Pool | None) -> tuple[Job, ...]:
+def _setup(
+    steps: LaneSteps, pool: Pool | None, trace_of: Callable[[str], str] | None
+) -> tuple[Job, ...]:
     def job(number: int, step: Step) -> Job:
         if steps.container and pool:  # A set-up may reset the devices, so it holds them all.
             step = replace(step, pool=pool.name, width=len(pool.devices))
         return Job(id=f"setup {number}: {step.shown}", est_time=0, steps=(step,))
 
     images = [steps.container.image_job()] if steps.container else []
-    return (*images, *(job(n + 1, step) for n, step in enumerate(steps.preparations())))
+    return (*images, *(job(n + 1, step) for n, step in enumerate(steps.preparations(trace_of))))
 
 
 class _Estimates:

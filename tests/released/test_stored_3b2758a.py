@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -125,7 +124,6 @@ def test_passes_keep_their_trees_traces_and_failures(repo):
     reused = f"reuse passes.py: it passed in run {run_id}"
     plan = plan_after("not_imported.py", "")
     assert reused in plan and "not reused: it did not pass last time" in plan
-    # A module's functions have other digests under another version of Python.
-    if sys.version_info[:2] == (3, 11):
-        assert reused in plan_after("library.py", "def used(): return 1\ndef unused(): return 2\n")
+    # Such a trace has no names, so any edit of a module that it imported counts.
+    assert reused not in plan_after("library.py", "def used(): return 1\ndef unused(): return 2\n")
     assert reused not in plan_after("library.py", "def used(): return 2\ndef unused(): return 1\n")

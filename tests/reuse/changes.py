@@ -33,6 +33,7 @@ VARIABLES = [
 ]
 #: Only `ignored` is in .gitignore, with names that end in _gen. The last two are on a search path.
 FOLDERS = ("lib", "ignored", "ignored/deep", "on_path", "ignored/on_path")
+SUITE = "suites.s]\nfiles = ['t']\nbackend = 'cpu'\ncontinue_on_error = true"
 
 
 class Change(NamedTuple):
@@ -42,18 +43,19 @@ class Change(NamedTuple):
 
 
 class Project:
-    def __init__(self, repo, chance, python, mode, size=12):
+    def __init__(self, repo, chance, python, mode, by_pytest=False, size=12):
         self.repo, self.chance, self.python, self.mode = repo, chance, python, mode
         self.changes, self._scripts = [], 0
         self._variables = chance.sample(VARIABLES, len(VARIABLES))
         paths = [repo / folder for folder in FOLDERS[-2:]]
         repo.env["PATH"] = f"{paths[0]}:{paths[1]}:{repo.env['PATH']}"
         repo.env |= {"PYTHONWARNINGS": "error", "PYTHONDONTWRITEBYTECODE": "1"}
-        repo.write(".gitignore", "ignored\n*_gen\n*_gen.*\n")
+        repo.write(".gitignore", "ignored\n*_gen\n*_gen.*\n.pytest_cache\n")
+        table = "lanes.pytest]\nspread = true" if by_pytest else SUITE
         repo.write(
             "ci.toml",
-            f"[suites.s]\nfiles = ['t']\nbackend = 'cpu'\nreuse = '{mode}'\npython = '{python}'\n"
-            f"jobs = 2\ncontinue_on_error = true\nenv.PYTHONPATH = '{paths[0]}:{paths[1]}'\n"
+            f"[{table}\nreuse = '{mode}'\npython = '{python}'\n"
+            f"jobs = 2\nenv.PYTHONPATH = '{paths[0]}:{paths[1]}'\n"
             "[reuse]\nignore = ['*.md']",
         )
         for folder in ("lib", "on_path"):
@@ -61,7 +63,8 @@ class Project:
         self.changes += [Change({"notes.md": "x"}), Change({"lib/other.py": "x = 1"})]
         kinds = [self._module] * 3 + [self._data, self._program, self._variable, self._absence]
         for number in range(size):
-            repo.write(f"t/test_{number}.py", chance.choice(kinds)(f"thing{number}"))
+            line = chance.choice(kinds)(f"thing{number}")
+            repo.write(f"t/test_{number}.py", f"def test_it(): {line}" if by_pytest else line)
             if chance.random() < 0.5:
                 repo.commit()
 

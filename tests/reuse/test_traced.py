@@ -106,10 +106,11 @@ def test_no_failure_is_missed(project, name, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "expected"),
     [
-        (("shared.py", "leaf(): return 1", "leaf(): return 2"), dict.fromkeys(["function", "fork"], "shared.py: leaf changed")),
+        (("shared.py", "leaf(): return 1", "leaf(): return 2"), dict.fromkeys(["function", "fork"], "uses `shared.leaf`, which changed")),
         (("shared.py", "unused(): return 1", "unused(): return 2"), {}),
         (("shared.py", "def used(): return 1", "# why\n\ndef used(\n):\n    return (1)"), {}),
         ((path_of("fixture"), "ci(1,", "ci(250,"), {}),
+        (("shared.py", "def unused(): return 1", "def unused(x=1): return 1\nNEW = [1]"), {}),
         (("tools/new.py", None, "x = 1"), {}),
         (("test/fixture/test_sibling.py", None, "def test_it(): pass"), {}),
         (("docs/new.md", None, ""), {}),

@@ -143,7 +143,10 @@ def test_maxfail_counts_the_failures_of_all_workers(lane):
 
 def test_failed_tests_and_reuse_both_narrow_the_plan(lane):
     failed = dict.fromkeys(["a.py::two", "b.py::one"], "failed")
-    request = PlanRequest(failed_tests=failed, decide=lambda file: Decision("", file.id == "b.py"))
+    request = PlanRequest(
+        failed_tests=failed,
+        decide=lambda files: {file.id: Decision("", file.id == "b.py") for file in files},
+    )
     engine = lane(request=request)
     assert engine.start().runs_all() == ["a.py::two"]
     assert engine.statuses() == {"a.py": "passed", "b.py": "reused"}

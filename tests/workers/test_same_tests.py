@@ -286,6 +286,17 @@ def test_under_uv_set_up_runs_once_and_the_reports_are_whole(repo):
     assert (repo / "set-up").read_text() == "x\n"
 
 
+def test_under_uv_a_lane_reuses_by_its_traces(repo):
+    repo.write("ci.toml", f"[lanes.unit]\n{through_uv(repo)}\nreuse = 'traced'")
+    repo.write(".gitignore", "out\n__pycache__\n.pytest_cache\nuv.lock")
+    for name in "ab":
+        write_tests(repo, f"test_{name}.py", "assert os.environ['UV']")
+    repo.run("unit", command="lane")
+    write_tests(repo, "test_b.py", "pass")
+    repo.run("unit", command="lane")
+    assert repo.statuses() == {"test_a.py": "reused", "test_b.py": "passed"}, repo.output
+
+
 def test_each_xdist_worker_of_an_ordinary_lane_has_its_own_devices_and_ports(repo):
     repo.write("conftest.py", WITNESS)
     repo.write("pytest.ini", "[pytest]\naddopts = -p xdist -n 2 --dist each")

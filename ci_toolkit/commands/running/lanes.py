@@ -146,7 +146,7 @@ def _spread_work(
     )
     if failed == {}:
         run = replace(run, skip=Reason(Cause.DESELECTED, "no test failed last time"))
-    work = spread_work(run, planned, config, pools, history, records, request, to.dry_run)
+    work = spread_work(run, planned, config, pools, history, records, request, to.dry_run, passes)
     if failed is None and (own.failed or own.failed_from):
         why = "the earlier run was cut short, or failed outside its tests"
         work = replace(work, notes=(*work.notes, f"every test runs, since {why}"))

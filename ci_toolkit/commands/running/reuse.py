@@ -1,6 +1,7 @@
 """What each kind of work tells a reuse session."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from ci_toolkit.devices.pools import DevicePools
-from ci_toolkit.model.config import Config, ReuseMode, Runnable, Suite
+from ci_toolkit.model.config import Config, Lane, ReuseMode, Runnable, Suite
 from ci_toolkit.model.errors import HostError
 from ci_toolkit.model.job import Work
 from ci_toolkit.repo.paths import STATE_FOLDER, interpreter
@@ -17,6 +18,9 @@ from ci_toolkit.repo.paths import STATE_FOLDER, interpreter
 if TYPE_CHECKING:
     from ci_toolkit.reuse.environment import JobSettings
     from ci_toolkit.reuse.session import ReuseSession
+
+#: A lane decides after its set-up, so the packages that this installs are compared as they are.
+_INSTALLS = re.compile(r"(python[\d.]* -m )?(uv sync|(uv )?pip3? install)\b[^;&|`$\n]*")
 
 
 def session(
@@ -45,14 +49,26 @@ def session(
     for name, table in tables.items():
         job_settings = partial(job_settings_of, table, config, pools, arguments)
         policies[name] = ReusePolicy(modes[name], False, job_settings)
-        if isinstance(table, Suite) and modes[name] != "off" and not table.container:
-            traces = "traced" in (modes[name], config.settings.suite(name).reuse)
-            lines = (*table.setup, *table.warmup, *table.after_each)
-            folder = str(config.root / table.cwd)
-            policies[name] = ReusePolicy(
-                modes[name], traces, job_settings, tuple((a, folder) for a in lines)
+        lines = _shell_lines(table, config)
+        if modes[name] != "off" and lines is not None:
+            written = (
+                config.settings.lanes.get(name) if kind == "lane" else config.settings.suite(name)
             )
+            traces = "traced" in (modes[name], written and written.reuse)
+            policies[name] = ReusePolicy(modes[name], traces, job_settings, lines)
     return ReuseSession(config, kind, policies, out, audit)
+
+
+def _shell_lines(table: Runnable, config: Config) -> tuple[tuple[str, str], ...] | None:
+    """The lines that run around each job, with their folders. None if no job can be traced."""
+    folder = str(config.root / getattr(table, "cwd", "."))
+    if isinstance(table, Suite) and not table.container:
+        return tuple((line, folder) for line in (*table.setup, *table.warmup, *table.after_each))
+    if isinstance(table, Lane):
+        on_host = ((line, str(config.root)) for line in table.host_setup)
+        lines = (*on_host, *((line, folder) for line in table.setup))
+        return tuple(one for one in lines if not _INSTALLS.fullmatch(one[0]))
+    return None
 
 
 def listening(work: Work, session: "ReuseSession | None") -> Work:
@@ -63,7 +79,7 @@ def listening(work: Work, session: "ReuseSession | None") -> Work:
 
 def _mode(table: Runnable, audit: bool) -> ReuseMode:
     mode: ReuseMode = "traced" if audit and table.reuse == "off" else table.reuse
-    return "exact" if mode == "traced" and not isinstance(table, Suite) else mode
+    return "exact" if mode == "traced" and not isinstance(table, Suite | Lane) else mode
 
 
 def job_settings_of(

@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> None:
     # Only a forked step gets here.
     argv = command["argv"]
     status = run(*argv[argv.index(START_SCRIPT) + 1 :])
-    if command["fast_exit"]:
+    if command["fast_exit"] or exiting.skips_teardown:
         exiting.exit_without_teardown(status)
     raise SystemExit(status)
 

@@ -10,14 +10,13 @@ import os
 import sys
 from contextlib import suppress
 
-from ci_toolkit.inside import caching, exiting
+from ci_toolkit.inside import caching, exiting, forking
 from ci_toolkit.inside.probing import probe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_DEVICE_NODES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/davinci", "/dev/accel", "/dev/vfio")
 #: The generators that were made during an import and given no seed, by their ids.
 _unseeded: dict[int, Any] = {}
 _is_the_parent = True
@@ -31,7 +30,7 @@ def preload(modules: list[str]) -> str | None:
             importlib.import_module(name)
         except BaseException as error:
             return f"importing {name} failed ({type(error).__name__}: {error})"
-        if obstacle := unforkable():
+        if obstacle := forking.obstacle():
             return f"importing {name} {obstacle}"
     _rehearse()  # Before the probe, or every fork would seem to have run a session.
     probe.install()
@@ -79,23 +78,6 @@ def _rehearse() -> None:
         with suppress(Exception, SystemExit):
             runner = unittest.TextTestRunner(io.StringIO())
             unittest.main(type(sys)("rehearsal"), argv=[""], testRunner=runner, exit=False)
-
-
-def unforkable() -> str | None:
-    from ci_toolkit.inside.frameworks import jax, torch
-    from ci_toolkit.inside.probing.accelerator import open_nodes
-
-    torch.note_import()
-    for name, _ in torch.initialised():
-        return f"initialised the {name} runtime"
-    if jax.is_initialised():
-        return "initialised a JAX runtime"
-    for node in open_nodes(_DEVICE_NODES):
-        return f"initialised an accelerator runtime (it opened {node})"
-    threading = sys.modules.get("threading")
-    if threading and threading.active_count() > 1:
-        return "started a thread, which a fork would lose"
-    return None
 
 
 def become_step(command: dict[str, Any], descriptors: list[int], inherited: dict[str, str]) -> None:

@@ -13,11 +13,11 @@ import select
 import signal
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ci_toolkit.inside import forking, tracing
 from ci_toolkit.inside.keeping import libc, warm
 from ci_toolkit.inside.preloading import hidden, recording
 from ci_toolkit.inside.probing import probe, questions
@@ -40,7 +40,10 @@ class Follower:
     def __init__(self, program: str) -> None:
         """It loads pytest, as the `program` of `run_pytest.for_lane` would. That may raise."""
         _leave_a_root()
-        self._settings, self._path = settings_in(os.environ), list(sys.path)
+        self._settings = settings_in(os.environ)
+        if self._settings.traced_root:  # Libraries must meet the variables that a worker has.
+            tracing.pass_on(f"{os.devnull}\n{self._settings.traced_root}")
+        self._path = list(sys.path)
         self._barred: set[str] = set()
         atexit.register(hidden.release)
         warm.begin_preloading()
@@ -66,7 +69,7 @@ class Follower:
             if name in sys.modules or name in self._barred:
                 continue
             importer, (reader, writer) = os.getpid(), os.pipe()
-            if standby := _fork():
+            if standby := forking.fork():
                 os.close(reader)
                 # A parent ignores this signal, and the end of a run would then wait for the import.
                 usual = signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -122,9 +125,9 @@ class Follower:
     def _obstacle(
         self, made: hidden.Import, changed: list[str], request: dict[str, Any]
     ) -> str | None:
-        if obstacle := warm.unforkable():
+        if obstacle := forking.obstacle():
             return obstacle
-        if _has_native_threads():
+        if forking.has_native_threads():
             return "started a thread, which a fork would lose"
         for name in sorted(made.variables_read & {*_IDENTITY, *self._settings.guarded}):
             return f"read {name}, which each worker has its own value of"
@@ -156,19 +159,3 @@ def _failure_of(importer: int, reader: int) -> Failure:
             return f"did not end within {_PATIENCE} s", []
         why, loaded = json.loads(pipe.readline() or '["ended its process", []]')
     return why, loaded
-
-
-def _fork() -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return os.fork()
-
-
-def _has_native_threads() -> bool:
-    """OpenBLAS ends its threads before a fork, and starts them again when it needs them."""
-    with suppress(OSError):
-        if len(os.listdir("/proc/self/task")) > 1:
-            os.waitpid(_fork() or os._exit(0), 0)
-            time.sleep(0.002 * (len(os.listdir("/proc/self/task")) > 1))
-        return len(os.listdir("/proc/self/task")) > 1
-    return False

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NamedTuple
 
-from ci_toolkit.inside import imports
+from ci_toolkit.inside import imports, tracing
 from ci_toolkit.inside.frameworks import PACKAGES
 
 #: Native code reads variables unseen, so those that begin like this must all be the same for it.
@@ -199,6 +199,7 @@ def _show(one: Import) -> None:
     except Warning as error:  # The import itself might have caught it, or ended halfway.
         on_difference(f"{one.name} raises {type(error).__name__} as it is imported")
     imports.announce(one.modules)
+    tracing.note_imports([*one.modules, *one.missing])
 
 
 def changes(before: dict[str, str], now: dict[str, str]) -> dict[str, str | None]:

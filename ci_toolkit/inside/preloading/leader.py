@@ -10,13 +10,14 @@ from typing import Any
 from ci_toolkit.inside.frameworks import LOADING_LAZILY
 from ci_toolkit.inside.imports import is_an_import, spec_after
 from ci_toolkit.inside.preloading import hidden
+from ci_toolkit.inside.probing import record
 
 
 class Leader:
     """A finder that finds nothing. To wrap a loader would change where warnings seem to arise."""
 
     def __init__(self, tell: Callable[[dict[str, Any]], None], inherited: Collection[str]) -> None:
-        self._tell, self._pid = tell, os.getpid()
+        self._tell = tell
         #: The variables that the parent has too, or that are each worker's own.
         self._env = {name: value for name, value in os.environ.items() if name not in inherited}
         #: The library that was last told of. What it imports in turn comes with it.
@@ -31,7 +32,7 @@ class Leader:
         is_wanted = not hidden.tests_have_begun or (
             name.partition(".")[0] in LOADING_LAZILY and path
         )
-        if not (is_wanted and os.getpid() == self._pid and (spec := spec_after(self, name, path))):
+        if not (is_wanted and os.getpid() == record.pid and (spec := spec_after(self, name, path))):
             return
         place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
         if hidden.is_library(place) and not hidden.is_measured(place):

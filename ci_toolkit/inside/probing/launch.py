@@ -32,10 +32,10 @@ _FOLDER = os.path.dirname(__file__)
 
 def main(arguments: list[str]) -> None:
     status = run(*arguments)
-    if record.settings.role == "controller":  # It has run no test, so its teardown shows nothing.
-        from ci_toolkit.inside.exiting import exit_without_teardown
-
-        exit_without_teardown(status)
+    exiting = sys.modules.get("ci_toolkit.inside.exiting")
+    # A controller has run no test, so its teardown shows nothing.
+    if exiting and (record.settings.role == "controller" or exiting.skips_teardown):
+        exiting.exit_without_teardown(status)
     raise SystemExit(status)
 
 
@@ -47,6 +47,10 @@ def run(mode: str, *arguments: str) -> int:
     unwinding.install()
     probe.install(pytest_only=mode == "lane")
     caching.install()
+    if root := record.settings.traced_root:
+        from ci_toolkit.inside import tracing
+
+        tracing.start(f"{record.settings.pipes}.trace\n{root}")
     if record.settings.shares_device:
         _listen_for_free_memory()
     try:
@@ -100,7 +104,7 @@ class _ScriptRun:
             self._script.note_exit(list(_places_in(stop.__traceback__)))
             self._status = _status_of(stop)
         except BaseException as error:
-            if os.getpid() != self._pid:
+            if os.getpid() != self._pid and not unwinding.begun:
                 raise  # This is a forked child, and the file itself checks how that ended.
             return self._uncaught(error)
         return self._status

@@ -70,6 +70,8 @@ class ProbeSettings:
     device_marks: tuple[tuple[str, int], ...] = ()
     #: The process tells of the libraries that it imports, so that a warm parent can follow.
     leads: bool = False
+    #: The checkout with its slash, if each file is traced in a process of its own.
+    traced_root: str = ""
 
     # For a worker.
     #: The files whose import has crashed.

@@ -30,7 +30,7 @@ from ci_toolkit.inside.workers.xdist_face import others_implementing
 
 class ControllerPlugin(ReportingPlugin):
     def __init__(self) -> None:
-        self.is_distributed = record.settings.workers > 1
+        self.is_distributed = record.settings.workers > 1 or bool(record.settings.traced_root)
         self.dist = "load" if self.is_distributed else "no"
         super().__init__(channel.Channel(record.settings.pipes))
         self._nodes: dict[str, Node] = {}
@@ -95,7 +95,7 @@ class ControllerPlugin(ReportingPlugin):
         self._serve(until=lambda: self._planned or self._finish)
         if reporter and self._planned and self._collection:
             deselected, lines = self._collection
-            self._terminal.show_count(self._planned, deselected)
+            self.show_plan(self._planned, deselected)
             reporter._write_report_lines_from_hooks(lines)
             reporter._tw.flush()
             reporter.showfspath = False

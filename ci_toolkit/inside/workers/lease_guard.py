@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ci_toolkit.inside.frameworks import jax, torch
+from ci_toolkit.inside.probing import record
 from ci_toolkit.inside.probing.accelerator import NO_DEVICE
 
 #: pytest's functions below which a test or a fixture runs.
@@ -22,7 +23,7 @@ _IN_A_TEST = {"pytest_runtest_call", "pytest_fixture_setup", "finish", "teardown
 class LeaseGuard:
     def __init__(self, names: Sequence[str], say: Callable[[str], None]) -> None:
         self._leased = {name: os.environ[name] for name in names if name in os.environ}
-        self._say, self._pid = say, os.getpid()
+        self._say = say
         if self._leased:
             self._install()
 
@@ -58,7 +59,7 @@ class LeaseGuard:
     def _refuses(self, name: Any, value: Any) -> bool:
         if name not in self._leased or not isinstance(value, (str, type(None))):
             return False
-        if not self._leaves_lease(name, value) or os.getpid() != self._pid or _is_in_a_test():
+        if not self._leaves_lease(name, value) or os.getpid() != record.pid or _is_in_a_test():
             return False
         self._put_back(name, value)
         return True

@@ -83,6 +83,20 @@ class SecretsSeen(NamedTuple):
     values: list[str]
 
 
+class WantsFiles(NamedTuple):
+    """A worker of a traced run is about to collect, and waits for a `Collect`."""
+
+    #: It will do so in a fork, and then ask again.
+    forks: bool = False
+
+
+class ModulesTried(NamedTuple):
+    #: For each module of `TryModules`, what went wrong, or "".
+    errors: list[str]
+    #: The conftests with hooks that act on the tests of other folders too.
+    conftests: list[str]
+
+
 class Collected(NamedTuple):
     #: Each is PATH::NAMES, and is called by its position from now on.
     tests: list[str]
@@ -203,6 +217,20 @@ class Begin(NamedTuple):
     may_leave_out: bool = False
 
 
+class Collect(NamedTuple):
+    #: None stands for all that the arguments select. With no file, the worker ends.
+    files: list[str] | None = None
+    conftests: list[str] = []
+    #: The number of its trace.
+    number: int = 0
+    #: The worker runs no test, and gets a `TryModules` in answer to `Collected`.
+    surveys: bool = False
+
+
+class TryModules(NamedTuple):
+    modules: list[list[str]] = []
+
+
 class RunTest(NamedTuple):
     position: int
     #: The test that will probably follow, whose fixtures are kept.
@@ -289,6 +317,8 @@ class Planned(NamedTuple):
     left_out: int = 0
     #: The tests that earlier processes have finished.
     done: int = 0
+    #: The files that need not run, each with the number of its tests, and the reason.
+    reused: list[tuple[str, int, str]] = []
 
 
 class Backlog(NamedTuple):

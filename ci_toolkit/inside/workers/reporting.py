@@ -6,7 +6,10 @@ import os
 import shutil
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+import pytest
 
 from ci_toolkit.inside.probing import record, report_files
 from ci_toolkit.inside.workers import command_line, messages
@@ -36,6 +39,20 @@ class ReportingPlugin(BasePlugin):
     def before_start(self, session: Any) -> None:
         self._session, self._terminal = session, Terminal(session.config)
         self._terminal.match_screen()
+
+    def show_plan(self, planned: messages.Planned, deselected: int) -> None:
+        """JUnit has no word for a reused file, so each is one skipped case there."""
+        self._terminal.show_count(planned, deselected)
+        config = self._session.config
+        writers = [
+            one for one in config.pluginmanager.get_plugins() if type(one).__name__ == "LogXML"
+        ]
+        for file, count, why in planned.reused if writers else ():
+            path = os.path.relpath(os.path.join(self._top, file), config.rootpath)
+            report = partial(pytest.TestReport, f"{path}::reused", (path, 0, ""), {})
+            skip = path, 0, f"{count} test(s) reused: {why}"
+            writers[0].pytest_runtest_logreport(report("skipped", skip, "setup"))
+            writers[0].pytest_runtest_logreport(report("passed", None, "teardown"))
 
     def hand_over_files(self, config: Any) -> None:
         """Puts a part's coverage data, and a container's reports, where the toolkit takes them."""

@@ -113,7 +113,7 @@ class SessionPlugin(ReportingPlugin):
         planned, begin = self.channel.receive(), self._begin
         self._lacks_tests = planned.left_out > 0 or record.settings.is_part
         if begin.follows or begin.may_leave_out:
-            self._terminal.show_count(planned, deselected=0)
+            self.show_plan(planned, deselected=0)
         if planned.tests and (begin.follows or planned.left_out):
             session.testscollected = planned.tests
         if begin.follows or begin.may_run_again:

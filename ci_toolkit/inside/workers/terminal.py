@@ -59,9 +59,12 @@ class Terminal:
         """`deselected` counts the tests that pytest has left out in another process."""
         if not (reporter := self.reporter):
             return
-        if left_out := deselected + planned.left_out:
+        reused = sum(count for _, count, _ in planned.reused)
+        if left_out := deselected + planned.left_out - reused:
             reporter._add_stats("deselected", [_LEFT_OUT] * left_out)
-        reporter._numcollected = planned.tests + len(reporter.stats.get("deselected", ()))
+        if reused:
+            reporter._add_stats("reused", [_LEFT_OUT] * reused)
+        reporter._numcollected = planned.tests + reused + len(reporter.stats.get("deselected", ()))
         reporter._progress_nodeids_reported.update(map(str, range(planned.done)))
         vars(reporter).pop("report_collect", None)
         reporter.report_collect(True)

@@ -31,6 +31,7 @@ from ci_toolkit.inside.workers.run_loop import replace_test_loop
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ci_toolkit.inside.workers.askers import Askers
+    from ci_toolkit.inside.workers.isolation import Isolation
 
 #: Of what a failed test printed, our own log gets this much. The controller gets it all.
 _LONGEST_SECTION = 1 << 22
@@ -64,7 +65,7 @@ class Role(Protocol):
 
 
 def worker_plugins(selection: Selection) -> Iterator[object]:
-    settings, askers = record.settings, None
+    settings, askers, isolation = record.settings, None, None
     role: Role
     if settings.role == "worker":
         from ci_toolkit.inside.workers.identity import Identity
@@ -82,16 +83,22 @@ def worker_plugins(selection: Selection) -> Iterator[object]:
         from ci_toolkit.inside.workers.askers import Askers
 
         yield (askers := Askers(settings.questions))
+    if settings.traced_root and not settings.collects_only:
+        from ci_toolkit.inside.workers.isolation import Isolation
+
+        yield (isolation := Isolation(role.channel))
     if not settings.collects_only:
-        yield WorkerPlugin(selection, role, askers)
+        yield WorkerPlugin(selection, role, askers, isolation)
         yield from [FixtureMeter(role.channel)] if settings.measures else ()
 
 
 class WorkerPlugin(RecordingPlugin):
-    def __init__(self, selection: Selection, role: Role, askers: Askers | None) -> None:
+    def __init__(
+        self, selection: Selection, role: Role, askers: Askers | None, isolation: Isolation | None
+    ) -> None:
         super().__init__(selection)
         self._role, self._channel = role, role.channel
-        self._askers, self._pid = askers, Os.getpid()
+        self._askers, self._isolation = askers, isolation
         self._unsent: list[Any] = []
         #: The calls of pytest's reporting hooks that have not been sent, each with its arguments.
         self._events: list[tuple[str, Any]] = []
@@ -215,7 +222,9 @@ class WorkerPlugin(RecordingPlugin):
     def _send_collection(self, config: Any, items: list[Any], runs_tests: bool) -> None:
         self._send_secrets()
         settings, (ids, lines) = record.settings, self._role.about_collection(config, items)
-        channel.save(f"{self._channel.prefix}.tests", (ids, self._deselected, lines, self._events))
+        if not (self._isolation and self._isolation.follows):
+            facts = (ids, self._deselected, lines, self._events)
+            channel.save(f"{self._channel.prefix}.tests", facts)
         self._events = []
         collected = messages.Collected(
             tests=[self._test_of(path_of(item), item.nodeid) for item in items],
@@ -228,6 +237,8 @@ class WorkerPlugin(RecordingPlugin):
             skipped=marks.skipped_among(items) if settings.role == "worker" else [],
         )
         self._send(collected)
+        if self._isolation:
+            self._isolation.after_collection(config)
 
     def _run(self, session: Any, items: list[Any]) -> messages.Exit:
         last = expected = None
@@ -252,7 +263,7 @@ class WorkerPlugin(RecordingPlugin):
             self._meter.begin_test()
             began = _clock()
             session.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
-            if Os.getpid() != self._pid:
+            if Os.getpid() != record.pid:
                 os._exit(0)  # A test has forked, and its child has come back here.
             last, expected = item, following
             is_quick = _clock() - began < _QUICK_SECONDS and not (self._raised or accelerator.fault)

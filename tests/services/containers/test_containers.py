@@ -28,11 +28,11 @@ from ci_toolkit.model.job import Device
 from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.services.containers import engine as sdk
 from ci_toolkit.services.containers.spec import Spec
-from tests.environments import packages_of
+from tests.environments import TRACING, packages_of, python_of
 from tests.harness import PROJECT, TASKS, wait_until
 from tests.lanes.test_probed import ENDINGS, check_ending, source_of
 from tests.runner.test_output import read_until
-from tests.servers import IMAGE, image_registry
+from tests.servers import CACHE, IMAGE, image_registry
 from tests.workers.driving import check_reports, reporting_suite
 
 pytestmark = pytest.mark.xdist_group("docker")
@@ -160,6 +160,24 @@ def test_invoke_spreads_a_lane_over_containers_with_a_chip_each(repo, tpu):
     # The controller, two workers, perhaps one in place of the hung one, and the one with both chips.
     assert (repo / "../cache/set-up").read_text().count("x") in (4, 5)
     assert (repo / "on-host").read_text() == "x\n"
+
+
+def test_a_lane_in_a_container_reuses_by_name(repo, tpu):
+    python = python_of(TRACING)
+    homes = [f"{home}:{home}:ro" for home in (CACHE, python.resolve().parent.parent)]
+    tpu(
+        "import lib, subprocess\ndef test_it(): assert lib.a() and subprocess.run(['cat', 'notes.md'])",
+        container=f"mounts = {homes}\nuser = '1234'",
+        lane=f"reuse = 'traced'\npython = '{python}'\n[reuse]\nignore = ['*.md']",
+    )
+    repo.write(".gitignore", "out\ntpu.lock")
+    repo.write("test_b.py", "import lib\ndef test_it(): assert lib.B")
+    for text, notes, due in [("1", "", "ab"), ("2", "", "b"), ("2", "more", "a")]:
+        repo.write("lib.py", f"def a(): return 1\nB = {text}")
+        repo.write("notes.md", notes)
+        repo.run("tpu-tests", command="lane")
+        ran = [id for id, status in repo.statuses().items() if status == "passed"]
+        assert ran == [f"test_{name}.py" for name in due], repo.output
 
 
 def test_the_reports_of_a_spread_lane_come_back_from_its_containers(repo, tpu):

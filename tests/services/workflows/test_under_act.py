@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from tests.environments import COMPILERS, packages_of
+from tests.environments import COMPILERS, TRACING, packages_of, python_of
 from tests.harness import BIN, NOXFILE, PROJECT, need
 
 ACTIONS = {
@@ -133,10 +133,12 @@ def passed(*suites):
 def test_a_push_runs_everything_and_a_rerun_merges_each_parts_latest(act):
     ran, jobs, said = act("push", CHANGED="README.md", FLAKE=1)
     assert ran == FIRST | GPU | {"gpu_big"} and "gpu failed" in said
+    assert jobs.pop("record-passed") == "success"
     assert jobs == passed("first") | dict.fromkeys(
         ["suite-gpu", "merge-suite-gpu", "ci-passed"], "failure"
     )
     ran, jobs, said = act("push", CHANGED="README.md", GITHUB_RUN_ATTEMPT=2)
+    assert jobs.pop("record-passed") == "success"
     assert (ran, jobs) == (FIRST | GPU | LAST | {"gpu_big"}, passed("first", "gpu", "last")), said
     merged = json.loads((act.store / "merged.suite-gpu.2/results.json").read_text())
     assert merged["passed"] and sum("replaces the earlier" in w for w in merged["warnings"]) == 2
@@ -154,6 +156,53 @@ def test_a_red_first_stage_cancels_the_later_ones_even_past_one_that_is_not_due(
 def test_a_change_to_the_docs_leaves_a_stage_out_and_goes_on(act):
     ran, jobs, said = act("pull_request", pull_request(), CHANGED="README.md")
     assert (ran, jobs) == (FIRST | LAST, passed("first", "last")) and "not due: gpu" in said
+
+
+def test_a_push_skips_a_job_whose_paths_are_as_they_were_when_it_last_passed(act, repo):
+    repo.write("ci.toml", "[workflow]\nsuites = ['gpu']\n[suites.gpu]\npaths = ['src/**']")
+    keep_only(repo, "gpu")
+
+    def push(name, **variables):
+        repo.write(name, "x")
+        shutil.rmtree(act.store / "suite-gpu.1", ignore_errors=True)
+        ran, jobs, _ = act("push", **variables)
+        return bool(ran), jobs["ci-passed"]
+
+    assert push("src/a") == (True, "success")
+    assert push("notes") == (False, "success"), repo.output
+    assert push("src/b", FLAKE=1) == (True, "failure")
+    assert push("more notes") == (True, "success")
+
+
+def test_a_pull_request_that_edits_one_function_runs_only_its_users(act, repo):
+    repo.write(
+        "ci.toml",
+        f"""
+        [workflow]
+        suites = []
+        merge_queue = true
+        [lanes.l]
+        spread = true
+        reuse = "traced"
+        python = "{python_of(TRACING)}"
+        [reuse]
+        ignore_env = ["JOB_*"]
+        """,
+    )
+    repo.write(".gitignore", "__pycache__\n.pytest_cache\n")
+    repo.write("lib.py", "def a(): return 1\ndef b(): return 1\n")
+    for name in "ab":
+        note = f"open(os.environ['RAN'] + '/{name}', 'w')"
+        repo.write(
+            f"test_{name}.py", f"import lib, os\ndef test_it(): assert lib.{name}() and {note}"
+        )
+    assert act("push", GITHUB_RUN_ID=1)[0] == {"a", "b"}, repo.output
+    repo.write("lib.py", "def a(): return 1\ndef b(): return 2\n")
+    # Each run of act has a new workspace, so only the cache has main's passes.
+    for event, payload, due in (("pull_request", pull_request(), "b"), ("merge_group", None, "ab")):
+        shutil.rmtree(act.store / "lane-l.1")
+        ran, jobs, _ = act(event, payload, GITHUB_RUN_ID=len(due) + 1)
+        assert (ran, jobs["ci-passed"]) == (set(due), "success"), repo.output
 
 
 def test_a_fork_is_kept_off_our_runners_and_is_red(act):

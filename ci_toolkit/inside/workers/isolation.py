@@ -1,0 +1,179 @@
+"""Gives each file of a traced run a process of its own, since a shared one would hide its uses.
+
+Where nothing speaks against it, a worker forks for each file once its session has started.
+Otherwise it runs one file itself and ends, and the toolkit starts the next worker.
+"""
+
+from __future__ import annotations
+
+import atexit
+import inspect
+import mmap
+import os
+import random
+import resource
+import signal
+import sys
+import weakref
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from functools import partial, wraps
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from ci_toolkit.inside import STACK_SIGNAL, exiting, forking, tracing
+from ci_toolkit.inside.preloading import hidden
+from ci_toolkit.inside.probing import record
+from ci_toolkit.inside.probing.accelerator import open_nodes
+from ci_toolkit.inside.tracing.tries import errors_of
+from ci_toolkit.inside.workers import messages
+from ci_toolkit.inside.workers.channel import Channel
+
+#: Each fork would call these, though the session has started only once.
+_ENDING_HOOKS = ("pytest_sessionfinish", "pytest_unconfigure")
+_FOR_THE_FORK = (signal.SIGTERM, signal.SIGINT, signal.SIGCONT, STACK_SIGNAL)
+_SHARED = ("/", "socket:", "pipe:")
+
+
+class Isolation:
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self._order = channel, messages.Collect()
+        #: An earlier fork of this worker has collected.
+        self.follows = False
+        self._is_fork = self._has_clean_up = False
+        #: A fork sets its byte once its session has ended, since a test may exit with any status.
+        self._ended = mmap.mmap(-1, 1)
+        self._open: set[str] = set()
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None, Any, None]:
+        self._open = set(open_nodes(_SHARED))
+        atexit.register = self._watching(atexit.register)
+        early_config.add_cleanup = self._watching(early_config.add_cleanup)
+        yield
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection(self, session: Any) -> Generator[None, Any, None]:
+        config = session.config
+        forks = self._can_fork(config)
+        while True:
+            self._channel.send(messages.WantsFiles(forks))
+            order = self._order = self._channel.receive()
+            if not (forks and (order.files or order.surveys)) or self._fork():
+                break
+            self.follows = True
+        tracing.start(f"{self._channel.prefix}.trace{order.number}\n{record.settings.traced_root}")
+        if order.files == []:
+            session.perform_collect = lambda: None
+        elif order.files and not any("[" in file for file in order.files):  # pytest refuses those.
+            for conftest in order.conftests:
+                _load(Path(conftest), config)
+            session.perform_collect = partial(session.perform_collect, order.files)
+        yield
+        vars(session).pop("perform_collect", None)
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, None]:
+        """The survey has reported errors and skips. If one is new, its tests run elsewhere."""
+        report = (yield).get_result()
+        if self._order.files and not report.passed:
+            report.outcome, report.longrepr, report.result = "passed", None, []
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None, Any, None]:
+        """The survey has selected. A plugin that sees only one file may choose other tests."""
+        before = list(items)
+        yield
+        if self._order.files:
+            kept = set(map(id, items))
+            items += (item for item in before if id(item) not in kept)
+
+    def after_collection(self, config: Any) -> None:
+        if self._order.surveys:
+            errors = errors_of(self._channel.receive().modules)
+            owners = (one.plugin for name in tracing.WIDE_HOOKS for one in _hooks(config, name))
+            files = {str(getattr(owner, "__file__", "")) for owner in owners}
+            conftests = sorted(file for file in files if file.endswith("/conftest.py"))
+            self._channel.send(messages.ModulesTried(errors, conftests))
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_unconfigure(self) -> None:
+        if self._is_fork:
+            self._ended[0] = 1
+
+    def _watching(self, register: Callable[..., Any]) -> Any:
+        @wraps(register)
+        def watched(*given: Any, **named: Any) -> Any:
+            file = sys._getframe(1).f_code.co_filename
+            is_own = file.startswith(record.settings.traced_root) and not hidden.is_library(file)
+            self._has_clean_up |= is_own and "/ci_toolkit/inside/" not in file
+            return register(*given, **named)
+
+        return watched
+
+    def _can_fork(self, config: Any) -> bool:
+        atexit.register = inspect.unwrap(atexit.register)
+        vars(config).pop("add_cleanup", None)
+        hooks = (one.function for name in _ENDING_HOOKS for one in _hooks(config, name))
+        if any(not hook.__module__.startswith(("_pytest.", "ci_toolkit.")) for hook in hooks):
+            return False
+        opened = [one for one in set(open_nodes(_SHARED)) - self._open if one[:5] != "/dev/"]
+        if self._has_clean_up or opened or _has_children():
+            return False
+        return not (forking.obstacle() or forking.has_native_threads())
+
+    def _fork(self) -> bool:
+        """Returns True in the fork, and False here once that has come to a clean end."""
+        exiting.flush_streams()
+        exiting.freeze()
+        self._ended[0], state = 0, random.getstate()
+        if not (pid := forking.fork()):
+            self._is_fork, record.pid = True, os.getpid()
+            exiting.skips_teardown = True
+            random.setstate(state)  # A conftest may have seeded it.
+            for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+                finalizer.atexit = False
+            return True
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_FORK)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if status or not self._ended[0] or signal.sigpending():
+            _end_with(status)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        record.write("exit-wait", 0)
+        record.write("session", "pytest")
+        return False
+
+
+def _hooks(config: Any, name: str) -> list[Any]:
+    return list(getattr(config.hook, name).get_hookimpls())
+
+
+def _has_children() -> bool:
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
+
+
+def _load(conftest: Path, config: Any) -> None:
+    manager = config.pluginmanager
+    load = getattr(manager, "_loadconftestmodules", None) or manager._getconftestmodules
+    names = {"consider_namespace_packages"} & inspect.signature(load).parameters.keys()
+    more = {name: config.getini(name) for name in names}
+    load(conftest, config.getoption("importmode"), config.rootpath, **more)
+
+
+def _end_with(status: int) -> NoReturn:
+    """The toolkit judges the worker by how its fork has ended."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        with suppress(Exception):
+            finalizer() if finalizer.atexit else None
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    os._exit(status & 0xFF)
