@@ -1,5 +1,7 @@
 """Turns what a worker reports into attempts, and into the steps and logs of its files."""
 
+import re
+
 from msgspec.structs import replace
 
 from ci_toolkit.inside.workers import messages
@@ -23,6 +25,11 @@ from ci_toolkit.workers.state import BEFORE_TESTS, Phase, WorkerState
 from ci_toolkit.workers.tracker import TestTracker
 
 _OUTPUT_REPORTED = 4000
+#: A fork does not free what its parent has imported, which for torch would take over a second.
+#: nanobind, which JAX and Triton use, reports that as a leak.
+_FROZEN_OBJECTS = re.compile(
+    rb"(?m)^(nanobind: (leaked|this is likely)| - (leaked|\.\.\. skipped)|See https://nanobind).*\n"
+)
 
 
 class AttemptRecorder:
@@ -53,6 +60,8 @@ class AttemptRecorder:
 
     def on_output(self, worker: WorkerState, data: bytes) -> None:
         """Takes what pytest did not capture. At a worker's start, a controller says the same."""
+        if worker.phase is Phase.EXITING and not (data := _FROZEN_OBJECTS.sub(b"", data)):
+            return
         worker.add_output(data)
         if run := self._runs.get(worker):
             run.log.write(data)

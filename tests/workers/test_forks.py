@@ -67,6 +67,7 @@ TRAPS = {
     "a warning that is ignored": Trap("import warnings; warnings.warn('old')", "import lib", "1", flags=("-W", "error", "-W", "ignore:old::lib")),
     "a plugin": Trap("def check(): assert 1 == 2", "import lib", "'1 == 2' in str(pytest.raises(AssertionError, lib.check).value)", "lib", flags=("-p", "lib")),
     "a dependency that is rewritten": Trap("import other", "import lib", "'1 == 2' in str(pytest.raises(AssertionError, lib.other.check).value)", "lib other", files=conftest("import pytest; pytest.register_assert_rewrite('other')")),
+    "a module that is named like a test": Trap("import test_other", "import lib", "1"),
     "a thread": Trap("import other, threading, time; THREAD = threading.Thread(target=time.sleep, args=[99], daemon=True); THREAD.start()", "import lib, third", "lib.THREAD.is_alive()", "lib", "imports lib for itself, since that import started a thread"),
     "a native thread": Trap("import ctypes; C = ctypes.CDLL(None); C.pthread_create(ctypes.byref(ctypes.c_ulong()), None, C.pause, None)", "import lib", "len(os.listdir('/proc/self/task'))", "lib", "started a thread"),
     "an open file": Trap("FILE = open(__file__, 'rb', 0)", "import lib", "lib.FILE.read(9)", "lib", "changed the open files"),
@@ -80,7 +81,7 @@ TRAPS = {
 
 @pytest.fixture
 def project(repo, tmp_path):
-    libraries = {"other": "WHO = 'installed'\ndef check(): assert 1 == 2", "third": "", "pack/__init__": "", "pack/inner": ""}  # fmt: skip
+    libraries = {"other": "WHO = 'installed'\ndef check(): assert 1 == 2", "third": "", "test_other": "", "pack/__init__": "", "pack/inner": ""}  # fmt: skip
     for name, text in libraries.items():
         repo.write(f"../site-packages/{name}.py", f"{NOTE}\n{text}")
     repo.env |= {

@@ -6,7 +6,6 @@ or under other variables, it cannot load that any more, and asks to be replaced 
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 import warnings
@@ -69,15 +68,6 @@ def hide(parents_env: dict[str, str]) -> None:
     sys.path_importer_cache.clear()
     _known_finders[:] = [*sys.meta_path, _Finder, imports.Finder]
     sys.meta_path.insert(0, _Finder)
-
-
-def release() -> None:
-    """At exit. What is frozen or hidden is never freed, which nanobind would report as a leak."""
-    gc.unfreeze()
-    while made:
-        for name, module in made.pop().modules.items():
-            sys.modules.setdefault(name, module)
-    _positions.clear()
 
 
 def has(name: str) -> bool:
@@ -172,6 +162,10 @@ def _differences(one: Import, wanted: str) -> Iterator[str]:
 
 
 def _claims(finder: Any, name: str, path: Any) -> bool:
+    # pytest also rewrites whatever is named like a test file, as one of torch's own modules is.
+    # That changes only the text of the library's assertions.
+    if (rewritten := getattr(finder, "_must_rewrite", None)) is not None:
+        return f"{name}.".startswith(tuple(f"{one}." for one in rewritten))
     is_ours = str(getattr(finder, "__module__", "")).startswith("ci_toolkit")
     try:
         return not is_ours and bool(finder.find_spec(name, path, None))
