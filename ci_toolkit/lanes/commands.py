@@ -18,8 +18,9 @@ from ci_toolkit.repo.pytest_config import PytestConfigs
 
 #: Each worker takes a range of ports, of which a host has some hundreds.
 _MOST_WORKERS = 256
+_BY_THE_LAST_RUN = ("--lf", "--last-failed", "--sw", "--stepwise")
 #: With these flags, pytest runs only some of a file's tests.
-_NARROWING = ("-k", "--deselect", "--lf", "--last-failed", "--sw", "--stepwise")
+_NARROWING = ("-k", "--deselect", *_BY_THE_LAST_RUN)
 _TAKES_NO_VALUE = re.compile(r"|[^-].*|-[lqsvx]+|--.*=.*")
 
 
@@ -141,6 +142,13 @@ def narrows(lane: Lane, words: Sequence[str]) -> bool:
     """
     flags = (*_NARROWING, "-m") if lane.markers else _NARROWING
     return any(word.startswith(flags) or "::" in word for word in words)
+
+
+def asks_for_single_tests(words: Sequence[str]) -> bool:
+    """Whether they name tests, or take them from the last run. Such tests are meant to run."""
+    pairs = zip(["", *words], words, strict=False)
+    named = (word for before, word in pairs if before != "--deselect" and word[:1] != "-")
+    return any("::" in word for word in named) or any(w.startswith(_BY_THE_LAST_RUN) for w in words)
 
 
 def last_value(words: Sequence[str], flag: str) -> str | None:

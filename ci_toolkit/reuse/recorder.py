@@ -39,7 +39,8 @@ class Passed(NamedTuple):
 
 def is_clean(result: Result) -> bool:
     has_flaw = result.unrun or any(case.flaky or case.failing for case in result.cases)
-    is_whole = result.attempts == 1 and not result.narrowed
+    # A lane's pass holds only for the same arguments, so it may lack what they leave out.
+    is_whole = result.attempts == 1 and (result.by_test or not result.narrowed)
     # A coverage limit needs the data of every file.
     return result.status is Status.PASSED and is_whole and not (has_flaw or result.coverage)
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -64,7 +64,7 @@ class ReuseSession:
         #: The traces of a lane's files, and where its container had the root.
         self._of_lane: dict[str, list[Path]] = {}
         self._workspace = ""
-        self._suspects: set[str] = set()
+        self._unproven: set[str] = set()
         self._began: dict[str, int] = {}
         # Set-up may install packages, so a pass is stored under what is found after it.
         self._before, self._after = cache(self._describe), cache(self._describe)
@@ -127,6 +127,10 @@ class ReuseSession:
     def note_tried(self, suite: str, modules: Sequence[ModuleTry], errors: Sequence[str]) -> None:
         self._errors |= {(suite, one): error for one, error in zip(modules, errors, strict=True)}
 
+    def store_none_of(self, files: Collection[str]) -> None:
+        """These files of a lane run fewer tests than pytest's arguments select."""
+        self._unproven.update(files)
+
     def keep_traces(self, traces: Mapping[str, Sequence[Path]], workspace: str) -> None:
         """Takes the traces of a lane's files, which lie in a folder that is about to go."""
         kept = {path: self._traces / path.name for own in traces.values() for path in own}
@@ -176,7 +180,7 @@ class ReuseSession:
                 self._began.setdefault(job.id, time.time_ns())
             case events.RanBeforeFailure(files):
                 for file in files:
-                    self._suspects.add(file.id)
+                    self._unproven.add(file.id)
                     self._end_passes(self._name(file))
             case events.JobEnded(result, is_setup=False) if result.suite in self._policies:
                 self._ended(result)
@@ -195,7 +199,7 @@ class ReuseSession:
             r.file and r.status is not Status.CANCELLED for r in run.results
         ):
             for result in run.results:
-                if result.by_test and result.id not in self._suspects:
+                if result.by_test and result.id not in self._unproven:
                     self._store_if_clean(result)
         self._recorder.close(_PATIENCE_AFTER_SIGNAL if interrupted else None)
         shutil.rmtree(self._traces, ignore_errors=True)

@@ -63,8 +63,9 @@ class WorkerCoordinator:
         pool = placement.pool if spread.tries_devices else None
         self._trials = TestTrials(pool, tests, control) if pool else None
         self._crashes = Crashes()
-        self._isolation = spread.passes and FileIsolation(
-            spread, spread.passes, self._links, collection, router, tests
+        passes = spread.passes if spread.placement.isolates else None
+        self._isolation = passes and FileIsolation(
+            spread, passes, self._links, collection, router, tests
         )
         self._watch = WaitWatch(spread, control, folder, self._controller, self._links)
 

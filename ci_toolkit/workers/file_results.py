@@ -76,6 +76,8 @@ class FileResults:
         """Announces the files that are to run. One that is reused is reported at once."""
         due = []
         self._narrowed |= selected.narrowed
+        if self._spread.passes:
+            self._spread.passes.store_none_of(selected.narrowed)
         for item in selected.files:
             file = self._file(item.id, seconds.get(item.id, 0))
             file.notes |= dict.fromkeys(item.notes)

@@ -46,7 +46,7 @@ class Spread(Struct, frozen=True, kw_only=True):
     rerun: RerunLines
     #: Selects among the tests that are collected, by --failed and by reuse.
     request: PlanRequest
-    #: Takes the traces, if each file is traced.
+    #: Takes the files' traces, and learns which files run only in part.
     passes: "ReuseSession | None" = None
     #: Other parts or Slurm tasks run some of the lane's tests.
     is_part: bool = False

@@ -15,7 +15,7 @@ from ci_toolkit.history import History, Records
 from ci_toolkit.inside import ASIDE_VARIABLE
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.settings import ProbeSettings
-from ci_toolkit.lanes.items import expected_files
+from ci_toolkit.lanes.items import expected_files, narrowed_to_paths
 from ci_toolkit.lanes.jobs import draft_work, other_files
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import Config, Lane
@@ -57,8 +57,8 @@ def spread_work(
     work, lane = draft_work(run, part, config), run.lane
     if not work.jobs or run.skip:
         return work
-    passes = passes if passes and passes.traces(run.name) else None
-    placement = place(run, config, pools)._replace(isolates=bool(passes))
+    traced = passes if passes and passes.traces(run.name) else None
+    placement = place(run, config, pools)._replace(isolates=bool(traced))
     backend, pool, width, workers, *_ = placement
     steps = LaneSteps(run, config, pool, {} if lane.container else pools.hidden(backend))
     planned, others = work.jobs[0], other_files(part)
@@ -73,7 +73,7 @@ def spread_work(
         work = replace(work, part=chunk.part, planned={chunk.part: chunk.ids})
     is_part = bool(chunk) or len(part.planned) > 1
     processes = ProcessJobs(
-        run, config, steps, placement, parts, is_part, passes.top if passes else ""
+        run, config, steps, placement, parts, is_part, traced.top if traced else ""
     )
     rerun = RerunLines(steps.rerun_words, processes.hash_seed, steps.joined)
     sample = steps.placed(steps.pytest(width, others, ProbeSettings(role="lane")), ())
@@ -86,7 +86,7 @@ def spread_work(
         work,
         jobs=(planned,),
         pools=(*([pool] if pool else []), Pool.of_slots("cpu", 1 if pool else workers)),
-        setup=_setup(steps, pool, partial(passes.trace_of, run.name) if passes else None),
+        setup=_setup(steps, pool, partial(traced.trace_of, run.name) if traced else None),
         rules=steps.rules,
         urls=steps.urls,
         limit=workers,
@@ -131,9 +131,9 @@ def spread_work(
         container_cpu=steps.container.cpu_seconds if steps.container else None,
     )
     if explains_reuse:
-        files = plan(
-            items_of(spread.expected_files, planned), PlanRequest(decide=request.decide)
-        ).items
+        named = expected_files(narrowed_to_paths(run, config.root), config.root)
+        items = items_of(sorted(set(named) & set(spread.expected_files)), planned)
+        files = plan(items, PlanRequest(decide=request.decide)).items
         said = ((f.id, [f"reused: {f.skip.text}"] if f.skip else f.notes) for f in files)
         lines = sorted(f"{file}: {note}" for file, notes in said for note in notes)
         work = replace(work, notes=(*work.notes, *lines))

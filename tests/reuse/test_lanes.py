@@ -58,6 +58,7 @@ def test_a_cached_helper_counts_for_each_of_its_users_and_the_rest_is_shown_as_r
     edit(project, "lib.py", "SIZE = 1", "SIZE = 2")
     plan = project.cli("pytest", *flags, "--dry-run")
     assert "test_a2.py: not reused: uses `lib.SIZE`, which changed" in plan
+    assert "test_a2.py" not in project.cli("pytest", *flags, "--dry-run", "test_b.py")
     assert ran(project, *flags) == {"a1", "a2"}
     assert "2 passed, 1 reused in" in project.output
     assert "2 passed, 1 file(s) reused in" in project.output and "; reuse spared " in project.output
@@ -166,6 +167,30 @@ def test_an_older_python_traces_whole_modules_and_says_so(project):
     assert ran(project) == set()
     edit(project, "lib.py", "b(): return 1", "b(): return 2")
     assert len(ran(project)) == 3
+
+
+@pytest.mark.parametrize("mode", ["traced", "exact"])
+@pytest.mark.parametrize("flags", [("-k", "not bad"), ("--deselect", "test_b.py::test_bad")])
+def test_a_selection_has_passes_of_its_own(project, mode, flags):
+    project.env["CI_TOOLKIT_REUSE"] = mode
+    project.write("test_b.py", "def test_good(): pass\ndef test_bad(): assert 0\n")
+    assert ran(project, *flags) == {"a1", "a2", "b"}
+    assert ran(project, *flags) == set()
+    assert ran(project, "test_b.py::test_good") == ran(project, "test_b.py::test_good") == {"b"}
+    assert ran(project, status=1) == {"a1", "a2", "b"}
+
+
+@pytest.mark.parametrize("mode", ["traced", "exact"])
+def test_a_file_of_which_only_the_failed_tests_ran_gets_no_pass(project, mode):
+    project.env["CI_TOOLKIT_REUSE"] = mode
+    project.write(
+        "test_b.py",
+        "import lib\ndef test_1(): assert lib.b() == 1\ndef test_2(): assert lib.b() == 2\n",
+    )
+    ran(project, status=1)
+    edit(project, "lib.py", "b(): return 1", "b(): return 2")
+    assert ran(project, "--failed") == {"b"}
+    assert "b" in ran(project, status=1)
 
 
 def test_under_coverage_everything_runs(project):

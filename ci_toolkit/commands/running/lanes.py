@@ -23,7 +23,7 @@ from ci_toolkit.commands.running.history import RECENT_RUNS, earlier_run, histor
 from ci_toolkit.config.no_effect import without_effect
 from ci_toolkit.devices.pools import DevicePools
 from ci_toolkit.history import Records, Unsettled
-from ci_toolkit.lanes.commands import narrows
+from ci_toolkit.lanes.commands import asks_for_single_tests, narrows
 from ci_toolkit.lanes.durations import store_durations
 from ci_toolkit.lanes.items import expected_files, lane_items, names_only_some, narrowed_to_paths
 from ci_toolkit.lanes.jobs import draft_work, lane_work
@@ -134,9 +134,10 @@ def _spread_work(
 
     history, tables = history_of(config.root), {run.name: run.lane}
     records = history.records([run.name], newest=RECENT_RUNS)
-    is_whole = not (run.narrowed or run.interactive or run.info_only or run.is_replay or to.submits)
+    is_single = run.is_replay or asks_for_single_tests(run.pytest_args)
+    applies = not (is_single or run.interactive or run.info_only or to.submits)
     passes = reuse.session(
-        config, "lane", tables, pools, to.out, own.reuse_audit, is_whole, run.pytest_args
+        config, "lane", tables, pools, to.out, own.reuse_audit, applies, run.pytest_args
     )
     if to.submits and own.failed and not own.failed_from:
         raise InputError("the tasks of --slurm cannot share one history. Use --failed-from DIR.")
