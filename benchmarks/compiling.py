@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-from benchmarks.harness import Rows, medians, ratios, repository
+from benchmarks.harness import Rows, lasting_caches, medians, ratios, repository
 from benchmarks.pytest_runs import Runs
 
 COMMITS = int(os.environ.get("BENCHMARK_COMMITS", "10"))
@@ -120,12 +120,7 @@ def _replay(scratch: Path, clones: Path, python: str, name: str) -> Rows:
     listing = ["rev-list", "--first-parent", "--reverse", f"-{COMMITS}", "HEAD", "--", work.folder]
     variables = {
         "pytest": {},
-        "by hand": {
-            "JAX_COMPILATION_CACHE_DIR": f"{by_hand}/jax",
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-            "TRITON_CACHE_DIR": f"{by_hand}/triton",
-            "TORCHINDUCTOR_CACHE_DIR": f"{by_hand}/inductor",
-        },
+        "by hand": lasting_caches(by_hand),
         "ci-toolkit": {"CI_TOOLKIT_CACHE": f"{scratch}/ours"},
     }
     rounds: list[tuple[dict[str, float], dict[str, int]]] = []

@@ -56,6 +56,16 @@ def ratios(times: Mapping[str, float], base: float, digits: int = 3) -> str:
     return ", ".join(f"{name} {seconds / base:.{digits}f}" for name, seconds in times.items())
 
 
+def lasting_caches(folder: Path) -> dict[str, str]:
+    """The variables with which an expert keeps compiled code by hand."""
+    return {
+        "JAX_COMPILATION_CACHE_DIR": f"{folder}/jax",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "TRITON_CACHE_DIR": f"{folder}/triton",
+        "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
+    }
+
+
 def data(name: str) -> Any:
     if not (DATA / name).exists():
         raise SystemExit(f"{DATA / name} is missing. docs/performance.md says where it comes from.")

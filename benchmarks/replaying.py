@@ -1,153 +1,220 @@
-"""Replays the last commits of any git checkout with traced reuse, beside pytest-testmon.
+"""Replays a project's last commits with traced reuse, and then plants faults in the last one.
 
-BENCHMARK_CHECKOUT is the checkout, and BENCHMARK_PYTHON an interpreter from 3.12 on that has its
-dependencies, pytest and pytest-testmon. Its tests must be in `tests`, or in BENCHMARK_TESTS.
+Every run has a new folder and a new home, as on a fresh runner. The peers are `xdist -n auto` with
+lasting caches, which is also the oracle, and pytest-testmon with the same flag and caches.
+BENCHMARK_PROJECT names a clone, and BENCHMARK_ARGUMENTS its tests. BENCHMARK_PYTHON is an
+interpreter from 3.12 on that has the project's dependencies, pytest-xdist and pytest-testmon.
 """
 
-import ast
 import json
 import os
-import random
+import shutil
+import statistics
 import subprocess
 import time
+import tomllib
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
 
-from benchmarks.harness import Rows
+import tomli_w
 
-COMMITS, FAULTS = int(os.environ.get("BENCHMARK_COMMITS", "30")), 10
-TESTS = os.environ.get("BENCHMARK_TESTS", "tests")
-CONFIG = """
-[reuse]
-ignore = ["docs/**", "*.md", "*.rst", ".github/**", ".pre-commit-config.yaml"]
-[suites.s]
-files = ["{tests}"]
-backend = "cpu"
-launch = "pytest"
-python = "{python}"
-env.PYTHONPATH = "{path}"
-continue_on_error = true
+from benchmarks import faults
+from benchmarks.harness import Rows, lasting_caches, ratios
+
+COMMITS, PEERS_EVERY = int(os.environ.get("BENCHMARK_COMMITS", "30")), 3
+_NO_TESTMON = ("-p", "no:pytest-testmon")
+#: A test that fails by chance would look like a miss.
+_SEEDING = """
+import random, sys
+def pytest_runtest_setup():
+    random.seed(0)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
 """
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    #: The test functions or files that failed. It has "." if pytest did not get as far as those.
+    failed: set[str]
+    #: The time of each file that ran, or for a peer of each test.
+    ran: dict[str, float]
+
+    @property
+    def red(self) -> set[str]:
+        return {name.partition("::")[0] for name in self.failed}
+
+
+class Runner:
+    """What a contender carries from one run to the next is in `kept`."""
+
+    def __init__(self, scratch: Path, project: str, python: str, first: str) -> None:
+        self.folder, self.kept = scratch / "runner/checkout", scratch / "kept"
+        self._project, self._python, self._runs = project, python, 0
+        self._tests = os.environ.get("BENCHMARK_ARGUMENTS", "").split()
+        self._config, self.reused = "", set[str]()
+        self.check_out(first)
+        subprocess.run(["ci-toolkit", "init"], cwd=self.folder, check=True, capture_output=True)
+        proposed = tomllib.loads((self.folder / "ci.toml").read_text())
+        self._config = tomli_w.dumps({"reuse": proposed["reuse"]})
+        self.kept.mkdir()
+        (scratch / "seeding.py").write_text(_SEEDING)
+
+    def leave_out(self, names: set[str]) -> None:
+        self._tests += (f"--{'deselect' if '::' in n else 'ignore'}={n}" for n in sorted(names))
+
+    def check_out(self, commit: str, fault: faults.Fault | None = None) -> None:
+        runner, self._runs = self.folder.parent, self._runs + 1
+        shutil.rmtree(runner, ignore_errors=True)
+        (runner / "tmp").mkdir(parents=True)
+        self.folder = runner / f"checkout-{self._runs}"
+        subprocess.run(["git", "clone", "-qns", self._project, self.folder], check=True)
+        subprocess.run(["git", "checkout", "-q", commit], cwd=self.folder, check=True)
+        if self._config:
+            (self.folder / "ci.toml").write_text(self._config)
+        if fault:
+            fault.plant(self.folder)
+
+    def ours(self, commit: str, fault: faults.Fault | None = None, mode: str = "traced") -> Outcome:
+        self.check_out(commit, fault)
+        out = self.folder.parent / "out"
+        flags = ["--python", self._python, "-n", "auto", "--reuse", mode, f"--out={out}", "--"]
+        stores = {
+            "CI_TOOLKIT_PASSES": f"{self.kept}/passes",
+            "CI_TOOLKIT_CACHE": f"{self.kept}/compiled",
+        }
+        seconds, status = self._timed(["ci-toolkit", "pytest", *flags, *_NO_TESTMON], stores)
+        results = json.loads((out / "results.json").read_text())["results"]
+        self.reused = {r["id"] for r in results if r["status"] == "reused"}
+        red = {r["id"] for r in results if r["status"] not in ("passed", "reused", "skipped")}
+        ran = {r["id"]: r["duration_s"] for r in results if r["id"] not in self.reused}
+        return Outcome(seconds, red or ({"."} if status else red), ran)
+
+    def xdist(self, commit: str, fault: faults.Fault | None = None) -> Outcome:
+        return self._peer(commit, fault, "xdist", *_NO_TESTMON)
+
+    def testmon(self, commit: str, fault: faults.Fault | None = None) -> Outcome:
+        return self._peer(commit, fault, "testmon", "--testmon-forceselect")
+
+    def _peer(self, commit: str, fault: faults.Fault | None, name: str, *flags: str) -> Outcome:
+        self.check_out(commit, fault)
+        # pytest writes no report if a conftest.py fails.
+        (report := self.folder.parent / "junit.xml").write_text("<testsuites/>")
+        own = ["-n", "auto", f"--junitxml={report}", *flags]
+        stores = lasting_caches(self.kept / name) | {"TESTMON_DATAFILE": f"{self.kept}/testmon.db"}
+        command = [self._python, "-m", "pytest", *own]
+        seconds, status = self._timed(command, stores | {"OMP_NUM_THREADS": "1"})
+        cases = list(ElementTree.parse(report).iter("testcase"))
+        red = {
+            _function_of(c, self.folder) for c in cases if {p.tag for p in c} & {"failure", "error"}
+        }
+        ran = {f"{c.get('classname')} {c.get('name')}": float(c.get("time", 0)) for c in cases}
+        return Outcome(seconds, red or ({"."} if status not in (0, 5) else red), ran)
+
+    def _timed(self, command: list[str], variables: dict[str, str]) -> tuple[float, int]:
+        runner = self.folder.parent
+        env = os.environ | variables | {"HOME": f"{runner}/home", "TMPDIR": f"{runner}/tmp"}
+        env |= {"PYTHONPATH": str(runner.parent), "PYTEST_PLUGINS": "seeding"}
+        began = time.perf_counter()
+        with (runner.parent / f"{self._runs}.log").open("w") as log:
+            status = subprocess.call(
+                [*command, "-q", *self._tests], cwd=self.folder, env=env, stdout=log, stderr=log
+            )
+        return time.perf_counter() - began, status
+
+
+def _function_of(case: ElementTree.Element, folder: Path) -> str:
+    name = case.get("name", "").partition("[")[0]
+    steps = f"{case.get('classname')}.{name}".strip(".").split(".")
+    for end in range(len(steps), 0, -1):
+        if (folder / (file := f"{'/'.join(steps[:end])}.py")).exists():
+            return "::".join([file, *steps[end:]])
+    return "."
 
 
 def measure(scratch: Path) -> Rows:
-    source, python = os.environ.get("BENCHMARK_CHECKOUT"), os.environ.get("BENCHMARK_PYTHON")
-    if not (source and python):
-        yield "a real history", "not measured: set BENCHMARK_CHECKOUT and BENCHMARK_PYTHON"
+    project, python = os.environ.get("BENCHMARK_PROJECT"), os.environ.get("BENCHMARK_PYTHON")
+    if not (project and python):
+        yield "a real history", "not measured: set BENCHMARK_PROJECT and BENCHMARK_PYTHON"
         return
-    folder = scratch / "checkout"
-    subprocess.run(["git", "clone", "-q", source, folder], check=True)
-    (folder / "ci.toml").write_text(CONFIG.format(tests=TESTS, python=python, path=_path(folder)))
-    (folder / ".git/info/exclude").write_text(".testmondata*\n__pycache__\n")
-    first, *commits = _git(
-        folder, "rev-list", "--first-parent", "--reverse", f"-{COMMITS + 1}", "HEAD"
-    ).split()
-    _git(folder, "checkout", "-q", first)
-    _one_round(folder, python)
-    rounds = {
-        f"{len(commits)} commits": (_git(folder, "checkout", "-q", commit) for commit in commits),
-        f"{FAULTS} faults, each in one function": _faults(folder),
-    }
-    for title, changes in rounds.items():
-        total: Counter[str] = Counter()
-        for _ in changes:
-            total.update(_one_round(folder, python))
-        yield f"{title}: failing files", f"{total['failing']}"
-        for name, whole in (("ci-toolkit", "every file"), ("testmon", "pytest")):
-            share, wall = (total[f"{name} {k}"] / total[f"{whole} {k}"] for k in ("work", "wall"))
-            missed = total[f"{name} missed"]
-            yield (
-                name,
-                f"{share:.2f} of the test time, {wall:.2f} of the wall time, missed {missed}",
-            )
+    listing = ["git", "rev-list", "--first-parent", "--reverse", f"-{COMMITS + 1}", "HEAD"]
+    commits = subprocess.check_output(listing, cwd=project, text=True).split()
+    runner = Runner(scratch, project, python, commits[0])
+    broken = runner.xdist(commits[-1]).failed | runner.xdist(commits[0]).failed
+    runner.leave_out(broken)
+    yield "left out, since they fail at the first or the last commit", f"{len(broken)} functions"
+    for name in os.environ.get("BENCHMARK_PARTS", "commits,faults").split(","):
+        yield from {"commits": _commits, "faults": _faults}[name](runner, commits)
 
 
-def _faults(folder: Path) -> Iterator[None]:
-    """Few real commits break a test, so they alone would say little about misses."""
-    chance = random.Random(1)
-    files = [
-        f
-        for f in _git(folder, "ls-files", "*.py").split()
-        if not f.startswith((TESTS, "examples", "docs"))
-    ]
-    places = [
-        (folder / file, node.body[-1])
-        for file in files
-        for node in ast.walk(ast.parse((folder / file).read_bytes()))
-        if isinstance(node, ast.FunctionDef) and _begins_its_line(node.body[-1], folder / file)
-    ]
-    for path, statement in chance.sample(places, FAULTS):
-        lines = (before := path.read_text()).splitlines(keepends=True)
-        lines.insert(statement.lineno - 1, f"{' ' * statement.col_offset}raise SystemError\n")
-        path.write_text("".join(lines))
-        yield
-        path.write_text(before)
-
-
-def _begins_its_line(statement: ast.stmt, path: Path) -> bool:
-    """Otherwise a line put above it would be a syntax error, and not a fault in one function."""
-    line = path.read_bytes().splitlines()[statement.lineno - 1]
-    return not (line[: statement.col_offset].strip() or getattr(statement, "decorator_list", ()))
-
-
-def _one_round(folder: Path, python: str) -> dict[str, float]:
-    figures: dict[str, float] = {}
-    truth, figures["every file wall"] = _ours(folder, "off")
-    own, figures["ci-toolkit wall"] = _ours(folder, "traced")
-    failing = {file for file, (_, status) in truth.items() if status == "failed"}
-    reused = {file for file, (_, status) in own.items() if status == "reused"}
-    figures["every file work"] = sum(seconds for seconds, _ in truth.values())
-    figures["ci-toolkit work"] = sum(truth[file][0] for file in truth.keys() - reused)
-    tests, figures["pytest wall"] = _pytest(folder, python, "-p", "no:pytest-testmon")
-    chosen, figures["testmon wall"] = _pytest(folder, python, "--testmon-forceselect")
-    figures["pytest work"] = sum(seconds for seconds, _ in tests.values())
-    figures["testmon work"] = sum(tests[test][0] for test in tests.keys() & chosen.keys())
-    red, seen = (
-        {test[0] for test, (_, failed) in one.items() if failed} for one in (tests, chosen)
+def _commits(runner: Runner, commits: list[str]) -> Rows:
+    """A share of the test time goes by each file's or test's latest time."""
+    plain, full = runner.ours(commits[0], mode="off"), runner.ours(commits[0])
+    yield (
+        f"tracing and storing {len(full.ran)} files, over {plain.seconds:.0f} s",
+        f"{full.seconds / plain.seconds:.2f}",
     )
-    misses = {"ci-toolkit missed": len(failing & reused), "testmon missed": len(red - seen)}
-    return figures | misses | {"failing": len(failing)}
+    latest, shares, theirs = dict(full.ran), [], []
+    walls, misses = Counter[str](), Counter[str]()
+    for number, commit in enumerate(commits[1:], 1):
+        own = runner.ours(commit)
+        latest |= own.ran
+        spent = sum(own.ran.values())
+        shares.append(spent / (spent + sum(latest[file] for file in runner.reused)))
+        line = f"{shares[-1]:.2f} of the test time in {own.seconds:.0f} s, {len(own.red)} red"
+        if number % PEERS_EVERY == 0:
+            runner.testmon(commits[number - 1])  # Like us, it may know the commit before.
+            truth, testmon = runner.xdist(commit), runner.testmon(commit)
+            theirs.append(sum(truth.ran.get(t, 0) for t in testmon.ran) / sum(truth.ran.values()))
+            walls.update(xdist=truth.seconds, testmon=testmon.seconds, ours=own.seconds)
+            misses.update(_misses(truth, own, testmon))
+            line += f"; xdist {truth.seconds:.0f} s, testmon {testmon.seconds:.0f} s"
+        walls.update({"ours, at all commits": own.seconds / PEERS_EVERY})
+        yield commit[:8], line
+    mean, median = statistics.mean(shares), statistics.median(shares)
+    yield (
+        "test time",
+        f"mean {mean:.2f}, median {median:.2f}; testmon {statistics.mean(theirs):.2f}",
+    )
+    base = walls.pop("xdist")
+    yield f"wall time, over xdist's {base / len(theirs):.0f} s", ratios(walls, base, 2)
+    yield "red files", ", ".join(f"{name} {count}" for name, count in misses.items())
 
 
-def _ours(folder: Path, mode: str) -> tuple[dict[str, tuple[float, str]], float]:
-    """The run that tells the truth has a store of its own, so that the other learns nothing."""
-    out, passes = folder.parent / "out", folder.parent / f"passes-{mode}"
-    command = ["ci-toolkit", "run", "s", "--reuse", mode, "--out", str(out)]
-    (out / "results.json").unlink(missing_ok=True)
-    wall = _timed(folder, command, CI_TOOLKIT_PASSES=str(passes))
-    results = json.loads((out / "results.json").read_text())["results"]
-    return {r["id"]: (r["duration_s"], r["status"]) for r in results}, wall
-
-
-def _pytest(
-    folder: Path, python: str, *flags: str
-) -> tuple[dict[tuple[str, str], tuple[float, bool]], float]:
-    report = folder.parent / "junit.xml"
-    # pytest writes no report if a conftest.py fails, and the last one must not count in its place.
-    report.write_text("<testsuites/>")
-    command = [python, "-m", "pytest", TESTS, "-q", f"--junitxml={report}", *flags]
-    wall = _timed(folder, command, PYTHONPATH=_path(folder))
-    return {
-        (case.get("classname", ""), case.get("name", "")): (
-            float(case.get("time", 0)),
-            any(child.tag in ("failure", "error") for child in case),
+def _faults(runner: Runner, commits: list[str]) -> Rows:
+    """Each fault meets the stores as the last commit has left them."""
+    runner.ours(last := commits[-1])
+    runner.testmon(last)
+    chosen, clean, total = (
+        faults.choose(runner.folder),
+        runner.kept.with_name("clean"),
+        Counter[str](),
+    )
+    shutil.copytree(runner.kept, clean)
+    for fault in chosen:
+        truth, own, testmon = (
+            run(last, fault) for run in (runner.xdist, runner.ours, runner.testmon)
         )
-        for case in ElementTree.parse(report).iter("testcase")
-    }, wall
+        total.update(misses := _misses(truth, own, testmon))
+        yield (
+            f"{fault.kind}, near {fault.name} in {fault.path}",
+            f"{misses}; we ran {len(own.ran)} files",
+        )
+        shutil.rmtree(runner.kept)
+        shutil.copytree(clean, runner.kept)
+    yield f"{len(chosen)} faults: red files", ", ".join(f"{k} {n}" for k, n in total.items())
 
 
-def _path(folder: Path) -> str:
-    """Only the tests get it, since the project may be one that the toolkit itself imports."""
-    return f"{folder}/src:{folder}"
+def _misses(truth: Outcome, own: Outcome, testmon: Outcome) -> dict[str, int]:
+    """A miss is a file that is red in the full run, and green in the other."""
 
+    def missed(other: Outcome) -> int:
+        if "." in truth.red | other.red:
+            return 0 if other.red else len(truth.red)
+        return len(truth.red - other.red)
 
-def _timed(folder: Path, command: list[str], **variables: str) -> float:
-    began = time.perf_counter()
-    subprocess.run(command, cwd=folder, env=os.environ | variables, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - began
-
-
-def _git(folder: Path, *arguments: str) -> str:
-    return subprocess.check_output(["git", *arguments], cwd=folder, text=True)
+    return {"in all": len(truth.red), "we missed": missed(own), "testmon missed": missed(testmon)}
