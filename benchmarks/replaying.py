@@ -56,13 +56,16 @@ class Runner:
         self.folder, self.kept = scratch / "runner/checkout", scratch / "kept"
         self._project, self._python, self._runs = project, python, 0
         self._tests = os.environ.get("BENCHMARK_ARGUMENTS", "").split()
-        self._config, self.reused = "", set[str]()
+        self._config = ""
+        #: The files that our last run reused, and its commonest reason for running one.
+        self.reused, self.reason = set[str](), ""
         self.check_out(first)
         subprocess.run(["ci-toolkit", "init"], cwd=self.folder, check=True, capture_output=True)
         proposed = tomllib.loads((self.folder / "ci.toml").read_text())
         self._config = tomli_w.dumps({"reuse": proposed["reuse"]})
         self.kept.mkdir()
-        (scratch / "seeding.py").write_text(_SEEDING)
+        (scratch / "plugins").mkdir()
+        (scratch / "plugins/seeding.py").write_text(_SEEDING)
 
     def leave_out(self, names: set[str]) -> None:
         self._tests += (f"--{'deselect' if '::' in n else 'ignore'}={n}" for n in sorted(names))
@@ -92,6 +95,8 @@ class Runner:
         self.reused = {r["id"] for r in results if r["status"] == "reused"}
         red = {r["id"] for r in results if r["status"] not in ("passed", "reused", "skipped")}
         ran = {r["id"]: r["duration_s"] for r in results if r["id"] not in self.reused}
+        notes = Counter(note for r in results for note in r["notes"][:1])
+        self.reason = "".join(f"; {count} {note}" for note, count in notes.most_common(1))
         return Outcome(seconds, red or ({"."} if status else red), ran)
 
     def xdist(self, commit: str, fault: faults.Fault | None = None) -> Outcome:
@@ -118,7 +123,7 @@ class Runner:
     def _timed(self, command: list[str], variables: dict[str, str]) -> tuple[float, int]:
         runner = self.folder.parent
         env = os.environ | variables | {"HOME": f"{runner}/home", "TMPDIR": f"{runner}/tmp"}
-        env |= {"PYTHONPATH": str(runner.parent), "PYTEST_PLUGINS": "seeding"}
+        env |= {"PYTHONPATH": f"{runner.parent}/plugins", "PYTEST_PLUGINS": "seeding"}
         began = time.perf_counter()
         with (runner.parent / f"{self._runs}.log").open("w") as log:
             status = subprocess.call(
@@ -174,7 +179,7 @@ def _commits(runner: Runner, commits: list[str]) -> Rows:
             misses.update(_misses(truth, own, testmon))
             line += f"; xdist {truth.seconds:.0f} s, testmon {testmon.seconds:.0f} s"
         walls.update({"ours, at all commits": own.seconds / PEERS_EVERY})
-        yield commit[:8], line
+        yield commit[:8], line + runner.reason
     mean, median = statistics.mean(shares), statistics.median(shares)
     yield (
         "test time",
@@ -202,7 +207,7 @@ def _faults(runner: Runner, commits: list[str]) -> Rows:
         total.update(misses := _misses(truth, own, testmon))
         yield (
             f"{fault.kind}, near {fault.name} in {fault.path}",
-            f"{misses}; we ran {len(own.ran)} files",
+            f"{misses}; we ran {len(own.ran)} files{runner.reason}",
         )
         shutil.rmtree(runner.kept)
         shutil.copytree(clean, runner.kept)

@@ -91,6 +91,14 @@ def narrowed_to_paths(run: LaneRun, root: Path) -> Lane:
     return lane if lane.tests or not paths else replace(lane, tests=tuple(paths))
 
 
+def maybe_named(files: Sequence[str], run: LaneRun, root: Path) -> Sequence[str]:
+    """The files that the arguments may select. So does what only looks like a flag's value."""
+    cwd = str(root / run.lane.cwd)
+    if not given_paths(run.pytest_args, cwd):
+        return files
+    return [file for file in files if lies_in(file, run.pytest_args, cwd)]
+
+
 def names_only_some(run: LaneRun, root: Path) -> bool:
     """Whether paths narrow the lane. Without `tests`, a folder is how people name them all."""
     lane = run.lane

@@ -252,9 +252,9 @@ class WorkerCoordinator:
                 self._on_collected(worker, self._isolation.on_tried(worker, message))
             case messages.WantsFiles() if self._controller.options.measures_coverage:
                 self._links.send(worker, messages.Collect())  # Such a run stores no pass.
-            case messages.WantsFiles(forks) if self._isolation and not worker.exited:
+            case messages.WantsFiles(obstacle) if self._isolation and not worker.exited:
                 self._watch.on_worker_message(worker, message)
-                self._isolation.on_request(worker, forks, self._control.now())
+                self._isolation.on_request(worker, obstacle, self._control.now())
                 self._balance()
             case messages.SessionFailed():
                 self._recorder.on_session_failure(worker, message)

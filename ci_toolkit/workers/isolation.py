@@ -38,6 +38,7 @@ class FileIsolation:
         self._spread, self._passes, self._links = spread, passes, links
         self._collection, self._router, self._tests = collection, router, tests
         self._numbers, self._has_surveyed_pool = count(1), False
+        self._has_met_obstacle = False
         #: Each file as the workers name it.
         self._paths: dict[str, str] = {}
         self._conftests: list[str] = []
@@ -46,11 +47,14 @@ class FileIsolation:
         self._traces: dict[str, list[str]] = {}
         self._shared: set[str] = set()
 
-    def on_request(self, worker: WorkerState, forks: bool, now: float) -> None:
+    def on_request(self, worker: WorkerState, obstacle: str, now: float) -> None:
         """What an earlier fork of the worker has done is over."""
+        if obstacle and not self._has_met_obstacle:
+            self._has_met_obstacle = True
+            self._links.parents.say(f"each file gets a new worker, which is slow, since {obstacle}")
         worker.start_seconds = worker.start_seconds or now - worker.started_at[0]
         worker.late_imports = worker.late_imports if worker.collections else []
-        worker.forks, worker.wants_files, worker.surveys = forks, True, False
+        worker.forks, worker.wants_files, worker.surveys = not obstacle, True, False
         worker.collected, worker.files, worker.skipped, worker.has_passed = None, None, [], False
         worker.tests, worker.before_failure, worker.session_status = [], 0, None
         worker.begin(Phase.COLLECTING, now)

@@ -28,7 +28,7 @@ _OUTPUT_REPORTED = 4000
 #: A fork does not free what its parent has imported, which for torch would take over a second.
 #: nanobind, which JAX and Triton use, reports that as a leak.
 _FROZEN_OBJECTS = re.compile(
-    rb"(?m)^(nanobind: (leaked|this is likely)| - (leaked|\.\.\. skipped)|See https://nanobind).*\n"
+    rb"(?m)^(nanobind: (leaked|this is likely)| - (leaked|\.\.\. skipped)|See https://nanobind).*\n?"
 )
 
 

@@ -80,7 +80,7 @@ class WarmParents:
     def go_cold(self, why: str) -> None:
         if not self.is_cold:
             self.is_cold, self.is_busy = True, False
-            self._say(f"workers start cold, since {why}")
+            self.say(f"workers start cold, since {why}")
 
     def _on_answer(self, warm: WarmStart, answer: Preloaded | None) -> None:
         if not answer:
@@ -92,10 +92,10 @@ class WarmParents:
             )
             self.is_busy, self.seconds = not answer.is_idle, self.seconds + answer.seconds
         for name, why in answer.left_out.items():
-            self._say(f"each worker imports {name} for itself, since that import {why}")
+            self.say(f"each worker imports {name} for itself, since that import {why}")
         return None
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         if text not in self._said and not self._control.halted:
             self._said.add(text)
             self._control.emit(Notice(self._spread.mask.text(text)))

@@ -15,7 +15,7 @@ from ci_toolkit.history import History, Records
 from ci_toolkit.inside import ASIDE_VARIABLE
 from ci_toolkit.inside.probing.part import part_setting
 from ci_toolkit.inside.probing.settings import ProbeSettings
-from ci_toolkit.lanes.items import expected_files, narrowed_to_paths
+from ci_toolkit.lanes.items import expected_files, maybe_named
 from ci_toolkit.lanes.jobs import draft_work, other_files
 from ci_toolkit.lanes.steps import LaneRun, LaneSteps
 from ci_toolkit.model.config import Config, Lane
@@ -131,8 +131,7 @@ def spread_work(
         container_cpu=steps.container.cpu_seconds if steps.container else None,
     )
     if explains_reuse:
-        named = expected_files(narrowed_to_paths(run, config.root), config.root)
-        items = items_of(sorted(set(named) & set(spread.expected_files)), planned)
+        items = items_of(maybe_named(spread.expected_files, run, config.root), planned)
         files = plan(items, PlanRequest(decide=request.decide)).items
         said = ((f.id, [f"reused: {f.skip.text}"] if f.skip else f.notes) for f in files)
         lines = sorted(f"{file}: {note}" for file, notes in said for note in notes)

@@ -155,7 +155,9 @@ def test_nothing_that_is_stored_depends_on_a_secret(project):
         }
         ran(project, env=secrets | {"CI_TOOLKIT_PASSES": str(folder)})
         texts = [gzip.decompress(p.read_bytes()) for p in folder.rglob("*") if p.is_file()]
-        stored.append(sorted(re.sub(rb'"run_id":"[^"]*"', b"", text) for text in texts))
+        stored.append(
+            sorted(re.sub(rb'"run_id":"[^"]*"|"seconds":[\d.]+', b"", text) for text in texts)
+        )
     assert stored[0] == stored[1] and len(stored[0]) > 3
 
 

@@ -88,6 +88,7 @@ def test_files_are_forked_after_the_conftests_unless_those_have_left_something_t
     assert ran(project, "-n", 1) == {"a1", "a2", "b"}
     # The controller and one worker, or else the survey and a worker for each file.
     assert len(notes(project, "conftest")) == (2 if forks else 5)
+    assert project.output.count("each file gets a new worker, which is slow, since") == (not forks)
     edit(project, "lib.py", "b(): return 1", "b(): return 2")
     assert ran(project, "-n", 1) == {"b"}
 
@@ -191,6 +192,19 @@ def test_a_file_of_which_only_the_failed_tests_ran_gets_no_pass(project, mode):
     edit(project, "lib.py", "b(): return 1", "b(): return 2")
     assert ran(project, "--failed") == {"b"}
     assert "b" in ran(project, status=1)
+
+
+def test_an_entry_point_uses_only_the_name_that_it_gives(project):
+    project.write("other.py", "X = 1\nY = 1\n")
+    edit(project, "conftest.py", "note('conftest')", "KEPT = [lib]")
+    load = "importlib.metadata.EntryPoint('n', 'other:X', 'g').load()"
+    write_tests(project, "test_b.py", f"assert {load}", head="import importlib.metadata")
+    ran(project)
+    edit(project, "lib.py", "SIZE = 1", "SIZE = 1\nUNUSED = 1")
+    edit(project, "other.py", "Y = 1", "Y = 2")
+    assert ran(project) == set()
+    edit(project, "other.py", "X = 1", "X = 2")
+    assert ran(project) == {"b"}
 
 
 def test_under_coverage_everything_runs(project):

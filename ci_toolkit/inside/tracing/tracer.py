@@ -58,11 +58,9 @@ _GENERATORS = ("dataclasses", "collections", "attr")
 _LOOK_UPS = {id(one): one.__name__ for one in (getattr, hasattr, dir, vars)}
 _MODULE, _LIBRARY = type(sys), f"{os.path.dirname(os.__file__)}/"
 _names_of = vars(_MODULE)["__dict__"].__get__
+_READERS_OF_METADATA = ("importlib.metadata", "importlib_metadata")
 #: These list folders only to find modules, installed packages or conftests.
-_SEEKERS = (
-    *_IMPORT_SYSTEM,
-    *("importlib.metadata", "importlib_metadata", "pkg_resources", "site", "_pytest.config"),
-)
+_SEEKERS = (*_IMPORT_SYSTEM, *_READERS_OF_METADATA, "pkg_resources", "site", "_pytest.config")
 
 _trace = _root = ""
 _seen: set[tuple[object, ...]] = set()
@@ -265,7 +263,7 @@ def _started_elsewhere(code: CodeType, frame: FrameType) -> None:
             _note("mention", " ".join(_mentioned_by(code)))
     elif is_module and not file.startswith((_LIBRARY, "<frozen ")):
         is_generated = frame.f_back and _is_in(frame.f_back, _GENERATORS)
-        if not is_generated:
+        if not (is_generated or _is_in(frame, ("ci_toolkit",))):
             _note("mention", " ".join(_mentioned_by(code)))
 
 
@@ -302,7 +300,7 @@ def _called(code: CodeType, offset: int, function: Any, first: Any) -> object:
             return _looked_up(_frame(1), offset, _LOOK_UPS[id(function)], _names_of(first))
         return None
     if first is _getattr:  # As in reduce(getattr, steps, module).
-        _note("mention", "__dict__")
+        _note("mention", _steps_taken(_frame(1)))
     elif type(function) is type(_note) and function.__name__ == "import_module":
         if _is_in(_frame(1), _BROWSERS):
             return _monitoring.DISABLE
@@ -310,6 +308,13 @@ def _called(code: CodeType, offset: int, function: Any, first: Any) -> object:
             _note("all", f".{first.lstrip('.')}", _being_imported(_frame(1)) or "")
         return None
     return _monitoring.DISABLE
+
+
+def _steps_taken(frame: FrameType) -> str:
+    """They are known for an entry point, and pytest loads one for each of its plugins."""
+    if frame.f_code.co_name == "load" and _is_in(frame, _READERS_OF_METADATA):
+        return str(frame.f_locals["self"].value).translate(str.maketrans(".:[", "   "))
+    return "__dict__"
 
 
 def _looked_up(frame: FrameType, offset: int, how: str, names: dict[str, Any]) -> object:

@@ -57,11 +57,11 @@ class Isolation:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection(self, session: Any) -> Generator[None, Any, None]:
         config = session.config
-        forks = self._can_fork(config)
+        obstacle = self._obstacle(config)
         while True:
-            self._channel.send(messages.WantsFiles(forks))
+            self._channel.send(messages.WantsFiles(obstacle))
             order = self._order = self._channel.receive()
-            if not (forks and (order.files or order.surveys)) or self._fork():
+            if obstacle or not (order.files or order.surveys) or self._fork():
                 break
             self.follows = True
         tracing.start(f"{self._channel.prefix}.trace{order.number}\n{record.settings.traced_root}")
@@ -113,16 +113,22 @@ class Isolation:
 
         return watched
 
-    def _can_fork(self, config: Any) -> bool:
+    def _obstacle(self, config: Any) -> str:
         atexit.register = inspect.unwrap(atexit.register)
         vars(config).pop("add_cleanup", None)
         hooks = (one.function for name in _ENDING_HOOKS for one in _hooks(config, name))
-        if any(not hook.__module__.startswith(("_pytest.", "ci_toolkit.")) for hook in hooks):
-            return False
+        for hook in hooks:
+            if not hook.__module__.startswith(("_pytest.", "ci_toolkit.")):
+                return f"{hook.__module__} has a {hook.__name__}"
         opened = [one for one in set(open_nodes(_SHARED)) - self._open if one[:5] != "/dev/"]
-        if self._has_clean_up or opened or _has_children():
-            return False
-        return not (forking.obstacle() or forking.has_native_threads())
+        done = (
+            (self._has_clean_up and "registered a clean-up")
+            or (opened and f"opened {min(opened)}")
+            or (_has_children() and "started a process")
+            or forking.obstacle()
+            or (forking.has_native_threads() and "started a native thread")
+        )
+        return f"a conftest, or what it imports, has {done}" if done else ""
 
     def _fork(self) -> bool:
         """Returns True in the fork, and False here once that has come to a clean end."""

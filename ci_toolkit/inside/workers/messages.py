@@ -86,8 +86,8 @@ class SecretsSeen(NamedTuple):
 class WantsFiles(NamedTuple):
     """A worker of a traced run is about to collect, and waits for a `Collect`."""
 
-    #: It will do so in a fork, and then ask again.
-    forks: bool = False
+    #: Why it cannot do so in a fork, and then ask again. It is empty if it can.
+    obstacle: str = ""
 
 
 class ModulesTried(NamedTuple):

@@ -137,8 +137,8 @@ def _compile_cache(entry: WorkflowEntry, number: str | None, sharers: int) -> Ca
         after.append({"if": expression("always()", *saves), **SAVE_CACHE, "with": key})
     share = f"'{_LIMIT_MB // sharers}'"
     if number:
-        line = f'echo "mb=$(({_LIMIT_MB // sharers} / PARTS))" >>"$GITHUB_OUTPUT"'
-        parts = {"PARTS": expression("strategy.job-total")}
+        line = f'echo "mb=$(({_LIMIT_MB // sharers} / ${{PART#*/}}))" >>"$GITHUB_OUTPUT"'
+        parts = {"PART": part}
         before.append({"name": "Share the cache's space", "id": "space", "run": line, "env": parts})
         share = "steps.space.outputs.mb"
     env = {

@@ -167,7 +167,7 @@ def test_a_lane_in_a_container_reuses_by_name(repo, tpu):
     homes = [f"{home}:{home}:ro" for home in (CACHE, python.resolve().parent.parent)]
     tpu(
         "import lib, subprocess\ndef test_it(): assert lib.a() and subprocess.run(['cat', 'notes.md'])",
-        container=f"mounts = {homes}\nuser = '1234'",
+        container=f"mounts = {homes}",
         lane=f"reuse = 'traced'\npython = '{python}'\n[reuse]\nignore = ['*.md']",
     )
     repo.write(".gitignore", "out\ntpu.lock")

@@ -190,6 +190,7 @@ def test_a_pull_request_that_edits_one_function_runs_only_its_users(act, repo):
         """,
     )
     repo.write(".gitignore", "__pycache__\n.pytest_cache\n")
+    keep_only(repo, "noxfile")
     repo.write("lib.py", "def a(): return 1\ndef b(): return 1\n")
     for name in "ab":
         note = f"open(os.environ['RAN'] + '/{name}', 'w')"

@@ -37,7 +37,8 @@ def linted(repo, name):
 
 
 def ours(step):
-    return step.get("name") == "Install ci-toolkit" or step.get("id") == "part"
+    names = ("Install ci-toolkit", "Clear what was carried")
+    return step.get("name") in names or step.get("id") in ("part", "space")
 
 
 def commands(job):
@@ -73,7 +74,9 @@ def test_marins_workflow(repo):
         15,
     )
     assert "head.repo.full_name == github.repository" in tpu["if"]
-    run, upload = tpu["steps"][-3:-1]
+    named = {step.get("name"): step for step in tpu["steps"]}
+    run = named["Run"]
+    (upload,) = (step for step in tpu["steps"] if "upload-artifact" in step.get("uses", ""))
     (hosted_env,) = (step["env"] for step in hosted[3]["steps"] if step.get("name") == "Run")
     assert (
         run["run"] == "exec invoke tpu-tests --out ci-results"
@@ -81,7 +84,7 @@ def test_marins_workflow(repo):
     )
     assert run["env"]["IMAGE_REGISTRY"] == "${{ secrets.IMAGE_REGISTRY || vars.IMAGE_REGISTRY }}"
     assert {"TORCH_CPU_INDEX", "PUBLIC_INDEX"} <= set(hosted_env)
-    assert tpu["steps"][-5]["env"] == {"SOURCE": "${{ vars.CI_TOOLKIT_SOURCE }}"}
+    assert named["Install ci-toolkit"]["env"] == {"SOURCE": "${{ vars.CI_TOOLKIT_SOURCE }}"}
     assert (upload["if"], upload["with"]["path"]) == ("always()", "ci-results")
 
 
