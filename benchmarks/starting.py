@@ -27,6 +27,9 @@ FOLDER, count = os.environ["BENCHMARK_NOTES"], 0
 def note(name):
     with open(f"{FOLDER}/{name}", "a") as file:
         print(time.time(), file=file)
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):
+        note(f"controller-{os.getpid()}")
 def pytest_collection_finish():
     note("replaced" if os.environ.get("PYTEST_XDIST_WORKER") == "gw2" else "collected")
 def pytest_runtest_setup():
@@ -82,32 +85,39 @@ def _eight(runs: Runs) -> Rows:
     times = medians(first, ROUNDS)
     yield f"-n 8: the first test, over {times['xdist']:.1f} s", ratios(times, times["xdist"], 2)
     # Reading the memory takes time, so it has runs of its own.
-    sizes = medians({n: (lambda c=c: _peak_mb(runs, c)) for n, c in contenders.items()}, ROUNDS)
-    yield (
-        f"-n 8: all processes' PSS, over {sizes['xdist']:.0f} MB",
-        ratios(sizes, sizes["xdist"], 2),
-    )
+    peaks = [{name: _peaks_mb(runs, c) for name, c in contenders.items()} for _ in range(ROUNDS)]
+    for number, title in enumerate(("workers, up to the last test", "workers", "all processes")):
+        sizes = {n: statistics.median(one[n][number] for one in peaks) for n in contenders}
+        yield (
+            f"-n 8: PSS of {title}, over {sizes['xdist']:.0f} MB",
+            ratios(sizes, sizes["xdist"], 2),
+        )
 
 
-def _peak_mb(runs: Runs, contender: Callable[[], float]) -> float:
-    peak, is_over = 0, threading.Event()
+def _peaks_mb(runs: Runs, contender: Callable[[], float]) -> tuple[float, float, float]:
+    """Every process but the controller counts as a worker, so our warm parent does too."""
+    samples, is_over, began = dict[float, dict[int, int]](), threading.Event(), time.time()
 
     def watch() -> None:
-        nonlocal peak
         while not is_over.wait(0.3):
-            total = 0
+            sizes = samples[time.time() - began] = {}
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
-                    total += process.memory_full_info().pss
-            peak = max(peak, total)
+                    sizes[process.pid] = process.memory_full_info().pss
 
     (watcher := threading.Thread(target=watch)).start()
     try:
-        _fresh(runs, contender)
+        notes = _fresh(runs, contender)
     finally:
         is_over.set()
         watcher.join()
-    return peak / 2**20
+    workers = {
+        at: sum(size for pid, size in sizes.items() if f"controller-{pid}" not in notes)
+        for at, sizes in samples.items()
+    }
+    during = max(size for at, size in workers.items() if at <= max(notes["ended"]))
+    whole = max(sum(sizes.values()) for sizes in samples.values())
+    return during / 2**20, max(workers.values()) / 2**20, whole / 2**20
 
 
 def _crash(runs: Runs) -> Rows:

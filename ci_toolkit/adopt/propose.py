@@ -36,13 +36,8 @@ _FEW_WATCHERS = 0.1
 _MOST_REASONS = 3
 _NOT_FOR_TESTS = (
     *("docs/**", "doc/**", "**/*.md", "**/*.rst", "**/*.ipynb", "CHANGELOG", "changelog.d/**"),
-    *(
-        "benchmarks/**",
-        "benchmark/**",
-        ".github/**",
-        ".pre-commit-config.yaml",
-        ".readthedocs.y*ml",
-    ),
+    *("benchmarks/**", "benchmark/**", ".github/**"),
+    *(".pre-commit-config.yaml", ".readthedocs.y*ml"),
 )
 
 

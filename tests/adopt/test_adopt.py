@@ -40,6 +40,15 @@ def tree(repo):
     return repo
 
 
+def test_init_mentions_reuse_and_proposes_to_ignore_the_docs_that_there_are(repo):
+    for path in ("tests/test_a.py", "docs/index.txt", "CHANGELOG.md"):
+        repo.write(path, "def test_it(): pass")
+    said = repo.cli("init")
+    assert 'reuse = "traced"' in said and "--reuse-audit" in said
+    config = tomllib.loads((repo / "ci.toml").read_text())
+    assert config["reuse"] == {"ignore": ["docs/**", "**/*.md"]}
+
+
 def test_init_proposes_a_config_and_shows_the_saving(tree):
     assert (
         "would write ci.toml" in tree.cli("init", "--dry-run") and not (tree / "ci.toml").exists()

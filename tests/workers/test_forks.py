@@ -210,6 +210,21 @@ def test_a_lane_can_list_more_modules_and_files_that_start_cold(project):
     ] * 2
 
 
+def test_a_fork_frees_its_own_objects_at_its_exit_and_not_the_librarys(project):
+    freed = "import os\nclass Noting:\n    def __del__(self, make=os.mkdir, pid=os.getpid): make(f'freed-{NAME}-{pid()}')\n"
+    project.write(
+        "../site-packages/lib.py",
+        freed.replace("{NAME}", "lib") + "KEPT = Noting()\nPID = os.getpid()",
+    )
+    project.write("mine.py", freed.replace("{NAME}", "mine") + "KEPT = Noting()")
+    project.write("conftest.py", "import lib")
+    is_fork = "import lib, mine; assert lib.PID != os.getpid(); os.mkdir(f'fork-{os.getpid()}')"
+    write_tests(project, "test_a.py", "os._exit(1)", "os._exit(1)", is_fork)
+    spread(project, "-n", 2, status=1)
+    (pid,) = (path.name[5:] for path in project.root.glob("fork-*"))
+    assert [path.name for path in project.root.glob(f"freed-*-{pid}")] == [f"freed-mine-{pid}"]
+
+
 def test_real_torch_and_jax_are_forked_and_see_the_conftests_variables(project):
     need(importlib.util.find_spec("torch"), "torch")
     project.env |= {"PYTHONPATH": f"{project.env['PYTHONPATH']}:{packages_of(COMPILERS)}", "JAX_PLATFORMS": "cpu"}  # fmt: skip

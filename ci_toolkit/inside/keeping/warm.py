@@ -40,7 +40,7 @@ def preload(modules: list[str]) -> str | None:
 
 
 def begin_preloading() -> None:
-    atexit.register(exiting.flush_streams)  # First, so that it runs last.
+    atexit.register(exiting.flush_streams)  # Early, so that it runs after the libraries' handlers.
     caching.install()
     import random
 

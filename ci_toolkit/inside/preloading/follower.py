@@ -6,6 +6,7 @@ import has spoilt the parent. It then keeps the other libraries that the failed 
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import select
@@ -44,6 +45,7 @@ class Follower:
             tracing.pass_on(f"{os.devnull}\n{self._settings.traced_root}")
         self._path = list(sys.path)
         self._barred: set[str] = set()
+        atexit.register(hidden.keep_from_teardown)  # First, so that it runs last.
         warm.begin_preloading()
         probe.install(pytest_only=True)
         # A library may take these functions by name, before any fork could watch them.

@@ -70,6 +70,13 @@ def hide(parents_env: dict[str, str]) -> None:
     sys.meta_path.insert(0, _Finder)
 
 
+def keep_from_teardown() -> None:
+    """To free the libraries at its exit, a fork would first have to copy nearly all their pages."""
+    for name in _positions:
+        sys.modules.pop(name, None)
+    made.append(made)  # type: ignore[arg-type]  # A frozen list that holds itself is never freed.
+
+
 def has(name: str) -> bool:
     return _positions.get(name, -1) >= _shown
 
