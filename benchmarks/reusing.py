@@ -1,4 +1,4 @@
-"""What tracing and deciding cost, and how much sooner a changed file makes a run red."""
+"""What deciding costs, and how much sooner a changed file makes a run red."""
 
 import os
 import random
@@ -16,33 +16,15 @@ from ci_toolkit.plan import PlanRequest, plan
 from ci_toolkit.plan.order import simulate
 from ci_toolkit.reuse.store import Pass, Store, stamp
 
-#: An interpreter from 3.12 on, and a checkout whose suite `s` runs under one.
-PYTHON, REAL = os.environ.get("BENCHMARK_PYTHON", "python3"), os.environ.get("BENCHMARK_SUITE")
+#: An interpreter from 3.12 on.
+PYTHON = os.environ.get("BENCHMARK_PYTHON", "python3")
 MODULES, FILES, IMPORTED = 6000, 2000, 1000
 
 
 def measure(scratch: Path) -> Rows:
-    parts = {"tracing": tracing, "deciding": deciding, "sooner": sooner}
+    parts = {"deciding": deciding, "sooner": sooner}
     for name in os.environ.get("BENCHMARK_PARTS", ",".join(parts)).split(","):
         yield from parts[name](scratch / name)
-
-
-def tracing(scratch: Path) -> Rows:
-    if not REAL:
-        yield "tracing", "not measured: set BENCHMARK_SUITE"
-        return
-    os.environ["CI_TOOLKIT_PASSES"] = str(scratch)
-
-    def once(mode: str) -> float:
-        shutil.rmtree(scratch, ignore_errors=True)
-        return run(Path(REAL), "ci-toolkit", "run", "s", "--reuse", mode).seconds
-
-    times = medians({"off": lambda: once("off"), "traced": lambda: once("traced")}, rounds=5)
-    del os.environ["CI_TOOLKIT_PASSES"]
-    yield (
-        f"tracing and storing ({times['off']:.0f} s without)",
-        f"{times['traced'] / times['off']:.3f}",
-    )
 
 
 def deciding(folder: Path) -> Rows:

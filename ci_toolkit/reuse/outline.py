@@ -91,6 +91,8 @@ class _Splitter:
         self._functions: dict[str, Function] = {}
         self._names: dict[ast.AST, str] = {}
         self._exports: list[list[str] | None] = []
+        #: What the module takes from `__future__`, which changes the meaning of its annotations.
+        self._features = ""
 
     def outline(self, module: ast.Module) -> Outline:
         self._take_bodies(module, "")
@@ -142,7 +144,8 @@ class _Splitter:
                 yield from self._attempt(node, under, given)
             elif isinstance(node, ast.Import | ast.ImportFrom):
                 for name, target, loads in imports_in(node):
-                    kind = Kind.EFFECT if _is_hook(name, target) else Kind.IMPORT
+                    kind = Kind.EFFECT if _is_hook(name) else Kind.IMPORT
+                    self._features += target if target.startswith("__future__:") else ""
                     digest = _digest(f"{under} {name} {target} {loads}")
                     yield Statement(
                         kind, digest, node.lineno, (name,), given, target=target, loads=loads
@@ -187,9 +190,10 @@ class _Splitter:
         classes = [one for one in ast.walk(node) if isinstance(one, ast.ClassDef)]
         metaclasses = _dotted(keyword.value for one in classes for keyword in one.keywords)
         code = replace(code, runs=code.runs + metaclasses)
+        may_annotate = any(isinstance(one, Definition | ast.AnnAssign) for one in ast.walk(node))
         return Statement(
             Kind.EFFECT if any(map(_is_hook, binds)) else kind,
-            _digest(under + ast.dump(node)),
+            _digest(under + ast.dump(node) + self._features * may_annotate),
             node.lineno,
             binds,
             _joined(given, code),
@@ -213,8 +217,8 @@ def _kind_of(node: ast.stmt) -> Kind:
     return Kind.CONSTANT if isinstance(node.value, ast.Constant) else Kind.OBJECT
 
 
-def _is_hook(name: str, target: str = "") -> bool:
-    return name in _HOOKS or name.startswith("pytest_") or target.startswith("__future__:")
+def _is_hook(name: str) -> bool:
+    return name in _HOOKS or name.startswith("pytest_")
 
 
 def _is_literal(node: ast.stmt) -> bool:

@@ -207,6 +207,17 @@ def test_an_entry_point_uses_only_the_name_that_it_gives(project):
     assert ran(project) == {"b"}
 
 
+def test_a_future_import_counts_for_the_users_of_what_it_may_change(project):
+    project.write("other.py", "def f(x: int): pass\n")
+    edit(project, "conftest.py", "import lib", "import other, lib")
+    write_tests(
+        project, "test_b.py", "assert other.f.__annotations__['x'] is int", head="import other"
+    )
+    ran(project)
+    edit(project, "other.py", "def", "from __future__ import annotations\ndef")
+    assert ran(project, status=1) == {"b"}
+
+
 def test_under_coverage_everything_runs(project):
     for _ in range(2):
         assert len(ran(project, "-p", "pytest_cov", "--cov=lib")) == 3
