@@ -15,7 +15,7 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef
 ALL, ASSIGNED = "*", "="
 #: Code with this word may take any name from a module that it has been given.
 OPENING = "__dict__"
-_ALSO_OPENING = ("attrgetter", "__getattribute__", "__globals__")
+ALSO_OPENING = ("attrgetter", "__getattribute__", "__globals__")
 _DOTTED = re.compile(r"[^\W\d][\w.:]{0,200}")
 _SCOPES = (ast.Lambda, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -94,7 +94,7 @@ class _Reader:
             mentions.update(self._references(chain))
             if chain[0] in self._inner or (chain[0] in self._own - self._imported.keys()):
                 self._words.update(chain[1 + (chain[0] in ("self", "cls")) :])
-            if chain[-1] in _ALSO_OPENING:
+            if chain[-1] in ALSO_OPENING:
                 self._words.add(OPENING)
         takes_own = {("locals",), ("vars",)} & runs and not self._own
         finds_itself = {("sys", "modules"), ("__name__",)} <= self._chains

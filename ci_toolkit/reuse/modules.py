@@ -58,6 +58,10 @@ class Modules:
             for forget in self.on_change if top in self._asked else ():
                 forget()
 
+    def stems_of_package(self, module: str) -> set[str]:
+        """Those of the top-level package, if it is the checkout's."""
+        return self._tops.get(module.partition(".")[0], set())
+
     def file_of(self, stem: str) -> str:
         return next(filter(self.is_file, (f"{stem}/__init__.py", f"{stem}.py")), "")
 

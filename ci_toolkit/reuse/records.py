@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ci_toolkit.repo.generated import CACHES
 from ci_toolkit.reuse.checkout import Checkout, Unknown, signature
-from ci_toolkit.reuse.mentions import ALL
+from ci_toolkit.reuse.mentions import ALL, ALSO_OPENING, OPENING
 from ci_toolkit.reuse.modules import top_of
 from ci_toolkit.reuse.programs import Program
 from ci_toolkit.reuse.trace import ModuleUse, Trace, module_names
@@ -41,7 +41,8 @@ class Records:
         self._done: set[str] = set()
         self.tops: set[tuple[str, str]] = set()
         self._packages: dict[str, None] = {}
-        self._words: set[str] = set()
+        #: The names in each piece of code that is not the checkout's.
+        self._mentions: list[set[str]] = []
         #: The names of the modules that were gone through, each with the module being imported.
         self._gone_through: set[tuple[str, str]] = set()
         self._names: dict[str, str] = {}
@@ -80,7 +81,7 @@ class Records:
             case "all":
                 self._gone_through.add((subject, str(details[0])))
             case "mention":
-                self._words.update(subject.split())
+                self._mentions.append(set(subject.split()))
             case "read":
                 self.read.update(() if subject in self._written else [subject])
             case "seek":
@@ -190,7 +191,11 @@ class Records:
                     listed.add(path)
                 else:
                     self._seen[path].looked_up.add(ALL)
-        uses = finder.uses(seen, self._words)
+        words = set[str]().union(*self._mentions)
+        opening = (one for one in self._mentions if not one.isdisjoint(ALSO_OPENING))
+        if any(finder.modules.stems_of_package(name) for one in opening for name in one):
+            words.add(OPENING)
+        uses = finder.uses(seen, words)
         names, bodies = _by_path(uses.names), _by_path(uses.functions)
         effects = _by_path(uses.effects)
         modules = {

@@ -94,7 +94,10 @@ class _Search:
 
     def run(self, words: Iterable[str]) -> Uses:
         uses, matched = self._uses, set[int]()
-        uses.words.update(map(word, words))
+        for name in words:
+            uses.words.add(word(name))
+            # Code that has no outline may pass on whatever package it names.
+            self._passed.update(self._modules.stems_of_package(name))
         for path, seen in self._seen.items():
             self._begin(path, seen)
         while self._waiting or uses.words - matched:

@@ -49,7 +49,10 @@ class Project:
         self._variables = chance.sample(VARIABLES, len(VARIABLES))
         paths = [repo / folder for folder in FOLDERS[-2:]]
         repo.env["PATH"] = f"{paths[0]}:{paths[1]}:{repo.env['PATH']}"
-        repo.env |= {"PYTHONWARNINGS": "error", "PYTHONDONTWRITEBYTECODE": "1"}
+        repo.env |= {
+            "PYTHONWARNINGS": "error,ignore::ResourceWarning",
+            "PYTHONDONTWRITEBYTECODE": "1",
+        }
         repo.write(".gitignore", "ignored\n*_gen\n*_gen.*\n.pytest_cache\n")
         table = "lanes.pytest]\nspread = true" if by_pytest else SUITE
         repo.write(

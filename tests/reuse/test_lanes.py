@@ -218,6 +218,20 @@ def test_a_future_import_counts_for_the_users_of_what_it_may_change(project):
     assert ran(project, status=1) == {"b"}
 
 
+@pytest.mark.parametrize(
+    "look_up",
+    ["functools.reduce(getattr, [NAME], other)", "operator.attrgetter(NAME)(other)", "other.__dict__[NAME]"],
+)  # fmt: skip
+def test_a_childs_command_line_may_compute_any_name_of_a_module_that_it_has(project, look_up):
+    project.write("other.py", "X = 1\n")
+    code = f"import functools, operator, other; assert {look_up.replace('NAME', 'chr(88)')} == 1"
+    runs = f"subprocess.run([sys.executable, '-c', {code!r}], check=True)"
+    write_tests(project, "test_b.py", runs, head="import subprocess, sys")
+    ran(project)
+    project.write("other.py", "X = 2\n")
+    assert ran(project, status=1) == {"b"}
+
+
 def test_under_coverage_everything_runs(project):
     for _ in range(2):
         assert len(ran(project, "-p", "pytest_cov", "--cov=lib")) == 3
