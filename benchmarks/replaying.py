@@ -43,6 +43,9 @@ class Outcome(NamedTuple):
     failed: set[str]
     #: The time of each file that ran, or for a peer of each test.
     ran: dict[str, float]
+    #: The files that we reused, and our commonest reason for running one.
+    reused: frozenset[str] = frozenset()
+    reason: str = ""
 
     @property
     def red(self) -> set[str]:
@@ -57,8 +60,6 @@ class Runner:
         self._project, self._python, self._runs = project, python, 0
         self._tests = os.environ.get("BENCHMARK_ARGUMENTS", "").split()
         self._config = ""
-        #: The files that our last run reused, and its commonest reason for running one.
-        self.reused, self.reason = set[str](), ""
         self.check_out(first)
         subprocess.run(["ci-toolkit", "init"], cwd=self.folder, check=True, capture_output=True)
         proposed = tomllib.loads((self.folder / "ci.toml").read_text())
@@ -92,12 +93,12 @@ class Runner:
         }
         seconds, status = self._timed(["ci-toolkit", "pytest", *flags, *_NO_TESTMON], stores)
         results = json.loads((out / "results.json").read_text())["results"]
-        self.reused = {r["id"] for r in results if r["status"] == "reused"}
+        reused = frozenset(r["id"] for r in results if r["status"] == "reused")
         red = {r["id"] for r in results if r["status"] not in ("passed", "reused", "skipped")}
-        ran = {r["id"]: r["duration_s"] for r in results if r["id"] not in self.reused}
+        ran = {r["id"]: r["duration_s"] for r in results if r["id"] not in reused}
         notes = Counter(note for r in results for note in r["notes"][:1])
-        self.reason = "".join(f"; {count} {note}" for note, count in notes.most_common(1))
-        return Outcome(seconds, red or ({"."} if status else red), ran)
+        reason = "".join(f"; {count} {note}" for note, count in notes.most_common(1))
+        return Outcome(seconds, red or ({"."} if status else red), ran, reused, reason)
 
     def xdist(self, commit: str, fault: faults.Fault | None = None) -> Outcome:
         return self._peer(commit, fault, "xdist", *_NO_TESTMON)
@@ -169,7 +170,7 @@ def _commits(runner: Runner, commits: list[str]) -> Rows:
         own = runner.ours(commit)
         latest |= own.ran
         spent = sum(own.ran.values())
-        shares.append(spent / (spent + sum(latest[file] for file in runner.reused)))
+        shares.append(spent / (spent + sum(latest[file] for file in own.reused)))
         line = f"{shares[-1]:.2f} of the test time in {own.seconds:.0f} s, {len(own.red)} red"
         if number % PEERS_EVERY == 0:
             runner.testmon(commits[number - 1])  # Like us, it may know the commit before.
@@ -179,7 +180,7 @@ def _commits(runner: Runner, commits: list[str]) -> Rows:
             misses.update(_misses(truth, own, testmon))
             line += f"; xdist {truth.seconds:.0f} s, testmon {testmon.seconds:.0f} s"
         walls.update({"ours, at all commits": own.seconds / PEERS_EVERY})
-        yield commit[:8], line + runner.reason
+        yield commit[:8], line + own.reason
     mean, median = statistics.mean(shares), statistics.median(shares)
     yield (
         "test time",
@@ -207,7 +208,7 @@ def _faults(runner: Runner, commits: list[str]) -> Rows:
         total.update(misses := _misses(truth, own, testmon))
         yield (
             f"{fault.kind}, near {fault.name} in {fault.path}",
-            f"{misses}; we ran {len(own.ran)} files{runner.reason}",
+            f"{misses}; we ran {len(own.ran)} files{own.reason}",
         )
         shutil.rmtree(runner.kept)
         shutil.copytree(clean, runner.kept)

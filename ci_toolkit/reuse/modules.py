@@ -71,7 +71,7 @@ class Modules:
         if level := len(module) - len(module.lstrip(".")):
             return [os.path.normpath(os.path.join(importer, *[".."] * level, *steps))]
         self._asked.add(steps[0])
-        return ["/".join([stem, *steps[1:]]) for stem in self._tops.get(steps[0], ())]
+        return ["/".join([stem, *steps[1:]]) for stem in self.stems_of_package(module)]
 
     def loaded_by(self, importer: str, reference: str) -> Iterator[str]:
         """The files that an import runs, or else the outside package that it loads."""
