@@ -37,7 +37,10 @@ class Fault(NamedTuple):
 
 
 def choose(checkout: Path) -> list[Fault]:
-    """One of each kind, at random among those near a name that a test has."""
+    """One of each kind, at random among those near a name that a test has.
+
+    For a kind that the project has no place for, it takes a second of another.
+    """
     files = subprocess.check_output(["git", "ls-files", "*.py"], cwd=checkout, text=True).split()
     tests = [file for file in files if _IS_TEST.search(file)]
     words = {word for file in tests for word in re.findall(r"\w+", (checkout / file).read_text())}
@@ -50,7 +53,9 @@ def choose(checkout: Path) -> list[Fault]:
     ]
     chance = random.Random(1)
     by_kind = ([fault for fault in found if fault.kind == kind] for kind in KINDS)
-    return [chance.choice(faults) for faults in by_kind if faults]
+    chosen = [chance.choice(faults) for faults in by_kind if faults]
+    others = [fault for fault in found if fault not in chosen and "import" not in fault.kind]
+    return chosen + chance.sample(others, len(KINDS) - len(chosen))
 
 
 def _possible(path: str, module: ast.Module) -> Iterator[Fault]:

@@ -179,6 +179,7 @@ def _commits(runner: Runner, commits: list[str]) -> Rows:
             walls.update(xdist=truth.seconds, testmon=testmon.seconds, ours=own.seconds)
             misses.update(_misses(truth, own, testmon))
             line += f"; xdist {truth.seconds:.0f} s, testmon {testmon.seconds:.0f} s"
+            line += _disputed(truth, own)
         walls.update({"ours, at all commits": own.seconds / PEERS_EVERY})
         yield commit[:8], line + own.reason
     mean, median = statistics.mean(shares), statistics.median(shares)
@@ -208,7 +209,7 @@ def _faults(runner: Runner, commits: list[str]) -> Rows:
         total.update(misses := _misses(truth, own, testmon))
         yield (
             f"{fault.kind}, near {fault.name} in {fault.path}",
-            f"{misses}; we ran {len(own.ran)} files{own.reason}",
+            f"{misses}; we ran {len(own.ran)} files{_disputed(truth, own)}{own.reason}",
         )
         shutil.rmtree(runner.kept)
         shutil.copytree(clean, runner.kept)
@@ -224,3 +225,10 @@ def _misses(truth: Outcome, own: Outcome, testmon: Outcome) -> dict[str, int]:
         return len(truth.red - other.red)
 
     return {"in all": len(truth.red), "we missed": missed(own), "testmon missed": missed(testmon)}
+
+
+def _disputed(truth: Outcome, own: Outcome) -> str:
+    """Names the first few files that are red in only one of the two runs."""
+    only = (f"only for {'us' if f in own.red else 'xdist'}: {f}" for f in truth.red ^ own.red)
+    lines = (one + " (reused)" * (one.split()[-1] in own.reused) for one in sorted(only)[-4:])
+    return "".join(f"; red {line}" for line in lines)

@@ -37,7 +37,7 @@ _MOST_REASONS = 3
 _NOT_FOR_TESTS = (
     *("docs/**", "doc/**", "**/*.md", "**/*.rst", "**/*.ipynb", "CHANGELOG", "changelog.d/**"),
     *("benchmarks/**", "benchmark/**", ".github/**"),
-    *(".pre-commit-config.yaml", ".readthedocs.y*ml"),
+    *(".gitignore", ".pre-commit-config.yaml", ".readthedocs.y*ml"),
 )
 
 

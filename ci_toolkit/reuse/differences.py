@@ -73,7 +73,7 @@ class _Change:
         """None unless the module can be compared by its statements."""
         is_parsed = self.outlines and all(outline.is_parsed for outline in self.outlines)
         return (
-            ModuleEdit(self.path, *self.outlines, self._of.code)
+            ModuleEdit(self.path, *self.outlines, self._of.code, self._of.paths)
             if self.outlines and is_parsed
             else None
         )
@@ -121,7 +121,7 @@ class Differences:
         paths = {path for path, _ in old.files.items() ^ new.files.items()}
         self._changes = [_Change(path, self) for path in sorted(paths)]
         self._edited = {c.path: c for c in self._changes if c.is_edit and c.is_python}
-        self._paths = list(old.files)
+        self.paths = list(old.files)
         self._is_shaken = cache(self._find_if_shaken)
         self._asked: dict[Name, bool] = {}
         code.modules.on_change += (self._is_shaken.cache_clear, self._asked.clear)
@@ -135,8 +135,8 @@ class Differences:
         found = {path: edit.changes_top_level for path, edit in edits.items()}
         for place, use in trace.modules.items() if any(found.values()) else ():
             # A job that uses all of a module runs for any change that could make it fail.
-            if self._is_shaken(self._paths[place]) and ALL not in use.names.split():
-                found[self._paths[place]] = True
+            if self._is_shaken(self.paths[place]) and ALL not in use.names.split():
+                found[self.paths[place]] = True
         return found
 
     def _find_if_shaken(self, path: str) -> bool:

@@ -1,7 +1,7 @@
 """Says whether the edit of a module matters to a job that has imported it. Pure."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import cache, cached_property
 
@@ -38,9 +38,12 @@ class NewCode:
 
 
 class ModuleEdit:
-    def __init__(self, path: str, old: Outline, new: Outline, code: NewCode) -> None:
+    def __init__(
+        self, path: str, old: Outline, new: Outline, code: NewCode, paths: Sequence[str]
+    ) -> None:
+        """`paths` are those of the tree by whose places a trace names its modules."""
         self._path, self._old, self._new, self._code = path, old, new, code
-        self._modules = code.modules
+        self._modules, self._paths = code.modules, paths
         self.names = cache(self._names)
         self._modules.on_change.append(self.names.cache_clear)
 
@@ -98,7 +101,8 @@ class ModuleEdit:
         if not self.changes_top_level:
             return ""
         for name, its_word in self.names().items():
-            if name != ALL and (name in used or its_word in trace.words):
+            may_meet = its_word in trace.words and not self._is_always_a_library(name, trace)
+            if name != ALL and (name in used or may_meet):
                 return f"uses `{module}.{name}`, which changed"
         if ALL in used or ALL in self.names() or use.is_listed:
             return f"uses all of `{module}`, whose top level changed"
@@ -107,6 +111,13 @@ class ModuleEdit:
                 return f"imports `{module}`, which no longer {why}"
         earlier = _Loading(self._code, trace, use_of, use.packages_before)
         return next(earlier.harms(self._path, self._differing[1]), "")
+
+    def _is_always_a_library(self, name: str, trace: Trace) -> bool:
+        """A new `import math` hides nothing from a job that knows no other `math`."""
+        binders = (self._modules.binders(self._paths[n]).get(name, {}) for n in trace.modules)
+        targets = {statement.target for own in binders for statement in own.values()}
+        module = targets.pop().partition(":")[0] if len(targets) == 1 else ""
+        return bool(module) and not self._modules.stems(self._path, module)
 
     def _harm_of_loss(self, old: Statement, number: int, use: ModuleUse, use_of: UseOf) -> str:
         if number in use.effects:

@@ -218,6 +218,32 @@ def test_a_future_import_counts_for_the_users_of_what_it_may_change(project):
     assert ran(project, status=1) == {"b"}
 
 
+def test_a_new_import_of_a_library_counts_only_where_it_may_hide_another_name(project):
+    project.write("one.py", "def array(): return 1\n")
+    project.write("two.py", "X = 1\n")
+    project.write("both.py", "from one import *\nfrom two import *\n")
+    body = "module = both; assert module.array() and 'math'"
+    write_tests(project, "test_b.py", body, head="import both")
+    ran(project)
+    edit(project, "two.py", "X", "import math\nX")
+    assert ran(project) == set()
+    edit(project, "two.py", "X", "import array\nX")
+    assert ran(project, status=1) == {"b"}
+
+
+def test_removing_a_folder_elsewhere_uses_no_folder_of_the_same_name(project):
+    project.write("data/old.md", "")
+    project.write("ci.toml", "[reuse]\nignore = ['data/**']")
+    body = "(top := tempfile.mkdtemp()), os.mkdir(top + '/data'), shutil.rmtree(top)"
+    write_tests(project, "test_b.py", body, head="import shutil, tempfile")
+    write_tests(project, "test_c.py", "assert list(os.fwalk('data'))")
+    write_tests(project, "test_d.py", body.replace("/data", "/absent"), head="import shutil, tempfile")  # fmt: skip
+    ran(project)
+    project.write("data/new.md", "")
+    project.write("absent/new.py", "")
+    assert ran(project) == {"c"}
+
+
 @pytest.mark.parametrize(
     "look_up",
     ["functools.reduce(getattr, [NAME], other)", "operator.attrgetter(NAME)(other)", "other.__dict__[NAME]"],

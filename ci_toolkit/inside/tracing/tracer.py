@@ -156,6 +156,9 @@ def _executed(code: Any) -> None:
 def _opened(path: Any, mode: Any, flags: int) -> None:
     if isinstance(path, int) or path == _trace:
         return
+    # `rmtree` and `fwalk` name a folder from the one above it. Their listing of it is recorded.
+    if mode is None and (opener := _frame(1).f_back) and _is_in(opener, ("shutil", "os")):
+        return
     is_write = flags & _MODE_BITS or flags & _WRITE_ONLY
     if source := _source_of(_decode(_fspath(path))):
         for name in () if is_write else _in_checkout(source):
@@ -392,8 +395,8 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "sqlite3.connect": _used_by_name,
     "pickle.find_class": lambda module, name: _note("mention", name.replace(".", " ")),
     # The test may then use the file by its new name.
-    "os.link": lambda source, *_: _opened(source, None, 0),
-    "os.rename": lambda source, *_: _opened(source, None, 0),
+    "os.link": lambda source, *_: _opened(source, "r", 0),
+    "os.rename": lambda source, *_: _opened(source, "r", 0),
 }
 
 
