@@ -36,14 +36,17 @@ class Fault(NamedTuple):
         file.write_bytes(source[:start] + text.encode() + source[end:])
 
 
-def choose(checkout: Path) -> list[Fault]:
-    """One of each kind, at random among those near a name that a test has.
+def choose(checkout: Path, paths: tuple[str, ...]) -> list[Fault]:
+    """One of each kind, at random among those near a name that a test under `paths` has.
 
     For a kind that the project has no place for, it takes a second of another.
     """
     files = subprocess.check_output(["git", "ls-files", "*.py"], cwd=checkout, text=True).split()
     tests = [file for file in files if _IS_TEST.search(file)]
-    words = {word for file in tests for word in re.findall(r"\w+", (checkout / file).read_text())}
+    selected = [file for file in tests if file.startswith(paths or "")]
+    words = {
+        word for file in selected for word in re.findall(r"\w+", (checkout / file).read_text())
+    }
     found = [
         fault
         for file in files

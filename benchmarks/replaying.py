@@ -59,6 +59,7 @@ class Runner:
         self.folder, self.kept = scratch / "runner/checkout", scratch / "kept"
         self._project, self._python, self._runs = project, python, 0
         self._tests = os.environ.get("BENCHMARK_ARGUMENTS", "").split()
+        self.paths = tuple(word for word in self._tests if not word.startswith("-"))
         self._config = ""
         self.check_out(first)
         subprocess.run(["ci-toolkit", "init"], cwd=self.folder, check=True, capture_output=True)
@@ -197,7 +198,7 @@ def _faults(runner: Runner, commits: list[str]) -> Rows:
     runner.ours(last := commits[-1])
     runner.testmon(last)
     chosen, clean, total = (
-        faults.choose(runner.folder),
+        faults.choose(runner.folder, runner.paths),
         runner.kept.with_name("clean"),
         Counter[str](),
     )
