@@ -20,6 +20,7 @@ NAMES = [
     "partitioning",
     "scaling",
     "history",
+    "triaging",
     "fetching",
     "parsing",
     "pipelining",

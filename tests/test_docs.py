@@ -38,7 +38,7 @@ PRINTS = [
     (r"run .*--failed", r"--failed: \d+ file"),
     (r"^ci-toolkit list", r"test_softmax\.py"),
     (r"^ci-toolkit plan", r"part 1/\d"),
-    (r"^ci-toolkit history", r"device-hours\n +0\.00 +unit-cpu +in 1 run"),
+    (r"^ci-toolkit history", r"slowest\n +\S+ +unit-cpu "),
     (r"update-est-times --dry-run", r"read 1 log"),
     (r"update-est-times", r"estimate"),
     (r"^ci-toolkit parse", r'"passed":[1-9]'),

@@ -13,6 +13,8 @@ from ci_toolkit.commands.output import print_json, stdout_screen
 from ci_toolkit.commands.running.history import history_of
 from ci_toolkit.config import load_config
 from ci_toolkit.history import History, by_test
+from ci_toolkit.history.hours import Hours
+from ci_toolkit.history.outcomes import RunOfTests
 from ci_toolkit.history.trends import (
     TestTrend,
     costs,
@@ -26,6 +28,7 @@ from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import timestamp
 from ci_toolkit.reports.history import BY, tables_of
+from ci_toolkit.reports.hours import hours_lines
 from ci_toolkit.reports.text import columns
 from ci_toolkit.suites.packing_savings import packing_savings
 
@@ -78,12 +81,14 @@ def command(
         history = from_github(config, start) if github else from_folders(folders, config.root)
     else:
         history = history_of(config.root)
-    lists = _lists(history, config, suite, start, top)
+    runs = history.runs_by_test([suite] if suite else None, start)
+    lists = _lists(history, runs, config, suite, start, top)
+    hours = sum((run.hours for run in runs if run.hours), Hours())
     entries = _quarantine_entries(lists["flaky_tests"], config)
     if as_json:
         found: dict[str, Any] = {k: [row._asdict() for row in rows] for k, rows in lists.items()}
         found["since"] = {row["suite"]: row.pop("since") for row in found["suites"]}
-        print_json(found | {"quarantine": entries})
+        print_json(found | {"quarantine": entries, "hours": hours})
         return 0
     screen = stdout_screen(is_result=True)
     if not any(lists.values()):
@@ -92,17 +97,25 @@ def command(
         return 0
     for heading, rows in tables_of(lists, by).items():
         screen.line(heading, "bold")
-        screen.lines(columns(rows, "><<") or ["none"], "  ")
+        screen.lines(columns(rows, "><<"), "  ")
     if entries and by in (None, "test"):
         screen.line("to quarantine the flaky tests, add this to the config", "bold")
         name = "quarantine" if not config.file or config.file.name == "ci.toml" else _IN_PYPROJECT
         for entry in entries:
             screen.lines([f"[[{name}]]", *tomli_w.dumps(entry).splitlines()])
+    if hours.split.total_s and by != "test":
+        screen.line("where the hours go", "bold")
+        screen.lines(hours_lines(hours, by_event=True), "  ")
     return 0
 
 
 def _lists(
-    history: History, config: Config, suite: str | None, since: str, top: int
+    history: History,
+    runs: Sequence[RunOfTests],
+    config: Config,
+    suite: str | None,
+    since: str,
+    top: int,
 ) -> dict[str, Sequence[Any]]:
     """By their keys in --json."""
     suites = [suite] if suite else None
@@ -116,7 +129,6 @@ def _lists(
     }
     held = [r for r in history.device_time() if suite in (None, r.suite) and r.started >= since]
     figures = {key: own for key, own in history.figures().items() if suite in (None, key.suite)}
-    runs = history.runs_by_test(suites, since)
     contradicted = by_test.contradictions(runs)
     jobs, quarantined = trends(records, contradicted.jobs), _quarantined(config)
     ranked: dict[str, Sequence[Any]] = {

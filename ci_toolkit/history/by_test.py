@@ -1,7 +1,7 @@
 """What many runs say about single tests and devices. Pure. Runs are given newest first."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from statistics import median
 from typing import NamedTuple
@@ -38,25 +38,43 @@ class DeviceRecord(NamedTuple):
 
 
 def contradictions(runs: Sequence[RunOfTests]) -> Flakes:
-    clean = (run for run in runs if run.clean and run.commit)
-    alike = grouped(clean, lambda run: (run.suite, run.commit, run.backend, run.model))
     found = Flakes(Counter(), Counter())
-    for (suite, *_), group in alike.items():
-        if len(group) > 1 and any(FAILED in run.letters.lower() for run in group):
-            for counts, case in zip(found, (str.lower, str.upper), strict=True):
-                failed = Counter(name for run in group for name in having(run, case(FAILED)))
-                left = set(failed)
-                for run in group:
-                    left.difference_update(having(run, case(PASSED + FLAKY)) if left else ())
-                counts.update({TestKey(suite, name): failed[name] for name in failed.keys() - left})
+    for group in _repeated(runs):
+        for counts, case in zip(found, (str.lower, str.upper), strict=True):
+            failed = _failed_and_passed(group, case)
+            counts.update({TestKey(group[0].suite, name): n for name, n in failed.items()})
     return found
 
 
-def flaky(runs: Sequence[RunOfTests]) -> set[TestKey]:
-    """The tests and the jobs that are flaky in either way."""
-    tests, jobs = contradictions(runs)
-    retried = (TestKey(r.suite, name) for r in runs for name in having(r, FLAKY + FLAKY.upper()))
-    return {*tests, *jobs, *retried}
+def flakes(runs: Sequence[RunOfTests]) -> dict[TestKey, set[str]]:
+    """The signatures of the failures that went away on a retry, or in a run of the same commit."""
+    passing = [(run, set(having(run, FLAKY + FLAKY.upper()))) for run in runs]
+    for group in _repeated(runs):
+        names = {*_failed_and_passed(group, str.lower), *_failed_and_passed(group, str.upper)}
+        passing += ((run, names) for run in group)
+    found: dict[TestKey, set[str]] = {}
+    for run, names in passing:
+        for failure in (failure for failure in run.failures if failure.test in names):
+            found.setdefault(TestKey(run.suite, failure.test), set()).add(failure.signature)
+    return found
+
+
+def _repeated(runs: Sequence[RunOfTests]) -> Iterator[list[RunOfTests]]:
+    """The runs that tested one commit in one way, where there are several and any has failed."""
+    clean = (run for run in runs if run.clean and run.commit)
+    alike = grouped(clean, lambda r: (r.suite, r.commit, r.backend, r.model, r.conditions))
+    for group in alike.values():
+        if len(group) > 1 and any(FAILED in run.letters.lower() for run in group):
+            yield group
+
+
+def _failed_and_passed(group: list[RunOfTests], case: Callable[[str], str]) -> dict[str, int]:
+    """How often each failed. `case` chooses the letters of tests or of jobs."""
+    failed = Counter(name for run in group for name in having(run, case(FAILED)))
+    left = set(failed)
+    for run in group:
+        left.difference_update(having(run, case(PASSED + FLAKY)) if left else ())
+    return {name: failed[name] for name in failed.keys() - left}
 
 
 def slowest(runs: Sequence[RunOfTests]) -> list[SlowTest]:

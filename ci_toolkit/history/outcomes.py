@@ -1,5 +1,6 @@
 """The outcome of every test in each run. A run is one row, since it may have 50,000 tests."""
 
+import hashlib
 import sqlite3
 import sys
 import zlib
@@ -12,9 +13,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ci_toolkit.history.hours import Hours, hours_of
 from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.result import Case, Result, Run, Status, device_label
-from ci_toolkit.rules.signature import signature_of
+from ci_toolkit.model.test_ids import file_of
+from ci_toolkit.rules.rerun_command import rerun_command_of
+from ci_toolkit.rules.signature import signature_of, signature_of_case
 
 KEPT_PER_SUITE = 400
 #: One letter for each outcome. A whole job is entered like a test, with a capital letter.
@@ -32,6 +36,14 @@ class StoredFailure(Struct, frozen=True, array_like=True):
     device: str
     #: It was on a device that was set aside, and so says nothing about the test.
     is_excused: bool
+
+
+class Conditions(Struct, frozen=True):
+    """Runs are compared only if these agree. Variables differ between any two, and do not count."""
+
+    python: str = ""
+    #: A digest of pytest's arguments, without those that only choose tests or reports.
+    arguments: str = ""
 
 
 class RunOfTests(Struct, dict=True, kw_only=True):
@@ -55,6 +67,11 @@ class RunOfTests(Struct, dict=True, kw_only=True):
     packed_names: bytes = b""
     letters: str = ""
     packed_seconds: bytes = b""
+    #: None for a run from before 0.4.
+    conditions: Conditions | None = None
+    #: What `-m` said.
+    markers: str = ""
+    hours: Hours | None = None
 
     @cached_property
     def names(self) -> Sequence[str]:
@@ -164,6 +181,10 @@ def _summary(run: Run, suite: str, backend: str, results: Sequence[Result]) -> R
             for label in (device_label(step.pool, [slot]) for slot in step.slots):
                 busy[label] = busy.get(label, 0) + step.device_s / len(step.slots)
     models = {model for label, model in run.models.items() if label in busy}
+    command = next(filter(None, map(rerun_command_of, results)), None)
+    files = {file_of(name) for name in entries}
+    arguments = "\0".join(command.settings(files) if command else ()).encode(errors="replace")
+    python = run.pytest.python if run.pytest else max(result.python for result in results)
     return RunOfTests(
         run_id=run.run_id,
         suite=suite,
@@ -181,6 +202,9 @@ def _summary(run: Run, suite: str, backend: str, results: Sequence[Result]) -> R
         packed_names=zlib.compress(msgspec.msgpack.encode(list(entries)), 1),
         letters="".join(letter for letter, _ in entries.values()),
         packed_seconds=array("f", (seconds for _, seconds in entries.values())).tobytes(),
+        conditions=Conditions(python, hashlib.sha256(arguments).hexdigest()[:12]),
+        markers=(command and command.value_of("-m")) or "",
+        hours=hours_of(run, results),
     )
 
 
@@ -203,9 +227,15 @@ def _failures(run: Run, result: Result) -> Iterator[StoredFailure]:
     failed = [case for case in cases if case.failing or case.flaky]
     if result.status is Status.FLAKY and not failed:
         failed = [Case(result.id, "passed", flaky=True)]
+    # A test that passed on a retry has its failure in an earlier step.
+    steps = [step for step in result.steps if step.status.at_fault]
+    earlier = {name_of(c, result): c for step in steps for c in step.cases if c.failing}
     for case in failed:
         device = case.device or (result.failed_on if case.id == result.id else "")
-        signature = case.signature or (signature_of(case.message) if case.failing else "")
+        failure = case if case.failing else earlier.get(name_of(case, result))
+        signature = signature_of_case(failure) if failure else ""
+        if steps and case.id == result.id and not failure:
+            signature = signature_of(steps[-1].reason)
         yield StoredFailure(
             name_of(case, result), signature, device, is_excused(device, run, result)
         )

@@ -5,6 +5,7 @@
 
 import _signal  # type: ignore[import-not-found]
 import os
+import sys
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 START_SCRIPT = os.path.join(_FOLDER, "start.py")
@@ -18,6 +19,8 @@ STACK_SIGNAL: int = _signal.SIGURG
 DUMP_FOLDER = "crash-dumps"
 #: It names a folder for pytest's cache and reports, in a run that must leave the user's alone.
 ASIDE_VARIABLE = "CI_TOOLKIT_ASIDE"
+#: The release of the interpreter that has loaded this module.
+PYTHON = "{}.{}".format(*sys.version_info)
 COVERAGE_ARTIFACT = "ci-toolkit-coverage.sqlite"
 
 

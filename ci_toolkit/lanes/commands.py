@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.config.document import Document
 from ci_toolkit.inside.probing.part import lies_in
+from ci_toolkit.inside.tracing import ORIGINS_VARIABLE
 from ci_toolkit.model.config import Lane, Locked, Uv
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.repo.pytest_config import PytestConfigs
@@ -62,6 +63,8 @@ def _uv_run(lane: Lane) -> list[str]:
 
 def setup_commands(lane: Lane, python: str, root: Path) -> list[str]:
     """Shell commands, in order."""
+    if ORIGINS_VARIABLE in os.environ:  # Triage's copy borrows the checkout's packages as they are.
+        return list(lane.setup)
     commands = []
     if sync := lane.sync:
         chosen = [*_each("--group", sync.groups), *_each("--extra", sync.extras)]

@@ -25,8 +25,8 @@ from ci_toolkit.rules.quarantine import in_force
 from ci_toolkit.runner.mask import joined_without_secrets
 from ci_toolkit.shell import failing_before_tee
 
-#: More failed tests than this are rerun as their files.
-_MOST_NAMED = 10
+#: More failed tests than this are rerun as their files, and more files as the whole lane.
+_MOST_NAMED, _MOST_FILES = 10, 200
 
 
 class LaneRun(Struct, frozen=True, kw_only=True):
@@ -196,7 +196,7 @@ class LaneSteps:
         own = [
             os.path.relpath(self._root / file, self.cwd) + "".join(rest) for file, *rest in places
         ]
-        few = own if len(own) <= _MOST_NAMED else ()
+        few = own if len(own) <= _MOST_FILES else ()
         start = list(self._run.rerun)
         if few and "--part" in start:  # Fewer files would be split in another way.
             del start[start.index("--part") : start.index("--part") + 2]

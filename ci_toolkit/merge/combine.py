@@ -74,6 +74,7 @@ def combine(runs: Sequence[Run], run_id: str, unreadable: Sequence[str] = ()) ->
         narrowed=any(run.narrowed for run in parts.values()),
         accelerators=combined(use for run in parts.values() for use in run.accelerators),
         ties=None,
+        split=max(parts.values(), key=lambda run: run.duration_s).split,
     )
 
 

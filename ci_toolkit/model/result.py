@@ -24,6 +24,7 @@ COVERAGE_FILE = "coverage.sqlite"
 Outcome = Literal["passed", "failed", "error", "skipped"]
 #: What earlier runs say about a failure.
 Known = Literal["new", "base", "flaky", "unknown"]
+MOST_PRESSING_FIRST: tuple[Known, ...] = ("new", "unknown", "base", "flaky")
 
 
 def timestamp(moment: datetime) -> str:
@@ -147,6 +148,10 @@ class Case(Struct, frozen=True, omit_defaults=True):
     #: Failures that differ only in numbers, addresses and paths have the same signature.
     signature: str = ""
     known: Known | None = None
+    #: For a failed assertion, the source that led to it, with one statement to a line.
+    statements: str = ""
+    #: Its job held an accelerator, and it allocated nothing there.
+    off_device: bool = False
 
     @property
     def failing(self) -> bool:
@@ -279,6 +284,8 @@ class Result(Struct, frozen=True, kw_only=True):
     peaks: dict[str, float | None] = {}
     #: For a failure. If its tests differ, it has the most pressing of their values.
     known: Known | None = None
+    #: The release of its interpreter, such as 3.12. A spread lane has that in its session.
+    python: str = ""
 
     @property
     def verdict(self) -> Verdict:
@@ -330,6 +337,27 @@ class Result(Struct, frozen=True, kw_only=True):
         return cases
 
 
+class TimeSplit(Struct, frozen=True):
+    """What some time was spent on."""
+
+    setup_s: float = 0
+    #: Starting interpreters, importing and collecting.
+    start_s: float = 0
+    compile_s: float = 0
+    tests_s: float = 0
+    idle_s: float = 0
+
+    def __add__(self, other: "TimeSplit") -> "TimeSplit":
+        return TimeSplit(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __mul__(self, factor: float) -> "TimeSplit":
+        return TimeSplit(*(round(seconds * factor, 3) for seconds in astuple(self)))
+
+    @property
+    def total_s(self) -> float:
+        return float(sum(astuple(self)))
+
+
 class DeviceUse(Struct, frozen=True, omit_defaults=True):
     pool: str
     device: str
@@ -338,6 +366,8 @@ class DeviceUse(Struct, frozen=True, omit_defaults=True):
     #: Under packing: its size, and what was in use as (seconds, megabytes).
     memory_mb: float = 0
     memory: tuple[tuple[float, float], ...] = ()
+    #: For an accelerator, the parts of `busy_s`.
+    split: TimeSplit | None = None
 
 
 class PytestSession(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -346,6 +376,7 @@ class PytestSession(Struct, frozen=True, kw_only=True, omit_defaults=True):
     #: The paths and options that select its tests.
     selection: str = ""
     rootdir: str = "."
+    python: str = ""
     junit: str = ""
     #: pytest-split's file of durations, if that plugin is installed.
     split_durations: str = ""
@@ -429,3 +460,5 @@ class Run(Struct, frozen=True, kw_only=True):
     #: One for each backend whose devices its tests held.
     accelerators: tuple[AcceleratorUse, ...] = ()
     ties: Ties | None = None
+    #: The parts of `duration_s`. A merged run has those of its longest part.
+    split: TimeSplit | None = None

@@ -65,7 +65,8 @@ class Console:
                 self._stop(reason)
             case events.RunEnded(run):
                 self.close()
-                show_recap(run, self._screen, self._root, self._out, self._work.summary_block)
+                block = self._work.summary_block
+                show_recap(run, self._screen, self._root, self._out, block, is_live=True)
 
     def close(self) -> None:
         if self._live:

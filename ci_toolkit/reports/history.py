@@ -13,7 +13,6 @@ class _List(NamedTuple):
     #: What each row is about, for --by.
     subject: str
     row: Callable[[Any], Row]
-    is_shown_when_empty: bool = True
 
 
 def _device(one: Any) -> Row:
@@ -56,20 +55,20 @@ _LISTS = {
         "largest",
         "suite",
         lambda f: (f"{f.peak_mb:.0f} MB", f.suite, f"{f.job} on {f.model}"),
-        False,
     ),
     "packing": _List(
         "packing on one device, if sharers do not slow each other",
         "suite",
         lambda s: (_change(s.alone_s, s.packed_s), s.suite, f"{s.files} file(s) on {s.model}"),
-        False,
     ),
 }
 
 
 def tables_of(lists: Mapping[str, Sequence[Any]], by: str | None) -> dict[str, list[Row]]:
+    """Cores are no devices, so a suite that has held none has no hours."""
+    lists = {**lists, "suites": [cost for cost in lists["suites"] if cost.device_hours]}
     return {
         one.heading: list(map(one.row, lists[key]))
         for key, one in _LISTS.items()
-        if by in (None, one.subject) and (lists[key] or one.is_shown_when_empty)
+        if by in (None, one.subject) and lists[key]
     }

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections import Counter
 from pathlib import Path
 
 import jinja2
@@ -9,7 +10,9 @@ import jinja2
 from ci_toolkit.model.result import Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.reports import charts
-from ci_toolkit.reports.text import duration, printable, tally, tally_of_tests, title, what_is_known
+from ci_toolkit.reports.groups import groups_of, may_gain_from_triage
+from ci_toolkit.reports.hours import time_lines
+from ci_toolkit.reports.text import duration, printable, tally, tally_of_tests, title
 
 _ASSETS = Path(__file__).with_name("assets")
 _MOST_TAILS = 200
@@ -35,6 +38,7 @@ def render_page(run: Run, out: Path) -> str:
     script = (_ASSETS / "report.js").read_text("utf-8")
     points, axis = charts.scatter(run.results)
     numbered = sorted(enumerate(run.results), key=worst_first)
+    groups = groups_of(run)
     return environment.get_template("report.html").render(
         run=run,
         title=title(run),
@@ -42,13 +46,16 @@ def render_page(run: Run, out: Path) -> str:
         tests=tally_of_tests(run.results),
         rows=[_row(n, r) for n, r in numbered],
         distinct_points={(round(p.x * 2), round(p.y * 2)): p for p in points}.values(),
-        failures=[(n, r) for n, r in numbered if r.status.at_fault],
+        groups=groups,
+        groups_in=Counter(result.id for group in groups for result in group.results),
+        suggests_triage=may_gain_from_triage(run, groups),
+        numbers={r.id: n for n, r in numbered},
+        time_lines=list(time_lines(run)),
         flaky=[(n, r) for n, r in numbered if r.status is Status.FLAKY],
         quarantined=[(n, r) for n, r in numbered if r.status is Status.QUARANTINED],
-        with_artifacts=[r for r in run.results if r.artifacts][:_MOST_TAILS],
+        with_artifacts=[r for r in run.results if r.artifacts],
         most_tails=_MOST_TAILS,
         log_tail=log_tail,
-        what_is_known=what_is_known,
         timeline=charts.timeline(run),
         points=points,
         axis=axis,

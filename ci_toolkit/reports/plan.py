@@ -21,7 +21,8 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
     if not work.jobs:
         screen.line(work.why_empty or f"{heading} is empty: there is nothing to run in it", "bold")
     elif work.coordinator:  # Its tests are not known yet.
-        screen.line(heading, "bold")
+        if commands or work.part != "1/1":
+            screen.line(heading, "bold")
         running = running if commands else []
     else:
         counts = f"{len(running)} to run ({total} estimated), {len(skipped)} skipped"
@@ -40,7 +41,8 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
     _show_folded([f"  skip  {line}" for line in skipped], "skipped", screen, commands)
     _show_folded([f"  reuse {line}" for line in reused], "reused", screen, commands)
     used = {step.pool for job in work.jobs for step in job.steps}
-    for pool in (pool for pool in work.pools if pool.name in used):
+    has_slots = commands or not work.coordinator  # Else a note counts the workers.
+    for pool in (pool for pool in work.pools if pool.name in used and (pool.backend or has_slots)):
         ids = ",".join(device.id for device in pool.devices)
         screen.line(
             f"{pool.name} devices: {ids}"

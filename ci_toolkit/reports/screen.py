@@ -8,6 +8,8 @@ from typing import BinaryIO
 from ci_toolkit.reports.text import one_line
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "bold": 1}
+#: Azure, TeamCity and older releases of Jenkins do not set `CI`.
+_OF_CI, _NO = ("CI", "TF_BUILD", "TEAMCITY_VERSION", "JENKINS_URL"), ("", "0", "false")
 
 
 class Screen:
@@ -16,6 +18,7 @@ class Screen:
         self.stream = stream
         self._reader_left = BrokenPipeError if is_result else OSError
         self.github = env.get("GITHUB_ACTIONS") == "true"
+        self.in_ci = self.github or any(env.get(name, "") not in _NO for name in _OF_CI)
         self.terminal = stream.isatty() and env.get("TERM") != "dumb" and not env.get("CI")
         self.colour = self.terminal and not env.get("NO_COLOR")
         #: Set while live progress owns the terminal; it puts each line above itself.

@@ -5,13 +5,16 @@ Every item is one line of Markdown or HTML, so any can be left out without break
 
 import html
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from ci_toolkit.model.errors import HostError
-from ci_toolkit.model.result import Case, Result, Run, Status
+from ci_toolkit.model.result import Cause, Result, Run, Status
 from ci_toolkit.repo.reading import tail
 from ci_toolkit.repo.writing import writing
+from ci_toolkit.reports.groups import Group, groups_of, may_gain_from_triage, shortened
+from ci_toolkit.reports.hours import time_lines
 from ci_toolkit.reports.text import (
     cache_use,
     collapsed,
@@ -22,12 +25,16 @@ from ci_toolkit.reports.text import (
     tally,
     tally_of_tests,
     title,
-    what_is_known,
 )
 
 LIMIT = 2**20
 _ROOM_FOR_NOTE = 600
 _LONGEST_NAME = 300
+_MOST_IDS = 50
+_TRIAGE = (
+    "\nTo find the cause by experiment, download this run's results, and run "
+    "`ci-toolkit triage FOLDER` in your checkout.\n"
+)
 
 
 class _Section(NamedTuple):
@@ -93,25 +100,18 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     def having(*statuses: Status) -> list[Result]:
         return [result for result in run.results if result.status in statuses]
 
-    def known(result: Result, case: Case | None = None) -> list[str]:
-        return [what_is_known(run, result, case)] if (case or result).known else []
-
     def reasons(name: str, rank: int, results: list[Result]) -> _Section:
-        rows = (_row(r.id, r.status, "; ".join([*known(r), r.reason, *r.notes])) for r in results)
+        rows = (_row(r.id, r.status, "; ".join([r.reason, *r.notes])) for r in results)
         return _Section(name, rank, len(results), rows, ("Job", "Status", "Reason"), 0.4)
 
     remarks = [remark for remark in (run.reason, *run.problems, *run.warnings) if remark]
     yield _Section(
         "Notes", 0, len(remarks), (f"- <span>{_cell(r)}</span>\n" for r in remarks), share=0.2
     )
-    failed = [result for result in run.results if result.status.at_fault]
-    yield reasons("Failures", 1, failed)
-    red = [(result, case) for result in run.results for case in result.cases if case.red]
-    details = (
-        _folded(f"{case.id} ({result.id})", case.message, *known(result, case))
-        for result, case in red
-    )
-    yield _Section("Failing tests", 2, len(red), details, share=0.7)
+    groups = groups_of(run)
+    advice = [_TRIAGE] * may_gain_from_triage(run, groups)
+    items = chain(map(_group, groups), advice)
+    yield _Section("Failures", 1, len(groups) + len(advice), items, share=0.8)
     yield reasons("Flaky", 3, having(Status.FLAKY))
     yield reasons("Quarantined", 3, having(Status.QUARANTINED))
     yield reasons("Reused", 5, collapsed(having(Status.REUSED)))
@@ -125,11 +125,13 @@ def _sections(run: Run, out: Path) -> Iterator[_Section]:
     slowest = sorted((r for r in run.results if r.attempts), key=lambda r: -r.duration_s)[:10]
     times = (_row(r.id, duration(r.duration_s), duration(r.est_time)) for r in slowest)
     yield _Section("Slowest", 6, len(slowest), times, ("Job", "Time", "Estimate"))
-    use = (
-        _row(f"{u.pool} {u.device}", duration(u.busy_s), duration(u.idle_s)) for u in run.device_use
-    )
-    yield _Section("Device use", 7, len(run.device_use), use, ("Device", "Busy", "Idle"), 0.3)
-    logs = [(result.id, result.log) for result in failed if result.log]
+    parts = list(time_lines(run))
+    yield _Section("Where the time went", 6, len(parts), (f"- {_cell(one)}\n" for one in parts))
+    devices = [use for use in run.device_use if use.pool.rpartition(" ")[2] != "cpu"]
+    use = (_row(f"{u.pool} {u.device}", duration(u.busy_s), duration(u.idle_s)) for u in devices)
+    yield _Section("Device use", 7, len(devices), use, ("Device", "Busy", "Idle"), 0.3)
+    firsts = (group.first.result for group in groups)
+    logs = list({result.id: result.log for result in firsts if result.log}.items())
     yield _Section("Log tails", 4, len(logs), _tails(logs, out, 100), share=0.6)
     if run.kind == "cloud":
         others = [(result, case) for result in run.results for case in result.cases if not case.red]
@@ -148,16 +150,38 @@ def _tails(logs: Iterable[tuple[str, str]], out: Path, lines: int) -> Iterator[s
     return (_folded(name, tail(out / path, lines, most_bytes=lines * 100)) for name, path in logs)
 
 
+def _group(group: Group) -> str:
+    ids, first = group.ids[:_MOST_IDS], group.first
+    ids += [f"and {more} more in results.json"] if (more := len(group.ids) - len(ids)) else []
+    is_told = not first.case or first.result.cause is Cause.TESTS_FAILED
+    notes = [group.known, *([] if is_told else [first.result.reason]), *first.result.notes]
+    pieces = [
+        f"<p><b>{_text(group.heading)}</b></p>",
+        _block("\n".join(shortened(one, _LONGEST_NAME) for one in ids)),
+        _folded("More of the message", group.details).rstrip() if group.details else "",
+        f"<p>{'<br/>'.join(_text(shortened(note, _LONGEST_NAME)) for note in notes)}</p>",
+        _block(rerun) if (rerun := group.rerun) else "",
+    ]
+    return f"<div>{''.join(pieces)}</div>\n"
+
+
 def _cell(text: str) -> str:
-    return markdown(text[:_LONGEST_NAME])
+    return markdown(shortened(text, _LONGEST_NAME))
 
 
 def _row(*cells: str) -> str:
     return f"| {' | '.join(map(_cell, cells))} |\n"
 
 
-def _folded(name: str, text: str, *remarks: str) -> str:
+def _text(text: str) -> str:
     # No line break, as a blank line would end the HTML block and let Markdown in.
-    body = html.escape(printable(text)).replace("\n", "&#10;")
-    label = html.escape(one_line("; ".join(piece[:_LONGEST_NAME] for piece in (name, *remarks))))
-    return f"<details><summary>{label}</summary><pre>{body}</pre></details>\n"
+    return html.escape(printable(text)).replace("\n", "&#10;")
+
+
+def _block(text: str) -> str:
+    return f"<pre>{_text(text)}</pre>"
+
+
+def _folded(name: str, text: str) -> str:
+    label = _text(one_line(shortened(name, _LONGEST_NAME)))
+    return f"<details><summary>{label}</summary>{_block(text)}</details>\n"

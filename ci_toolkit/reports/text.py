@@ -11,12 +11,6 @@ from ci_toolkit.model.result import MERGED, CacheUse, Case, Counts, Result, Run,
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#@!\"]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)")
-_KNOWN = {
-    "new": "the base did not fail so",
-    "base": "the base fails in the same way",
-    "flaky": "it has both passed and failed with the same code",
-    "unknown": "no earlier run says",
-}
 _MOST_ALIKE = 3
 
 
@@ -102,12 +96,3 @@ def cache_use(use: CacheUse) -> str:
 
 def megabytes(count: float) -> str:
     return f"{count:.1f} MB" if count >= 0.1 or not count else f"{count * 1024:.0f} kB"
-
-
-def what_is_known(run: Run, result: Result, case: Case | None = None) -> str:
-    """Of a failing test, or else of the whole result."""
-    known = (case or result).known or "unknown"
-    device = case.device if case else result.failed_on
-    host = result.host or run.host
-    where = ", ".join(filter(None, (host and f"the host {host}", device)))
-    return f"known: {known} ({_KNOWN[known]})" + (f", on {where}" if where else "")

@@ -57,6 +57,8 @@ class Program:
     ) -> None:
         #: Why a Python below it may not have been traced. It is empty if all were.
         self.blind = ""
+        #: The same, where our variables were withheld or a Python was told to ignore them.
+        self.escape = ""
         #: The paths that it names, and those among them that it is told to write.
         self.paths: set[str] = set()
         self.outputs: set[str] = set()
@@ -68,8 +70,9 @@ class Program:
         except RecursionError:  # A script calls itself.
             self._escapes(_NOT_FOLLOWED)
 
-    def _escapes(self, why: str) -> None:
+    def _escapes(self, why: str, drops_variables: bool = False) -> None:
         self.blind = self.blind or why
+        self.escape = self.escape or why * (drops_variables or not self._inherits)
 
     def _follow(self, words: Sequence[str]) -> None:
         while words and (words[0] in shell.KEYWORDS or _ASSIGNMENT.fullmatch(words[0])):
@@ -121,7 +124,7 @@ class Program:
             if isinstance(word, _Expanded) and word[0] in "$`-":
                 self._escapes(f"it started {name} with options that are not known")
             elif re.fullmatch(r"-\w*[IES]\w*", flags):
-                self._escapes(f"it ran `{name} {flags}`")
+                self._escapes(f"it ran `{name} {flags}`", drops_variables=True)
             if not word.startswith("-") or (takes_value in ("c", "m") and word[1] != "-"):
                 break
             if takes_value and not value:
@@ -151,7 +154,7 @@ class Program:
             return
         while words and re.match(r"-|\d[\d.]*[smh]?$", words[0]):
             if words.pop(0) != "--" and name in ("env", "exec"):
-                self._escapes(f"it ran {name} with options that may clear the environment")
+                self._escapes(f"it ran {name} with options that may clear the environment", True)
         self._follow(words)
 
     def _follow_tool(self, name: str, arguments: Sequence[str]) -> None:

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 from ci_toolkit.model.job import Pool
 from ci_toolkit.model.result import DeviceUse, Result, StepResult
 
+#: Its start and its end.
+Span = tuple[float, float]
+
 
 def device_use(
     steps: Iterable[StepResult], pools: Sequence[Pool], wall: float
 ) -> tuple[DeviceUse, ...]:
     """Busy and idle time for each device of the pools that were used."""
-    spans: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    spans: dict[tuple[str, str], list[Span]] = {}
     for step in steps:
         for slot in step.slots:
             span = (step.start_s, step.start_s + step.duration_s)
@@ -19,7 +22,7 @@ def device_use(
     rows = []
     for pool in (pool for pool in pools if pool.name in used):
         for device in pool.devices:
-            busy = _covered(spans.get((pool.name, device.id), ()))
+            busy = covered(spans.get((pool.name, device.id), ()))
             rows.append(DeviceUse(pool.name, device.id, busy, round(max(wall - busy, 0.0), 3)))
     return tuple(rows)
 
@@ -40,7 +43,7 @@ def _serial_time(result: Result) -> float:
     return sum(step.duration_s for step in result.steps)
 
 
-def _covered(spans: Iterable[tuple[float, float]]) -> float:
+def covered(spans: Iterable[Span]) -> float:
     total = reach = 0.0
     for start, end in sorted(spans):
         total += max(end - max(start, reach), 0)

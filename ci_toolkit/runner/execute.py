@@ -33,6 +33,7 @@ from ci_toolkit.runner.device_use import device_use, lower_bound
 from ci_toolkit.runner.engine import Engine, reason_of
 from ci_toolkit.runner.host.parents import ColdParent
 from ci_toolkit.runner.progress import JobProgress
+from ci_toolkit.runner.time_split import with_time_split
 from ci_toolkit.stop import on_stop_signal
 
 
@@ -95,7 +96,6 @@ def execute(
             else:
                 ended = engine.run(work.jobs)
             results = tuple(sorted(ended, key=lambda result: result.id))
-            wall = round(engine.now(), 3)
         run = replace(run, accelerators=engine.proof.uses, ties=_joined_ties(engine.ties))
         if work.observer:
             for notice in work.observer.finish(replace(run, results=results), bool(engine.signal)):
@@ -103,6 +103,7 @@ def execute(
         if text := _secrets_in_ids(results, engine.mask):
             relay(Notice(text, warning=True))
         cached = work.caches.close(bool(engine.signal), warnings.append) if work.caches else None
+        wall = round(engine.now(), 3)
         cut_short = engine.signal or any(result.status is Status.CANCELLED for result in results)
         why = engine.halted if cut_short else None
         if work.why_empty and not engine.halted:
@@ -135,7 +136,7 @@ def execute(
             },
             set_aside=tuple(engine.bad_devices),
         )
-        run = judged(run, work.if_all_skipped)
+        run = judged(with_time_split(run, engine.device_steps, setting_up), work.if_all_skipped)
         if work.conclude:
             run = work.conclude(run, out.absolute(), lambda line: emit(Notice(line)))
         emit(RunEnded(run))

@@ -156,6 +156,9 @@ def case_in(ended: CaseEnded, mask: Mask) -> tuple[Case, list[str]]:
     message, seconds = _message(ended.exceptions, mask), round(ended.seconds, 4)
     place = (mask.id(ended.file), ended.line, mask.id(ended.test))
     case = Case(mask.id(ended.id), ended.status, seconds, message, *place, ended.flaky)
+    if ended.statements or ended.off_device:
+        statements = mask.text(ended.statements)[-LONGEST_MESSAGE:]
+        case = replace(case, statements=statements, off_device=ended.off_device)
     return case, failure_texts(ended.exceptions, mask) if case.failing else []
 
 
@@ -228,7 +231,8 @@ def _note(report: ProbeReport, record: tuple[Any, ...], mask: Mask) -> None:
 def _message(exceptions: Exceptions, mask: Mask) -> str:
     """The exception that says most, and then the others of its chain."""
     texts = (f"{kinds[0]}: {text}" if kinds else text for kinds, text in exceptions)
-    return mask.text("\nin a chain with ".join(texts))[:LONGEST_MESSAGE]
+    text = mask.text("\nin a chain with ".join(texts))
+    return text if len(text) <= LONGEST_MESSAGE else f"{text[: LONGEST_MESSAGE - 1]}…"
 
 
 def failure_texts(exceptions: Exceptions, mask: Mask) -> list[str]:

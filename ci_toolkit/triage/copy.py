@@ -1,54 +1,49 @@
-"""A folder with another commit's files, and the check that a run there really used them.
+"""A folder with another commit's files, or with the checkout's own.
 
 It is a repository of its own that borrows the user's objects, so nothing is ever written to theirs.
 """
 
 import os
-import re
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-import ci_toolkit
 from ci_toolkit.config import load_config
 from ci_toolkit.inside.tracing import ORIGINS_VARIABLE
-from ci_toolkit.model.config import Config, Lane, Pipeline, Suite
+from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
-from ci_toolkit.repo.generated import CACHES, is_environment
-from ci_toolkit.repo.git import git, listed_files
-from ci_toolkit.repo.paths import STATE_FOLDER
+from ci_toolkit.repo.generated import is_environment
+from ci_toolkit.repo.git import git, head_commit, listed_files
 from ci_toolkit.reuse.versions import VERSION_FILE
-from ci_toolkit.triage.findings import Untrusted
+from ci_toolkit.triage.findings import EDITS, Untrusted
+from ci_toolkit.triage.origins import Origins
+from ci_toolkit.triage.packages import Packages
 from ci_toolkit.triage.subjects import Subject
-
-_TOOLKIT = Path(ci_toolkit.__file__).resolve().parent
-#: Set-up of this kind installs nothing.
-_ONLY_EXPORTS = re.compile(r"\s*export [^;&|`(\n]*")
-#: A package below one of these is no part of the project itself.
-_NOT_THE_PROJECT = re.compile(r"(^|/)(\.|_?(test|example|doc|benchmark|third|3rd|vendor|external))")
 
 
 class Copy:
     def __init__(self, config: Config, top: Path, scratch: Path) -> None:
-        self._config, self._checkout, self._scratch = config, top, scratch
+        self._config, self._checkout = config, top
         self._top = scratch / "checkout" / top.name
         self.root = self._top / os.path.relpath(config.root.resolve(), top)
-        self._notes = scratch / "origins"
+        self._notes, self._origins = scratch / "origins", Origins(top, self._top, scratch)
         self._environments = [p for p in config.root.resolve().iterdir() if is_environment(str(p))]
-        self._commit = ""
 
     def go_to(self, commit: str, subject: Subject) -> dict[str, str]:
         """Returns the variables for a run there. It raises InputError if none can start."""
-        if not self._commit:
+        if not self._top.exists():
             self._make()
-        self._commit = commit
         plain = ("-c", "core.hooksPath=/dev/null", "-c", "advice.detachedHead=false")
         git(self._top, "clean", "-qffdx")
-        if git(self._top, *plain, "checkout", "-qf", "--detach", commit) is None:
+        committed = head_commit(self._checkout) if commit == EDITS else commit
+        if git(self._top, *plain, "checkout", "-qf", "--detach", committed) is None:
             raise InputError("git cannot check it out")
+        if commit == EDITS:
+            self._add_edits()
         self._add_what_git_lacks()
-        _refuse_to_install(load_config(self.root), subject)
+        # The commit has a config of its own, which may ask for more.
+        if obstacle := Packages(load_config(self.root), subject).refusal:
+            raise Untrusted(obstacle)
         self._notes.write_bytes(b"")
         entries = os.environ.get("PATH", os.defpath).split(os.pathsep)
         return {
@@ -61,15 +56,20 @@ class Copy:
         lines = os.fsdecode(self._notes.read_bytes()).splitlines()
         if needs_python and "began" not in lines:
             raise Untrusted("where its imports came from could not be seen")
-        names = set(self._importable())
-        for kind, _, path in (line.partition(" ") for line in dict.fromkeys(lines)):
-            if not path or Path(path).is_relative_to(_TOOLKIT):
-                continue
-            if inside := re.search(r"-packages/([^/.]+)", path):
-                if kind == "code" and inside[1] in names:
-                    raise Untrusted(f"it imported an installed copy of {inside[1]}: {path}")
-            elif self._is_the_checkouts(Path(path)):
-                raise Untrusted(f"it used {path}, which belongs to your checkout")
+        self._origins.check(lines)
+
+    def _add_edits(self) -> None:
+        flags = ("--porcelain", "-z", "--no-renames", "--untracked-files=all")
+        entries = (git(self._checkout, "--no-optional-locks", "status", *flags) or "").split("\0")
+        for name in (entry[3:] for entry in entries[:-1]):
+            theirs, own = self._checkout / name, self._top / name
+            with suppress(
+                OSError
+            ):  # It is gone or is a folder. If that matters, the control tells.
+                own.unlink(missing_ok=True)
+                if self._origins.is_the_checkouts(theirs):
+                    own.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(theirs, own, follow_symlinks=False)
 
     def _make(self) -> None:
         self._top.mkdir(parents=True, exist_ok=True)
@@ -95,42 +95,6 @@ class Copy:
                 (self.root / folder.name).symlink_to(folder)
 
     def _moved(self, entry: str) -> str:
-        if not self._is_the_checkouts(Path(entry)):
+        if not self._origins.is_the_checkouts(Path(entry)):
             return entry
         return str(self._top / Path(entry).relative_to(self._checkout))
-
-    def _is_the_checkouts(self, path: Path) -> bool:
-        """Environments, caches and an install's metadata lie there too, but are not its code."""
-        if not path.is_relative_to(self._checkout) or path.is_relative_to(self._scratch):
-            return False
-        steps = path.relative_to(self._checkout)
-        is_metadata = any(step.endswith(".egg-info") for step in steps.parts)
-        in_environment = any(
-            is_environment(f"{self._checkout}/{p}") for p in (steps, *steps.parents)
-        )
-        is_state = not {".git", STATE_FOLDER, *CACHES - {"__pycache__"}}.isdisjoint(steps.parts)
-        return not (is_metadata or in_environment or is_state)
-
-    def _importable(self) -> Iterator[str]:
-        """The top-level names that the project's own code has."""
-        files = set(listed_files(self._top, "*.py"))
-        for path in (PurePosixPath(file) for file in files if not _NOT_THE_PROJECT.search(file)):
-            if path.name == "__init__.py" and f"{path.parent.parent}/__init__.py" not in files:
-                yield path.parent.name
-            elif str(path.parent) in (".", "src"):
-                yield path.stem
-
-
-def _refuse_to_install(config: Config, subject: Subject) -> None:
-    settings, name = config.settings, subject.result.suite
-    assert subject.command
-    table: Suite | Lane | Pipeline | None = settings.lanes.get(name)
-    if (kind := subject.command.ours[0]) in ("run", "pipeline"):
-        table = settings.suite(name) if kind == "run" else settings.pipelines.get(name)
-    if not table:
-        return
-    lines = (*table.setup, *getattr(table, "host_setup", ()))
-    keys = [key for key in ("uv", "sync", "locked") if getattr(table, key, None)]
-    keys += ["setup"] if not all(map(_ONLY_EXPORTS.fullmatch, lines)) else []
-    if keys:
-        raise Untrusted(f"its `{keys[0]}` may install something, which triage never does")

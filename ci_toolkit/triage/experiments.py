@@ -5,23 +5,26 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 
 from ci_toolkit.caches.table import CACHES
 from ci_toolkit.history.outcomes import name_of
 from ci_toolkit.inside import ASIDE_VARIABLE
 from ci_toolkit.inside.keeping.libc import end_with_parent
+from ci_toolkit.model.config import Config
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Cause, Result, Run, Status
 from ci_toolkit.model.test_ids import file_of
 from ci_toolkit.parsers.results import load_run
-from ci_toolkit.repo.git import git
-from ci_toolkit.rules.signature import signature_of
+from ci_toolkit.rules.signature import is_same_signature, signature_of_case
+from ci_toolkit.runner.mask import split_with_secrets
 from ci_toolkit.triage.copy import Copy
-from ci_toolkit.triage.findings import Seen, Setting, Untrusted
+from ci_toolkit.triage.findings import EDITS, Outcome, OutOfTime, Seen, Setting, Untrusted
+from ci_toolkit.triage.packages import Packages
+from ci_toolkit.triage.renames import Renames
 from ci_toolkit.triage.subjects import Subject
 from ci_toolkit.workers.rerun import REPLAY_SUFFIX, write_replay
 
@@ -29,37 +32,52 @@ from ci_toolkit.workers.rerun import REPLAY_SUFFIX, write_replay
 _NOT_PASSED_ON = ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT", "CI_TOOLKIT_BASE_RESULTS")
 #: A run at another commit has hung if it takes this many times as long as any before it, and more.
 _HUNG_TIMES, _HUNG_SECONDS = 10, 120
-_MOST_RIDERS = 50
+#: Riders put off the first answer, so there are only so many, which take only so long together.
+_MOST_RIDERS, _RIDERS_SECONDS = 50, 10
 
 
 class Experiments:
     def __init__(
-        self, root: Path, copy: Copy | None, scratch: Path, out: Path, seconds: float
+        self,
+        config: Config,
+        tested: str | None,
+        copy: Copy | None,
+        scratch: Path,
+        out: Path,
+        seconds: float,
     ) -> None:
         """`copy` is None outside git. `seconds` is the time for all runs together."""
-        self._root, self._copy, self._scratch, self._out = root, copy, scratch, out
+        self._config, self._copy, self._scratch, self._out = config, copy, scratch, out
+        self._renames = Renames(config.root, tested)
         self._deadline, self._seconds = time.monotonic() + seconds, seconds
         self._longest: dict[tuple[str, str], float] = {}
         #: The failures that run after the present one in its runs, and the outcomes that each has
         #: had in that way. One that has ever differed from the first has none.
         self._riders: list[Subject] = []
-        self._shared: dict[tuple[str, str], dict[Setting, list[Seen]]] = {}
+        self._shared: dict[tuple[str, str], dict[Setting, list[Outcome]]] = {}
         self.count = 0
 
-    def begin(self, subject: Subject, later: Sequence[Subject]) -> None:
-        """Tests of one file that fail alike share their runs, to save starts of the process."""
-        alike = (
+    def begin(self, subject: Subject, alike: Iterable[Subject]) -> list[Subject]:
+        """Quick tests share their runs, to save starts. It returns those that will."""
+        is_lane = subject.command and subject.command.ours[0] != "run"
+        others = (
             other
-            for other in later
-            if (other.signature, other.devices) == (subject.signature, subject.devices)
-            and other.result is subject.result
-            and "::" in other.test
+            for other in alike
+            if (is_lane or other.result is subject.result) and "::" in other.test
+            if not (other is subject or other.key in self._longest or other.key in self._shared)
         )
         is_first = subject.key not in self._shared and "::" in subject.test
-        self._riders = list(islice(alike, _MOST_RIDERS if is_first else 0))
+        first = list(islice(others, _MOST_RIDERS if is_first else 0))
+        totals = zip(first, accumulate(other.seconds for other in first), strict=True)
+        self._riders = [other for other, seconds in totals if seconds <= _RIDERS_SECONDS]
         self._shared |= {rider.key: {} for rider in self._riders}
+        return list(self._riders)
 
-    def run(self, subject: Subject, setting: Setting) -> Seen:
+    def check_time(self) -> None:
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime(f"the {self._seconds:g} s for this triage are used up (--timeout)")
+
+    def run(self, subject: Subject, setting: Setting) -> Outcome:
         """It raises Untrusted when the time is up, or if the run did not use the commit's code.
 
         A test's first run is always its own, since the others may be what makes it fail.
@@ -67,45 +85,74 @@ class Experiments:
         had = self._shared.get(subject.key, {}).get(setting)
         if had and subject.key in self._longest:
             return had.pop()
-        seen = self._run(subject, setting)
-        if had and seen is not had[0]:
+        outcome = self._run(subject, setting)
+        if had and outcome.seen is not had[0].seen:
             del self._shared[subject.key]
-        return seen
+        return outcome
 
-    def _run(self, subject: Subject, setting: Setting) -> Seen:
-        root, env, copy = self._root, {}, self._copy
-        if setting.commit:
+    def _run(self, subject: Subject, setting: Setting) -> Outcome:
+        self.check_time()
+        root, env, copy, commit = self._config.root, {}, self._copy, setting.commit
+        if not (named := self._as_at(commit, subject)):
+            return Outcome(Seen.ABSENT)
+        if commit:
             assert copy
-            if git(root, "ls-tree", setting.commit, "--", subject.path) == "":
-                return Seen.ABSENT
+            packages = Packages(self._config, subject)
+            if packages.obstacle:
+                raise Untrusted(packages.obstacle)
+            if commit != EDITS and not packages.fit(commit):
+                return Outcome(Seen.OTHER_PACKAGES)
             try:
-                root, env = copy.root, copy.go_to(setting.commit, subject)
+                root, env = copy.root, copy.go_to(commit, subject)
             except InputError:
-                return Seen.NO_OUTCOME
-            env |= self._own_caches(setting.commit)
+                return Outcome(Seen.NO_OUTCOME)
+            env |= self._own_caches(commit) | packages.variables
         self.count += 1
-        folder = self._out / f"{self.count:03}"
-        if not self._ran(subject, setting, root, env, folder):
-            return Seen.NO_OUTCOME
-        seen = _seen_in(folder, subject)
-        if copy and setting.commit and seen is not Seen.NO_OUTCOME:
+        folder, riders = self._out / f"{self.count:03}", self._riding(subject, setting)
+        words = _words(named, setting, [rider.test for rider in riders], root, folder)
+        if not self._ran(named, setting, words, root, env, folder):
+            return Outcome(Seen.NO_OUTCOME)
+        results = _results_in(folder)
+        outcome = _outcome_of(named, results)
+        if copy and commit and outcome.seen is not Seen.NO_OUTCOME:
             copy.check_origins(needs_python=not subject.result.example)
-        for rider in self._riding(setting):
-            if _seen_in(folder, rider) is seen:
-                self._shared[rider.key].setdefault(setting, []).append(seen)
+        for rider in riders:
+            if (own := _outcome_of(rider, results)).seen is outcome.seen:
+                self._shared[rider.key].setdefault(setting, []).append(own)
             else:
-                self._riders.remove(rider)
+                self._riders = [other for other in self._riders if other.key != rider.key]
                 del self._shared[rider.key]
-        return seen
+        return outcome
 
-    def _riding(self, setting: Setting) -> list[Subject]:
-        return list(self._riders) if setting.after is None else []
+    def _as_at(self, commit: str | None, subject: Subject) -> Subject | None:
+        """With the id that it had at the commit. None if its file did not exist."""
+        if not commit or commit == EDITS:
+            return subject
+        if "::" in subject.test and not subject.result.example:
+            test = self._renames.test_at(commit, subject.test)
+            return subject._replace(test=test) if test else None
+        path = self._renames.path_at(commit, subject.path)
+        return subject if path == subject.path else subject._replace(test=path) if path else None
+
+    def _riding(self, subject: Subject, setting: Setting) -> list[Subject]:
+        """In the checkout, no other file is imported, since that may be what makes it fail."""
+        riders = self._riders if setting.after is None else []
+        near = (one for one in riders if setting.commit or one.path == subject.path)
+        return list(filter(None, (self._as_at(setting.commit, rider) for rider in near)))
 
     def _ran(
-        self, subject: Subject, setting: Setting, root: Path, env: dict[str, str], folder: Path
+        self,
+        subject: Subject,
+        setting: Setting,
+        words: list[str],
+        root: Path,
+        env: dict[str, str],
+        folder: Path,
     ) -> bool:
-        assert subject.command
+        command = subject.command
+        assert command
         inherited = {k: v for k, v in os.environ.items() if k not in _NOT_PASSED_ON}
+        seed = dict(word.split("=", 1) for word in command.start if "PYTHONHASHSEED=" in word)
         own = {
             "CI_TOOLKIT_HISTORY": str(self._scratch / "history.sqlite"),
             "CI_TOOLKIT_PASSES": str(self._scratch / "passes"),
@@ -115,19 +162,16 @@ class Experiments:
             ASIDE_VARIABLE: str(self._scratch / "pytest" / folder.name),
         }
         folder.mkdir(parents=True, exist_ok=True)
-        riders = [rider.test for rider in self._riding(setting)]
-        words = [*_toolkit(), *_words(subject, setting, riders, root, folder)]
-        cwd = root / subject.command.folder if subject.command.ours[0] == "pytest" else root
+        cwd = root / (command.folder or ".") if command.ours[0] == "pytest" else root
         began, longest = time.monotonic(), self._longest.get(subject.key)
         limit = self._deadline - began
         if setting.commit and longest:
             limit = min(limit, _HUNG_TIMES * longest + _HUNG_SECONDS)
-        env = inherited | subject.command.env | own | env
+        env, words = inherited | seed | own | env, [*_toolkit(), *words]
         if limit > 0 and cwd.is_dir() and _ends_within(limit, words, cwd, env, folder):
             self._longest[subject.key] = max(longest or 0, time.monotonic() - began)
             return True
-        if time.monotonic() >= self._deadline:
-            raise Untrusted(f"the {self._seconds:g} s for this triage are used up (--timeout)")
+        self.check_time()
         return False
 
     def _own_caches(self, commit: str) -> dict[str, str]:
@@ -169,7 +213,8 @@ def _words(
     subject: Subject, setting: Setting, riders: Sequence[str], root: Path, folder: Path
 ) -> list[str]:
     assert subject.command
-    _, (kind, *ours), theirs, cwd = subject.command
+    quoted, cwd = (subject.command.ours, subject.command.theirs), subject.command.folder or "."
+    (kind, *ours), theirs = (split_with_secrets(" ".join(words)) for words in quoted)
     flags = ["--reuse", "off", "--out", str(folder)]
     flags += ["--devices", ",".join(setting.devices)] if setting.devices else []
     flags += ["--no-compile-cache"] if setting.commit else []
@@ -177,40 +222,47 @@ def _words(
         return [kind, *ours, *flags]
     tests = [*(setting.after or ()), subject.test, *riders]
     if kind == "run":
-        targets = [subject.result.file] if "::" not in subject.test else tests
+        targets = [subject.path] if "::" not in subject.test else tests
         return [kind, *targets, *ours, *flags, "--no-enable-retry", "--", *theirs]
     write_replay(replay := folder / f"tests{REPLAY_SUFFIX}", tests)
     flags += ["--failed-from", str(replay), *(["--spread"] if kind == "lane" else [])]
     flags += ["--devices-per-worker", str(len(setting.devices))] if setting.devices else []
     names = dict.fromkeys(
-        map(file_of, tests if setting.after is None else [*subject.before, *tests])
+        map(file_of, tests if setting.after is None else [*subject.before(), *tests])
     )
     files = [os.path.relpath(root / name, root / cwd) for name in names if (root / name).exists()]
-    return [kind, *ours, *flags, "--", *theirs, "--maxfail=0", *files]
+    theirs += ["--maxfail=0", *["--continue-on-collection-errors"] * (len(files) > 1)]
+    return [kind, *ours, *flags, "--", *theirs, *files]
 
 
-def _seen_in(folder: Path, subject: Subject) -> Seen:
+def _results_in(folder: Path) -> Sequence[Result]:
     try:
-        results = load_run(folder, Run).results
+        return load_run(folder, Run).results
     except (InputError, OSError):
-        return Seen.NO_OUTCOME
+        return ()
+
+
+def _outcome_of(subject: Subject, everything: Sequence[Result]) -> Outcome:
+    # Among several files, only the test's own can tell whether it is absent.
+    results = [one for one in everything if one.by_test and one.file == subject.path] or everything
     cases = [
         case
         for result in results
         for case in (result.reported_cases() if result.status.at_fault else result.cases)
         if name_of(case, result) == subject.test
     ]
-    signatures = {signature_of(case.message) for case in cases if case.failing}
-    if subject.signature in signatures:
-        return Seen.FAILURE
-    if any(case.status == "passed" for case in cases) and not signatures:
-        return Seen.PASS
+    failing = [case for case in cases if case.failing]
+    for case in failing:
+        if is_same_signature(signature_of_case(case), subject.signature):
+            return Outcome(Seen.FAILURE, case.message)
+    if any(case.status == "passed" for case in cases) and not failing:
+        return Outcome(Seen.PASS)
     if "::" not in subject.test:  # It was the whole file or cell that failed.
         if any(result.status.succeeded for result in results):
-            return Seen.PASS
+            return Outcome(Seen.PASS)
     elif not cases and results and all(_lacks(result, subject.test) for result in results):
-        return Seen.ABSENT
-    return Seen.OTHER_FAILURE if signatures else Seen.NO_OUTCOME
+        return Outcome(Seen.ABSENT)
+    return Outcome(Seen.OTHER_FAILURE if failing else Seen.NO_OUTCOME)
 
 
 def _lacks(result: Result, test: str) -> bool:

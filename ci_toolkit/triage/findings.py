@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 Cause = Literal["flaky", "device", "order", "base", "commit", "unknown"]
+#: In place of a commit: the newest one, with the edits that are not yet committed.
+EDITS = "edits"
 
 
 class Seen(Enum):
@@ -16,10 +18,17 @@ class Seen(Enum):
     ABSENT = "did not exist"
     OTHER_FAILURE = "failed in another way"
     NO_OUTCOME = "could not run"
+    OTHER_PACKAGES = "needs other packages than are installed"
 
     @property
     def is_good(self) -> bool:
         return self in (Seen.PASS, Seen.ABSENT)
+
+
+class Outcome(NamedTuple):
+    seen: Seen
+    #: That of a failure.
+    message: str = ""
 
 
 class Setting(NamedTuple):
@@ -43,3 +52,7 @@ class TriageFinding(Struct, omit_defaults=True, kw_only=True):
 
 class Untrusted(Exception):
     """No further experiment of this kind can be made or believed. The text says why."""
+
+
+class OutOfTime(Untrusted):
+    """No further experiment can be made at all."""

@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from ci_toolkit.rules.signature import signature_of
+from tests.environments import TRACING, python_of
 from tests.stand_ins.github import TOKEN, GitHub
 
 TESTS = """
@@ -31,7 +32,7 @@ def known(repo, out="../out"):
 def run(repo, *flags, out="../out", **env):
     process = repo.start("pytest", "--jobs", 1, "--out", out, *flags, env=env)
     repo.output = process.communicate()[0]
-    assert process.returncode == int("known:" in repo.output), repo.output
+    assert process.returncode == int("FAILED pytest" in repo.output), repo.output
     return known(repo, out)
 
 
@@ -62,11 +63,11 @@ def test_a_signature_survives_only_what_changes_by_itself(one, other, is_same):
 
 
 def test_every_failure_says_what_is_known_in_each_report(repo, tmp_path):
-    change(repo, "1 == 2")
+    change(repo, "SIZE == 2", "SIZE = 1")
     assert run(repo) == {"broken": "unknown"}
     repo.commit()  # The merge base itself has had no run.
     repo.git("checkout", "-qb", "topic")
-    change(repo, "30 == 4", "def test_added(): assert 0")
+    change(repo, "SIZE == 2", "SIZE = 30\ndef test_added(): assert 0")
     summary = tmp_path / "summary"
     assert run(repo, SHAKE="1", GITHUB_STEP_SUMMARY=str(summary)) == {
         "broken": "base",
@@ -87,16 +88,72 @@ def test_every_failure_says_what_is_known_in_each_report(repo, tmp_path):
         summary.read_text(),
         (repo / "../out/report.html").read_text(),
     ):
-        assert (
-            "known: base (the base fails in the same way), on the host "
-            + repo.report("../out")["host"]
-            in text
-        )
+        where = f"on the host {repo.report('../out')['host']}"
+        assert f"not new: the base fails in the same way; {where}" in text
     assert repo.results("../out")["test_a.py"]["known"] == "new"
     run(repo)
     assert run(repo, SHAKE="1")["shaky"] == "flaky"
     change(repo, "len(None)")
     assert run(repo) == {"broken": "new"}
+
+
+def test_runs_with_other_arguments_or_another_python_are_not_compared(repo):
+    repo.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--dtype')")
+    change(repo, "1", "def test_dtype(request): assert request.config.option.dtype != 'fp8'")
+    run(repo, "--dtype=fp32")
+    assert run(repo, "--dtype=fp8") == {"dtype": "unknown"}
+    other = ["--python", python_of(TRACING)]
+    assert run(repo, *other, "--", "--dtype=fp32", SHAKE="1") == {"shaky": "unknown"}
+    assert repo.json("history")["flaky_tests"] == []
+    alike = ("--dtype", "fp32", "-vx", "--tb", "line", "--junitxml=../own.xml", "test_a.py")
+    assert run(repo, *alike, SHAKE="1") == {"shaky": "flaky"}
+
+
+@pytest.mark.parametrize("is_retried", [False, True])
+def test_an_old_flake_explains_only_a_failure_of_its_own_kind(repo, is_retried):
+    fetch = """
+def test_fetch():
+    if os.path.exists("../down"): os.remove("../down"); raise TimeoutError("no answer")
+    {}
+"""
+    change(repo, "1", fetch.format("pass"))
+    repo.write("../down", "")
+    run(repo, *["--enable-retry", "--retry-wait-seconds", "0"] * is_retried)
+    run(repo)
+    repo.git("checkout", "-qb", "topic")
+    change(repo, "1", fetch.format("len(None)"))
+    assert run(repo) == {"fetch": "new"}
+    repo.write("../down", "")
+    assert run(repo) == {"fetch": "flaky"}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("assert size == 1", "assert size + 1 == 2"),
+        ("assert size == 1", "assert size == 1"),
+        ("assert (\n size\n == 1)", "assert (\n size\n == 3)"),
+        ("unittest.TestCase().assertEqual(size, 1)", "unittest.TestCase().assertEqual(size, 3)"),
+    ],
+)
+def test_two_assertions_of_one_test_are_two_failures(repo, first, second):
+    test = f"def test_two():\n import unittest\n size = {{}}\n {first}\n size = 5\n {second}"
+    change(repo, "1", test.format(2))
+    run(repo)
+    repo.git("checkout", "-qb", "topic")
+    change(repo, "1", "\n\n" + test.format(4))
+    assert run(repo) == {"two": "base"}
+    change(repo, "1", test.format(1))
+    assert run(repo) == {"two": "new"}
+
+
+def test_a_test_that_the_base_deselected_is_not_new(repo):
+    slow = "@pytest.mark.slow\n@pytest.mark.parametrize('n', [{}])\ndef test_slow(n): assert 0"
+    change(repo, "1", slow.format("16"))
+    run(repo, "-m", "not slow")
+    repo.git("checkout", "-qb", "topic")
+    change(repo, "1", slow.format("16, 32"))
+    assert run(repo) == {"slow[16]": "unknown", "slow[32]": "new"}
 
 
 def test_a_pull_requests_run_and_a_changed_checkouts_are_never_taken_for_the_base(repo):

@@ -175,6 +175,7 @@ def test_the_pytest_command_keeps_its_variables_its_files_and_its_lines(repo):
     test = "import os\ndef test_a(): open(os.environ['CI_ARTIFACT_DIR'] + '/env', 'w').write(' '.join(os.environ))"
     repo.write("test_a.py", test)
     env = {"CI_TOOLKIT_REUSE": "exact", "CI_TOOLKIT_PASSES": str(repo.root.parent / "passes")}
+    env["CI"] = "true"
     (result,) = repo.run("--devices", "4", command="pytest", env=env).values()
     assert (result["parent"], result["suite"], result["devices"]) == ("pytest", "pytest", ["4"])
     assert [(c["id"], c["test"]) for c in result["cases"]] == [

@@ -69,8 +69,11 @@ def test_a_real_run_shows_its_failure_its_retry_and_a_row_for_each_device(repo, 
     page = opened(repo / "out/report.html")
     assert (
         page.inner_text("h1") == "Failed s"
-        and page.locator("pre").first.inner_text() == "the cause"
+        and page.locator(".log pre").first.inner_text() == "the cause"
     )
+    page.click("details[open] > summary")
+    page.locator(".rows .bar.failed[title^='bad.py']").first.click()
+    assert "bad.py" in page.inner_text("details[open]")
     assert page.locator(".rows .name").all_text_contents() == [f"cuda {n}" for n in range(4)]
     assert page.locator(".rows .retry").get_attribute("title").startswith("flaky.py")
     assert page.inner_text(".rows .last") == "slow.py"
@@ -91,7 +94,7 @@ def test_hostile_names_and_output_stay_text(repo, opened):
     )
     assert (
         column(page) == [HOSTILE, '" onclick="alert(1)']
-        and page.locator("pre").text_content() == HOSTILE
+        and page.locator(".log pre").text_content() == HOSTILE
     )
     assert page.locator("img, [onclick], h1 ~ h1").count() == 0
 

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import cmarkgfm
 from cmarkgfm.cmark import Options
 
-from ci_toolkit.model.result import Status
+from ci_toolkit.model.result import Case, Status
 from ci_toolkit.reports.summary import LIMIT, append_summary
 from tests.reports.runs import HOSTILE, failing_cases, result, run_of
 
@@ -26,25 +26,43 @@ def test_50000_failures_and_a_100_mb_log_fit_with_the_structure_whole(tmp_path):
     assert path.stat().st_size <= LIMIT
     page = rendered(path)
     assert {element.tag for element in page.iter()} == {
-        *("body", "p", "h2", "h3", "ul", "li", "span", "details", "summary", "pre"),
+        *(
+            "body",
+            "p",
+            "h2",
+            "h3",
+            "ul",
+            "li",
+            "span",
+            "details",
+            "summary",
+            "pre",
+            "div",
+            "b",
+            "br",
+        ),
         *("table", "thead", "tbody", "tr", "th", "td"),
     }
     assert [h.text for h in page.findall("h3")] == [
         "Notes",
         "Failures",
-        "Failing tests",
         "Flaky",
         "Slowest",
         "Log tails",
     ]
-    assert [cell.text for cell in page.find("table/tbody/tr")] == [
-        HOSTILE.replace("\n", " "),
-        "failed",
-        HOSTILE.replace("\n", " "),
-    ]
-    *tests, log_tail = page.findall("details/pre")
-    assert tests[0].text == HOSTILE * 3 and log_tail.text.endswith("the last words")
-    assert f"{50_000 - len(tests)} of 50000 in Failing tests" in page[-1].text
+    (group,), (log_tail,) = page.findall("div"), page.findall("details/pre")
+    assert group.find("p/b").text == f"50000 failed: {HOSTILE.splitlines()[0]}"
+    assert group.find("pre").text.endswith(f"49 {HOSTILE}\nand 49950 more in results.json")
+    assert group.find("details/pre").text == (HOSTILE * 3).partition("\n\n")[2]
+    assert log_tail.text.endswith("the last words")
+
+
+def test_groups_that_do_not_fit_are_counted(tmp_path):
+    kinds = ("".join(chr(0x67 + int(digit)) for digit in str(n)) for n in range(20_000))
+    cases = [Case(kind, "failed", message=f"{kind} {HOSTILE}") for kind in kinds]
+    append_summary(run_of(result("a", Status.FAILED, cases=cases)), tmp_path, tmp_path / "md")
+    page = rendered(tmp_path / "md")
+    assert f"{20_000 - len(page.findall('div'))} of 20000 in Failures" in page[-1].text
 
 
 def test_a_run_appends_its_summary_and_annotates_its_failures(repo):
@@ -60,7 +78,13 @@ def test_a_run_appends_its_summary_and_annotates_its_failures(repo):
     text = "".join(rendered(repo / "summary.md").itertext())
     assert all(
         words in text
-        for words in ("Failed: s", "1 skipped, 1 failed", "no driver", "Device use", "100% wrong")
+        for words in (
+            "Failed: s",
+            "1 skipped, 1 failed",
+            "no driver",
+            "Where the time went",
+            "100% wrong",
+        )
     )
     repo.write("summary.md", "x" * (LIMIT - 10))
     assert "already full" in repo.cli("run", "s", env=env, status=1)

@@ -61,14 +61,14 @@ def test_a_terminal_shows_what_each_device_runs(repo):
     os.close(ours), os.close(theirs)
 
 
-def test_a_spread_lane_prints_timing_lines_to_a_log_but_not_to_a_terminal(repo):
+def test_a_spread_lane_prints_timing_lines_in_ci_but_not_to_a_terminal(repo):
     repo.write("test_a.py", "def test_it(): pass")
     ours, theirs = pty.openpty()
     toolkit, seen = repo.start("pytest", stdout=theirs, env={"TERM": "xterm"}), b""
     while b"PASSED" not in seen:
         seen += os.read(ours, 4096)
     assert toolkit.wait(30) == 0 and b"filename=" not in seen
-    assert "filename=" in repo.cli("pytest")
+    assert "filename=" in repo.cli("pytest", env={"CI": "true"})
     os.close(ours), os.close(theirs)
 
 
@@ -79,7 +79,7 @@ def test_any_bytes_reach_the_log_and_the_end_shows_the_tail_and_the_rerun(repo):
     result = repo.run("s", status=1)["my test.py"]
     assert (repo / "out" / result["log"]).read_bytes() == b"\xff\x00\x1b[31m<&]]>the cause"
     assert "the cause" in ElementTree.parse(repo / "out/junit.xml").find(".//system-out").text
-    rerun = re.search(r"the cause\nlog: .*\nrerun: ci-toolkit (.*)", repo.output)[1]
+    rerun = re.search(r"the cause\n.*\n  log: .*\n  rerun: ci-toolkit (.*)", repo.output)[1]
     assert "the cause" in repo.cli(*shlex.split(rerun), status=1)
 
 

@@ -186,7 +186,7 @@ def test_a_large_red_run_stays_readable(repo):
         repo.register(f"t{n}.py")
     output = repo.cli("run", "s", env={"GITHUB_STEP_SUMMARY": "summary.md"}, status=1)
     assert re.search(
-        r"--- failed bad.py: .*\nfailed bad.py::T::test_it \(bad.py:\d+\)\n    AssertionError: 1 != 2\n",
+        r"--- 1 failed: AssertionError: 1 != 2\n  bad.py::T::test_it\n    at bad.py:\d+\n",
         output,
     )
     assert (

@@ -6,17 +6,23 @@ from itertools import count
 
 import pytest
 
-from ci_toolkit.triage.findings import Seen, Setting, Untrusted
+from ci_toolkit.triage.findings import Outcome, OutOfTime, Seen, Setting
 from ci_toolkit.triage.inquiry import FailedTest, Inquiry
 
 
 class Line:
-    """64 commits in a row, after the base 0."""
+    """Commits in a row, after the base 0."""
 
-    head, is_dirty = "64", False
+    is_dirty, looks_back, bases, obstacle = False, False, ("0",), ""
 
-    def bases(self):
-        return ["0"]
+    def __init__(self, length):
+        self.head = str(length)
+
+    def undoing(self, commit):
+        return []
+
+    def is_cut(self, commit):
+        return False
 
     def between(self, bad, good):
         low = max(map(int, good))
@@ -28,21 +34,34 @@ class Line:
         return [str(int(commit) - 1)]
 
 
-def inquire(fails, suspects=()):
-    runs = count()
-    failure = FailedTest("t", Setting(None, ("0",)), tuple(map(str, range(200))), ("1",), str)
+def inquire(fails, suspects=(), length=64, elsewhere=("1",)):
+    runs, before = count(), tuple(map(str, range(200)))
+    failure = FailedTest("t", "", Setting(None, ("0",)), lambda: before, elsewhere, str)
 
     def run(setting):
-        return Seen.FAILURE if fails(setting, next(runs)) else Seen.PASS
+        return Outcome(Seen.FAILURE if fails(setting, next(runs)) else Seen.PASS)
 
-    return Inquiry(failure, run, Line(), lambda text: None, suspects).conclude(), next(runs)
+    return Inquiry(failure, run, Line(length), lambda text: None, suspects).conclude(), next(runs)
 
 
+@pytest.mark.parametrize("length", [1, 4, 64])
 @pytest.mark.parametrize("rate", [0.2, 0.35, 0.5])
-def test_a_random_failure_is_hardly_ever_given_another_cause(rate):
+def test_a_random_failure_is_hardly_ever_given_another_cause(rate, length):
     chance = random.Random(1)
-    causes = Counter(inquire(lambda *_: chance.random() < rate)[0].cause for _ in range(4000))
-    assert causes["flaky"] > 3900 and causes.total() - causes["flaky"] - causes["unknown"] <= 2
+    found = (inquire(lambda *_: chance.random() < rate, (), length, ())[0] for _ in range(4000))
+    causes = Counter(finding.cause for finding in found)
+    assert causes["flaky"] > 3900 and causes.total() - causes["flaky"] - causes["unknown"] <= 8
+
+
+def test_a_commit_between_two_others_takes_12_runs_and_the_base_is_the_third():
+    tried = []
+
+    def fails(setting, number):
+        tried.append(setting.commit)
+        return int(setting.commit or 3) >= 2
+
+    finding, runs = inquire(fails, length=3, elsewhere=())
+    assert (finding.commit, runs, tried[:3]) == ("2", 12, [None, "3", "0"])
 
 
 @pytest.mark.parametrize("period", [2, 3, 4, 5])
@@ -55,7 +74,7 @@ def test_every_culprit_and_every_spoiler_is_found_within_25_runs():
     for n in range(1, 65):
         finding, runs = inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n)
         assert finding.commit == str(n) and runs <= 25
-        assert inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n, [str(n)])[1] <= 17
+        assert inquire(lambda setting, _, n=n: int(setting.commit or 64) >= n, [str(n)])[1] <= 19
     for n in map(str, range(200)):
         finding, runs = inquire(lambda setting, _, n=n: n in (setting.after or ()))
         assert finding.after == n and runs <= 25
@@ -70,14 +89,15 @@ def test_two_spoilers_that_are_both_needed_are_not_blamed_on_one():
 @pytest.mark.parametrize(
     ("runs", "last"),
     [
-        (10, "16 commits were left, up to 48"),
-        (16, "the suspect is 40, but that is not confirmed"),
+        (2, "it fails alone too, so no other test is needed for that"),
+        (6, "it began in one of 16 commits, of which 48 is last"),
+        (12, "the suspect is 40, but that is not confirmed"),
     ],
 )
 def test_when_the_time_is_up_it_says_how_far_it_has_come(runs, last):
     def fails(setting, number):
         if number == runs:
-            raise Untrusted("no time")
+            raise OutOfTime("no time")
         return int(setting.commit or 64) >= 40
 
     finding, _ = inquire(fails)

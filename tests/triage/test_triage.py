@@ -3,16 +3,22 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.environments import BUILDERS, packages_of
+from tests.environments import packages_of
 from tests.harness import BIN, CUES, TASKS, alive, linux_only, wait_until
-from tests.triage.planted import plant
+from tests.triage.planted import KINDS, install, plant
 from tests.workers.driving import with_plugins
+
+REASONS = {
+    "shallow": "git fetch --unshallow",
+    "ignored tool": "build/tool, which git ignores",
+    "namespace package": "an installed copy of space",
+    "child's own env": "with another PYTHONPATH or a cleared environment",
+}
 
 
 def fail(repo, *command):
@@ -32,13 +38,14 @@ def state_of(repo):
     return {path: path.stat().st_mtime_ns for path in files if ".ci-toolkit" not in path.parts}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "5"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", len(KINDS)))))
 def test_it_names_the_planted_cause_and_touches_nothing(repo, seed):
     planted = plant(repo, seed)
     fail(repo, *planted.command)
     before = state_of(repo)
     assert findings(repo) == [planted.finding], repo.evidence
     assert state_of(repo) == before
+    assert REASONS.get(KINDS[seed % len(KINDS)], "") in repo.evidence
 
 
 @pytest.mark.parametrize(
@@ -116,44 +123,29 @@ def test_the_other_kinds_of_work(project, kind):
     assert causes(project) == [("commit", culprit)], project.evidence
 
 
-@pytest.mark.parametrize("install", ["path", "finder", "copy", "data"])
-def test_a_run_at_another_commit_counts_only_with_that_commits_code(project, install):
+@pytest.mark.parametrize("how", ["path", "finder", "copy", "data"])
+def test_a_run_at_another_commit_counts_only_with_that_commits_code(project, how):
     project.write("pytest.ini", "[pytest]")
-    layout = "packages = ['lib']\npackage-dir.lib = 'src/lib'" if install == "finder" else ""
+    layout = "packages = ['lib']\npackage-dir.lib = 'src/lib'" if how == "finder" else ""
     project.write(
         "pyproject.toml",
         f"[project]\nname = 'lib'\nversion = '1'\n[tool.setuptools]\n{layout}".removesuffix(
             "[tool.setuptools]\n"
         ),
     )
-    if install == "data":
+    if how == "data":
         source = str(project / "src/lib/__init__.py")
         project.write(
             "tests/test_a.py", f"def test_it(): assert open({source!r}).read()[-1] == '1'"
         )
     project.commit()
     culprit = broken(project)
-    own = project / ".venv"
-    subprocess.run([BIN / "uv", "venv", "-q", "-p", sys.executable, own], check=True)
-    (next(own.glob("lib/*/site-packages")) / "pytest.pth").write_text(str(packages_of("pytest9")))
-    words = [
-        "pip",
-        "install",
-        "-q",
-        "-p",
-        own,
-        "--no-build-isolation",
-        *["-e"] * (install != "copy"),
-        ".",
-    ]
-    project.cli(*words, program=BIN / "uv", env={"PYTHONPATH": str(packages_of(BUILDERS))})
-    project.git("clean", "-fdq")
-    project.cli("pytest", "--python", ".venv/bin/python", status=1)
+    project.cli("pytest", *install(project, *["-e"] * (how != "copy")), status=1)
     found = causes(project)
-    if install in ("path", "finder"):
+    if how in ("path", "finder"):
         assert found == [("commit", culprit)], project.evidence
     else:
-        why = "an installed copy of lib" if install == "copy" else "belongs to your checkout"
+        why = "an installed copy of lib" if how == "copy" else "belongs to your checkout"
         assert found == [("unknown", None)] and why in project.evidence
 
 
@@ -271,3 +263,78 @@ def test_after_sigkill_its_test_ends(project):
     pid = int(project.wait_for("../pid"))
     triage.kill()
     wait_until(lambda: not alive(pid), 15)
+
+
+def runs_in(folder):
+    return len(list(folder.glob("*/console.log")))
+
+
+def test_a_copy_must_fail_with_the_numbers_that_repeat_and_with_no_others(project):
+    project.write(".git/info/exclude", "table\n")
+    tests = """
+        import lib, os, random
+        EXTRA = 7 * os.path.exists("table")
+        def test_hidden(): assert lib.VALUE + EXTRA == 0
+        def test_noisy(): assert lib.VALUE + random.random() < 2, (object(), random.random())
+    """
+    project.write("tests/test_a.py", tests)
+    project.commit()
+    culprit = broken(project)
+    project.write("table", "")
+    project.write("notes.txt", "")
+    project.cli("pytest", status=1)
+    assert causes(project) == [("unknown", None), ("commit", culprit)], project.evidence
+    assert "in a copy of the tested code, it failed with other numbers" in project.evidence
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_shallow_clone_of_a_merge_blames_neither_the_base_nor_its_last_commit(project, depth):
+    project.git("checkout", "-qb", "topic")
+    broken(project)
+    project.commit()
+    project.git("checkout", "-q", "main")
+    project.git("-c", "user.name=a", "-c", "user.email=a@example.invalid", "merge", "--no-ff", "-qm", "m", "topic")  # fmt: skip
+    project.git("clone", "-q", f"--depth={depth}", project.root.as_uri(), "../clone")
+    project.root = project.root.with_name("clone")
+    project.env |= {"GITHUB_REF": "refs/pull/1/merge", "GITHUB_SHA": project.git("rev-parse", "@")}
+    project.write("untracked.txt", "")
+    project.cli("pytest", status=1)
+    output = project.cli("triage")
+    assert "unknown tests/test_a.py::test_it" in output and "fetch-depth: 0" in output
+    assert output.startswith("no other commit can be tried") == (depth == 1)
+
+
+@pytest.mark.parametrize("lane", ["uv = {}", "uv = {}\nsync = {}"])
+def test_a_uv_lane_keeps_its_environment_at_commits_with_the_same_lock(project, lane):
+    project.write("pytest.ini", "[pytest]")
+    project.write("pyproject.toml", "[project]\nname = 'lib'\nversion = '1'\n[tool.uv]\npackage = false")  # fmt: skip
+    project.write("ci.toml", f"[lanes.l]\n{lane}")
+    project.env |= {"UV_PYTHON": sys.executable, "UV_OFFLINE": "1"}
+    project.cli("sync", "-q", program=BIN / "uv")
+    paths = f"{packages_of('pytest9')}\n{project / 'src'}"
+    (next(project.root.glob(".venv/lib/*/site-packages")) / "own.pth").write_text(paths)
+    lock = (project / "uv.lock").read_text()
+    project.write("uv.lock", f"{lock}# other\n")
+    project.commit()
+    project.git("checkout", "-qb", "topic")
+    project.write("uv.lock", lock)
+    culprit = [project.commit(), broken(project), project.commit()][1]
+    project.cli("lane", "l", status=1)
+    assert causes(project, "--out", "../experiments") == [("commit", culprit)], project.evidence
+    assert "needs other packages" in project.evidence and runs_in(project / "../experiments") <= 12
+
+
+def test_one_bug_in_many_files_takes_one_search_and_one_test_can_be_named(project):
+    for number in range(6):
+        text = f"import lib\ndef test_it(): assert lib.VALUE + {number} == {number + 1}"
+        project.write(f"tests/test_{number}.py", text)
+    project.commit()
+    culprit = broken(project)
+    project.cli("pytest", status=1)
+    output = project.cli("triage", "--out", "../all")
+    assert output.count(f"first fails at {culprit[:12]}") == 1 and "the same for tests/" in output
+    assert runs_in(project / "../all") == 12 + 6
+    named = findings(project, "test_3.py::test_it", cwd="tests")
+    assert named == [{"test": "tests/test_3.py::test_it", "cause": "commit", "commit": culprit}]
+    refusal = project.dispatch("triage", "tests/test_3.py::test_i", status=2)
+    assert "Did you mean `tests/test_3.py::test_it`" in refusal

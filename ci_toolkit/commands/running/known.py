@@ -1,6 +1,7 @@
 """Adds to a run which code it tested, and what earlier runs know about its failures."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -25,6 +26,7 @@ from ci_toolkit.repo.writing import write_whole
 #: A folder with the main branch's newest results, for a runner that has no history of its own.
 BASE_VARIABLE = "CI_TOOLKIT_BASE_RESULTS"
 _MOST_CARRIED = 10
+_WORD = re.compile(r"\w+")
 
 
 def explaining(work: Work, config: Config, out: Path | None, asks_history: bool = True) -> Work:
@@ -73,8 +75,20 @@ def _explained(run: Run, config: Config) -> Run:
         commits += _beyond_a_shallow_clone(run, base, earlier, root) if base else ()
 
     @cache
-    def lacks(file: str) -> bool:
-        return git(root, "ls-tree", commits[0], "--", file) == ""
+    def new_words(file: str) -> set[str] | bool | None:
+        """True if the base lacks the file, and None if git cannot tell."""
+        listed = git(root, "ls-tree", commits[0], "--", file) if file.endswith(".py") else None
+        if not listed:
+            return None if listed is None else True
+        lines = (git(root, "diff-index", "-U999999", commits[0], "--", file) or "").splitlines()
+        old = "\n".join(line for line in lines if line[:1] != "+")
+        return set(_WORD.findall("\n".join(lines))) - set(_WORD.findall(old))
+
+    def lacks(test: str) -> bool | None:
+        """A test is new if its name or a parameter is. The base may have deselected any other."""
+        file, _, names = test.partition("::")
+        words = new_words(file)
+        return not words.isdisjoint(_WORD.findall(names)) if isinstance(words, set) else words
 
     return explained(run, earlier, Base(list(dict.fromkeys(commits)), lacks))
 

@@ -82,6 +82,14 @@ def memory_stats() -> dict[str, int] | None:
     return {name: max(int(s.get(name, 0)) for s in found) for name in names} if found else None
 
 
+def allocations() -> int | None:
+    """How many arrays it has put on the device. None if it is not loaded, and -1 if unknown."""
+    if not has_used(""):
+        return 0 if _BRIDGE in sys.modules else None
+    stats = (device.memory_stats() or {} for device in _default_devices())
+    return max(sum(int(one.get("num_allocs", -1)) for one in stats), -1)
+
+
 def region_for(size: int, stats: dict[str, int]) -> int:
     """The bytes that XLA takes from the device for arrays of this size: the next power of two."""
     region = 1 << (size - 1).bit_length() if size > 0 else 0

@@ -107,6 +107,15 @@ def has_used(backend: str) -> bool:
     return any(name == _MODULES.get(backend) for name, _ in initialised())
 
 
+def allocations(backend: str) -> int | None:
+    """How many tensors it has put on the device. None if it is not loaded, and -1 if unknown."""
+    if not has_used(backend):
+        return 0 if _loaded() else None
+    own = _backends.get(_MODULES.get(backend, ""))
+    stats = [own.memory_stats(*device) for device in own.devices_in_use()] if own else [{}]
+    return max(sum(int(one.get("allocation.all.allocated", -1)) for one in stats), -1)
+
+
 def view_of(backend: str) -> str | None:
     """What it has done with the devices, or None if it is not loaded. This may start the driver."""
     if not _loaded():

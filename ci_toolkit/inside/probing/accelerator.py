@@ -67,6 +67,26 @@ def views() -> list[tuple[str, str, float]]:
     return found
 
 
+def activity() -> object:
+    """It stays the same over a test that leaves the device alone. None if that cannot be told."""
+    with suppress(Exception):  # After a device fault any call may fail.
+        counts = [torch.allocations(record.settings.accelerator[0]), jax.allocations()]
+        if -1 in counts or counts == [None, None]:
+            return None
+        if any(counts) or not _has_children():
+            return [count or 0 for count in counts], os.times().children_user
+    return None
+
+
+def _has_children() -> bool:
+    """A server that a test has started may use the device in its place."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def _tell_of_use() -> None:
     """At once, since the process may yet crash."""
     global _has_told_of_use

@@ -40,6 +40,37 @@ def place_of(error: BaseException, test: str, file: str) -> tuple[str, int]:
     return min(places, key=lambda place: place[0])[1] if places else ("", 0)
 
 
+def statements_of(error: BaseException, file: str) -> str:
+    """The statements that led to a failed assertion, one to a line.
+
+    They are those in the test's file, and the last one. Other errors say enough by their text.
+    """
+    found, entry = [], error.__traceback__ if _is_assertion(error) else None
+    while entry:
+        code, is_last = entry.tb_frame.f_code, entry.tb_next is None
+        is_library = "-packages/" in code.co_filename or "__unittest" in entry.tb_frame.f_globals
+        if code.co_filename == file or (is_last and not is_library):
+            found.append(_statement(code.co_filename, code.co_firstlineno, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    return "\n".join(filter(None, found[-_LONGEST_CHAIN:]))
+
+
+def _statement(file: str, first: int, number: int) -> str:
+    import linecache
+
+    try:
+        lines = [line.strip() for line in linecache.getlines(file)]
+        text = lines[number - 1]
+    except Exception:  # The source is gone, or a test has replaced the file system.
+        return ""
+    earlier = lines[first - 1 : number - 1].count(text)
+    for line in lines[number : number + _LONGEST_CHAIN]:
+        if sum(map(text.count, "([{")) <= sum(map(text.count, ")]}")):
+            break
+        text += line if text[-1] in "([{" or line[:1] in ")]}" else f" {line}"
+    return text + f"  # number {earlier + 1} of its like" * bool(earlier)
+
+
 def kinds_of(error: BaseException) -> list[str]:
     """The names of an exception's class and of its bases."""
     return [kind.__name__ for kind in type(error).__mro__[:-2]] or ["BaseException"]

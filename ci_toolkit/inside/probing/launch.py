@@ -6,7 +6,7 @@ import atexit
 import os
 import sys
 
-from ci_toolkit.inside import caching
+from ci_toolkit.inside import PYTHON, caching
 from ci_toolkit.inside.frameworks import FREE_MEMORY
 from ci_toolkit.inside.probing import (
     calls,
@@ -43,6 +43,7 @@ def run(mode: str, *arguments: str) -> int:
     """`script` and `pytest` take a file and its arguments. `lane` takes a pytest command."""
     record.begin()
     record.write("began")
+    record.write("field", "python", PYTHON)
     exit_wait.log_stacks_on_request()
     unwinding.install()
     probe.install(pytest_only=mode == "lane")

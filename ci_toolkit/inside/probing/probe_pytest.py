@@ -159,6 +159,7 @@ class RecordingPlugin:
         #: The test that has spoilt the device's context, and whether the running test has failed.
         self._has_spoilt: Any = None
         self._has_failed = self._cut_short = False
+        self._activity: object = None
         self._config: Any = None
         self._paths: dict[str, str] = {}
         self._shares = json.loads(os.environ.pop(record.SHARES_VARIABLE, "[]"))
@@ -220,6 +221,7 @@ class RecordingPlugin:
 
     def pytest_collection_finish(self) -> None:
         record.write_new_secrets()
+        self._activity = accelerator.activity() if record.settings.accelerator else None
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._record("test", str(nodeid))
@@ -233,9 +235,13 @@ class RecordingPlugin:
         self._has_failed |= report.failed or (report.skipped and hasattr(report, "wasxfail"))
         if call.when == "call" or not report.passed:
             self._reported.add(id(item))
+        if call.when == "teardown" and record.settings.accelerator:
+            before, self._activity = self._activity, accelerator.activity()
+            report.ci_toolkit_off_device = before is not None and before == self._activity
         if call.excinfo and report.failed:
             chain = failures.chain_of(call.excinfo.value)
             report.ci_toolkit_exceptions = failures.described(chain)
+            report.ci_toolkit_statements = failures.statements_of(chain[0], path_of(item))
             if chain[0] is not call.excinfo.value:
                 name = getattr(item, "originalname", item.name)
                 report.ci_toolkit_place = failures.place_of(chain[0], name, path_of(item))
@@ -338,6 +344,9 @@ class RecordingPlugin:
             _exceptions_in(worst),
             *self._place_of(worst, path),
             worst.passed and nodeid in self._rerun,
+            getattr(worst, "ci_toolkit_statements", ""),
+            not worst.skipped
+            and getattr(whole[-1] if whole else 0, "ci_toolkit_off_device", False),
         )
 
     def _note_file(self, path: str) -> None:

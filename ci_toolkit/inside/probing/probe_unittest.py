@@ -209,7 +209,8 @@ class _Listener:
     def _raised(self, status: str, test: Any, caught: Any) -> None:
         chain = failures.chain_of(caught[1])
         place = failures.place_of(chain[0], getattr(test, "_testMethodName", ""), calls.file)
-        self._keep(test, status, failures.described(chain), *place)
+        statements = failures.statements_of(chain[0], calls.file)
+        self._keep(test, status, failures.described(chain), *place, False, statements)
 
     def _note(self, status: str, test: Any, message: object = "") -> None:
         self._keep(test, status, [([], failures.message_of(message))], "", 0)
@@ -228,7 +229,7 @@ class _Listener:
     def _write(self, test: Any, seconds: float, status: str, *details: object) -> None:
         name = _test_of(test)
         sessions.covered.add(name)
-        record.write("case", self._id or _id_of(test), name, status, seconds, *details, False)
+        record.write("case", self._id or _id_of(test), name, status, seconds, *details)
 
 
 def _both(

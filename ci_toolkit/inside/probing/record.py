@@ -3,7 +3,7 @@
 ("began",)                   the interpreter has come as far as the file
 ("session", FRAMEWORK)       a test session begins
 ("test", ID)                 a test begins
-("case", ID, TEST, STATUS, SECONDS, EXCEPTIONS, FILE, LINE, FLAKY)     TEST is PATH::NAMES
+("case", ID, TEST, STATUS, …)     the fields of `messages.CaseEnded`; TEST is PATH::NAMES
 ("dropped", ID)              a test has ended with no outcome
 ("stopped-early",)           the session left tests out because one had failed
 ("warning", TEXT)
@@ -24,7 +24,8 @@
 ("lock", PATH)               it was waiting for this lock file when it was stopped
 ("coverage", SETTINGS)       what pytest-cov was asked for, which is left to the whole suite
 ("junit",)                   pytest runs without the probe, and writes JUnit beside this file
-("verdict", STATUS, CAUSE, REASON), ("field", NAME, VALUE)     from our own helpers
+("field", NAME, VALUE)       for the job's result
+("verdict", STATUS, CAUSE, REASON)     from our own helpers
 
 EXCEPTIONS is a list of (class names, message), as `failures.chain_of` gives it.
 """

@@ -2,7 +2,8 @@
 
 It leads imports that would come from the user's checkout to that folder, as those of an editable
 install would. It then notes, one to a line, each path that is still taken from the checkout, and
-each module's file, so that triage can tell whose code really ran.
+each module's file, so that triage can tell whose code really ran. It also notes the programs that
+are started, and the files that are sought in that folder in vain.
 """
 
 from __future__ import annotations
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
 VARIABLE = "CI_TOOLKIT_ORIGINS"
 #: Tests patch the functions of `os`, so ours are taken before any test runs.
 _open, _write, _close, _realpath = os.open, os.write, os.close, os.path.realpath
+_getcwd, _access, _environ = os.getcwd, os.access, os.environ
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 _record, _checkout, _copy = os.environ.get(VARIABLE, "\n\n").split("\n")
+_HOOK: str = globals().get("HOOK_FOLDER", "")
 _seen: set[object] = set()
 
 
@@ -41,6 +44,25 @@ def _used(path: Any, is_code: bool) -> None:
                 _note(f"{'code' if is_code else 'data'} {real}")
 
 
+def _opened(path: Any) -> None:
+    _used(path, False)
+    if not isinstance(path, int):
+        name = os.path.join(_getcwd(), os.fsdecode(path))
+        if name.startswith(f"{_copy}/") and not (name.endswith(".pyc") or _access(name, 0)):
+            _note(f"absent {name}")
+
+
+def _runs(program: Any, words: Any, folder: Any = None, env: Any = None) -> None:
+    words = [words] if isinstance(words, (str, bytes, os.PathLike)) else words
+    words = [os.fsdecode(word) for word in (program, *list(words)[1:])]
+    for word in words:
+        _used(word, False)
+    given = {os.fsdecode(k): os.fsdecode(v) for k, v in (_environ if env is None else env).items()}
+    inherits = VARIABLE in given and _HOOK in given.get("PYTHONPATH", "").split(":")
+    place = os.path.join(_getcwd(), os.fsdecode(folder or "."))
+    _note(f"run {(words, place, inherits, given.get('PATH', os.defpath))!a}")
+
+
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     try:
         if event == "exec":
@@ -48,10 +70,13 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         elif event in ("import", "ctypes.dlopen"):  # An extension's import names its file.
             _used(arguments[event == "import"], True)
         elif event == "open" and not arguments[2] & os.O_WRONLY:
-            _used(arguments[0], False)
+            _opened(arguments[0])
         elif event == "subprocess.Popen":
-            for word in (arguments[0], *arguments[1]):
-                _used(word, False)
+            _runs(*arguments)
+        elif event in ("os.exec", "os.posix_spawn"):
+            _runs(arguments[0], arguments[1], None, arguments[2])
+        elif event == "os.system":
+            _runs("/bin/sh", ["sh", "-c", arguments[0]])
     except (OSError, TypeError, ValueError):  # The run is over, or the call will fail anyway.
         pass
 
@@ -81,9 +106,7 @@ class _Finder:
 
 
 if _record:
-    sys.path[:] = [
-        entry if entry == globals()["HOOK_FOLDER"] else _moved(entry) for entry in sys.path
-    ]
+    sys.path[:] = [entry if entry == _HOOK else _moved(entry) for entry in sys.path]
     first = next((n for n, one in enumerate(sys.meta_path) if "editable" in str(one).lower()), None)
     if first is not None:
         sys.meta_path.insert(first, _Finder)

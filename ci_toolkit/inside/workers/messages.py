@@ -116,7 +116,7 @@ class Collected(NamedTuple):
 
 
 class CaseEnded(NamedTuple):
-    """The probe's `case` record has the first eight of these fields."""
+    """The probe's `case` record has these fields, as far as `off_device`."""
 
     id: str
     test: str
@@ -126,6 +126,8 @@ class CaseEnded(NamedTuple):
     file: str = ""
     line: int = 0
     flaky: bool = False
+    statements: str = ""
+    off_device: bool = False
     #: A fixture failed in its teardown, after the test had been reported.
     late: bool = False
     #: pytest's reports, where they do not come with a `TestEnded`.

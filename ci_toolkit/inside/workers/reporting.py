@@ -11,6 +11,7 @@ from typing import Any
 
 import pytest
 
+from ci_toolkit.inside import PYTHON
 from ci_toolkit.inside.probing import record, report_files
 from ci_toolkit.inside.workers import command_line, messages
 from ci_toolkit.inside.workers.base_plugin import BasePlugin
@@ -74,6 +75,7 @@ class ReportingPlugin(BasePlugin):
         facts: dict[str, Any] = {
             "selection": command_line.selection(config, self._top, self.switches),
             "rootdir": os.path.relpath(config.rootpath, self._top),
+            "python": PYTHON,
             "junit": report_files.named_from(self._top, self._junit) if self._junit else "",
             "coverage": self._leave_coverage_to_merge(config),
         }

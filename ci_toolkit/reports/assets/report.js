@@ -55,7 +55,7 @@ document.getElementById("timeline")?.addEventListener("click", (event) => {
   const id = event.target.closest("a")?.hash.slice(1);
   if (!id) return;
   event.preventDefault();
-  const why = document.getElementById(id.replace("job", "why"));
+  const why = document.querySelector(`details[data-jobs~="${id}"]`);
   if (why) {
     why.open = true;
     return why.firstElementChild.focus();

@@ -24,6 +24,7 @@ class Device:
 
     def __init__(self):
         self._entries, self._pool, self.in_use, self._peak = [gpus.allocate(600)], 0, 0, 0
+        self._allocations = 0
         self._limit = gpus.size_of_my_device() * 3 // 4
         if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0"):
             self._grow(self._limit)
@@ -47,6 +48,7 @@ class Device:
         if self.in_use + megabytes > self._pool:
             self._grow(self.in_use + megabytes)
         self.in_use += megabytes
+        self._allocations += 1
         self._peak = max(self._peak, self.in_use)
 
     def memory_stats(self):
@@ -56,7 +58,9 @@ class Device:
             "pool_bytes": self._pool,
             "bytes_limit": self._limit,
         }
-        return {name: size * _MB for name, size in sizes.items()}
+        return {name: size * _MB for name, size in sizes.items()} | {
+            "num_allocs": self._allocations
+        }
 
 
 def devices():

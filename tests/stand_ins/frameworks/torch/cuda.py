@@ -12,7 +12,7 @@ _context = None
 #: Each block is its entry in the ledger and its size.
 _cached, _in_use = [], []
 _peaks = {"reserved": 0, "allocated": 0}
-_errors = {"num_ooms": 0}
+_counts = {"num_ooms": 0, "allocation.all.allocated": 0}
 #: The message of a kernel's fault. It shows at the next call that waits, and at every later one.
 _fault = None
 
@@ -33,6 +33,7 @@ class Tensor:
             block = _new_block(megabytes)
         self._block = (*block, megabytes)
         _in_use.append(self._block)
+        _counts["allocation.all.allocated"] += 1
         _peaks["reserved"] = max(_peaks["reserved"], memory_reserved())
         _peaks["allocated"] = max(_peaks["allocated"], memory_allocated())
 
@@ -48,7 +49,7 @@ def _new_block(megabytes):
             return gpus.allocate(megabytes), megabytes
         except RuntimeError as error:
             if is_last:
-                _errors["num_ooms"] += 1
+                _counts["num_ooms"] += 1
                 raise OutOfMemoryError(str(error)) from None
             empty_cache()
     return None
@@ -95,7 +96,7 @@ def synchronize(device=0):
 
 
 def memory_stats(device=0):
-    return dict(_errors)
+    return dict(_counts)
 
 
 def memory_allocated(device=0):
