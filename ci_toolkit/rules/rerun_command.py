@@ -12,7 +12,8 @@ from typing import NamedTuple
 from ci_toolkit.model.result import Result
 from ci_toolkit.model.test_ids import file_of
 
-_WORD = re.compile(r"""(?:[^\s'"]|'[^']*'|"[^"]*")+""")
+_QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
+_WORD = re.compile(rf"""(?:[^\s'"]|{_QUOTED.pattern})+""")
 _LEAVING_OUT = ("--deselect", "--ignore", "--ignore-glob")
 #: These choose tests, their order, their workers or their reports, and not what a test does.
 _WITH_A_VALUE = (
@@ -96,4 +97,4 @@ def _is_test(word: str, paths: str) -> bool:
 
 
 def _plain(word: str) -> str:
-    return "".join(shlex.split(word))
+    return _QUOTED.sub(lambda found: found[0][1:-1], word)

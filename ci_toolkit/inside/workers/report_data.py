@@ -9,7 +9,10 @@ import pytest
 from ci_toolkit.inside.masking.mask import Mask
 
 #: What the probe adds to a report, for its own use.
-OWN_FIELDS = ("ci_toolkit_path", "ci_toolkit_exceptions", "ci_toolkit_place")
+OWN_FIELDS = (
+    *("ci_toolkit_path", "ci_toolkit_exceptions", "ci_toolkit_place"),
+    *("ci_toolkit_statements", "ci_toolkit_off_device"),
+)
 _QUARANTINED = "quarantined"
 #: The fields of a report that name its test.
 _ID_FIELDS = ("nodeid", "location", "keywords")
