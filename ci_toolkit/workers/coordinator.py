@@ -498,8 +498,14 @@ class WorkerCoordinator:
         worker.exited = True
         self._read_worker(worker)
         self._links.forget(worker)
-        if worker.dismissed:
-            return
+        if not worker.dismissed:
+            self._judge_exit(worker, result)
+        # What it holds goes to another worker only now that its processes are gone. In a traced
+        # run it holds a file before it has collected anything.
+        if queue := self._router.queues.get(worker.kind):
+            queue.release(worker.id, self._control.now())
+
+    def _judge_exit(self, worker: WorkerState, result: Result) -> None:
         if worker.needs_cold_start and worker.collected is None:
             self._start([worker.kind, *self._start_up.release()])
             return
@@ -535,8 +541,6 @@ class WorkerCoordinator:
             case ExitKind.AS_TOLD if ending.failure:
                 self._recorder.suspect_earlier_files(worker)
         self._start(self._start_up.release())
-        # The rest of its file goes to another worker only now that its processes are gone.
-        self._router.queue(worker.kind).release(worker.id, self._control.now())
 
     def _count_restart(self) -> None:
         if why := self._crashes.note_restart(self._controller.options.most_restarts):
