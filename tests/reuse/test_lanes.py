@@ -9,7 +9,7 @@ import pytest
 from tests.environments import TRACING, python_of
 from tests.harness import alive
 from tests.stand_ins import gpus
-from tests.workers.driving import case, spread, write_tests
+from tests.workers.driving import MEET, case, spread, write_tests
 
 LIBRARY = "import functools\nSIZE = 1\n@functools.cache\ndef a(): return SIZE\ndef b(): return 1\n"
 NOTE = "def note(text): print(text, os.getpid(), file=open(os.environ['NOTES'], 'a'))\n"
@@ -256,6 +256,19 @@ def test_a_childs_command_line_may_compute_any_name_of_a_module_that_it_has(proj
     ran(project)
     project.write("other.py", "X = 2\n")
     assert ran(project, status=1) == {"b"}
+
+
+def test_a_worker_that_must_start_again_cold_gives_its_file_back(project, tmp_path):
+    project.env["PYTHONPATH"] = str(tmp_path / "site-packages")
+    project.write("../site-packages/twin.py", "")
+    project.write("own/twin.py", "")
+    write_tests(project, "test_a1.py", "pass", head="import twin")
+    for name in "cde":
+        head = f"import sys; sys.path.insert(0, 'own'); import twin\n{MEET}"
+        write_tests(project, f"test_{name}.py", "meet()", head=head)
+    ran(project, "-n", 2, "test_a1.py", "test_c.py", "test_d.py", "test_e.py")
+    assert "another twin comes first" in project.output
+    assert set(project.statuses().values()) == {"passed"}
 
 
 def test_under_coverage_everything_runs(project):
