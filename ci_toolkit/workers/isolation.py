@@ -41,7 +41,7 @@ class FileIsolation:
         self._has_met_obstacle = False
         #: Each file as the workers name it.
         self._paths: dict[str, str] = {}
-        self._conftests: list[str] = []
+        self._found = messages.ModulesTried([], [], {})
         self._surveys: dict[WorkerState, tuple[messages.Collected, list[ModuleTry]]] = {}
         #: The names of each file's traces, and the files that have also run beside others.
         self._traces: dict[str, list[str]] = {}
@@ -90,7 +90,7 @@ class FileIsolation:
     def on_tried(self, worker: WorkerState, message: messages.ModulesTried) -> messages.Collected:
         """Returns what the worker has collected."""
         collected, modules = self._surveys.pop(worker)
-        self._conftests = message.conftests
+        self._found = message
         self._passes.note_tried(self._spread.planned.suite, modules, message.errors)
         return collected
 
@@ -129,7 +129,10 @@ class FileIsolation:
         for file in files or ():
             self._traces.setdefault(file, []).extend(own)
         paths = None if files is None else [self._paths[file] for file in files]
-        self._links.send(worker, messages.Collect(paths, self._conftests, number, worker.surveys))
+        _, conftests, folders = self._found
+        self._links.send(
+            worker, messages.Collect(paths, conftests, number, worker.surveys, folders)
+        )
 
     def _is_outdated(self, worker: WorkerState) -> bool:
         """Whether its forks have lost more time on imports than a new worker would take."""

@@ -139,7 +139,18 @@ def test_a_file_that_is_another_alone_still_gives_pytests_outcomes(project):
     plain = spread(project, "-n", 0, "--reuse", "off")
     assert sorted(spread(project).values()) == sorted(plain.values())
     edit(project, "lib.py", "b(): return 1", "b(): return 2")
-    assert ran(project) == {"b", "d", "g"}
+    assert ran(project) == {"b", "g"}
+
+
+def test_a_file_imports_the_package_that_another_files_folder_has_brought(project, tmp_path):
+    project.write("../site-packages/own/__init__.py", "COPY = 'installed'")
+    project.env["PYTHONPATH"] = str((project / "../site-packages").resolve())
+    project.write("src/own/__init__.py", "COPY = 'checkout'")
+    write_tests(project, "src/own/test_c.py", "pass")
+    write_tests(project, "tests/test_d.py", "assert own.COPY == 'checkout'", head="import own")
+    assert set(spread(project).values()) == {"passed"}
+    edit(project, "lib.py", "b(): return 1", "b(): return 2")
+    assert ran(project) == {"b"}
 
 
 @pytest.mark.parametrize("line", ["x = 1 / lib.SIZE", "from lib import SIZE"])

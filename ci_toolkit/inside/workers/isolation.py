@@ -18,6 +18,7 @@ import weakref
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import partial, wraps
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ import pytest
 
 from ci_toolkit.inside import STACK_SIGNAL, exiting, forking, tracing
 from ci_toolkit.inside.preloading import hidden
+from ci_toolkit.inside.preloading.recording import file_of
 from ci_toolkit.inside.probing import record
 from ci_toolkit.inside.probing.accelerator import open_nodes
 from ci_toolkit.inside.tracing.tries import errors_of
@@ -46,6 +48,7 @@ class Isolation:
         #: A fork sets its byte once its session has ended, since a test may exit with any status.
         self._ended = mmap.mmap(-1, 1)
         self._open: set[str] = set()
+        self._path: list[str] = []
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_load_initial_conftests(self, early_config: Any) -> Generator[None, Any, None]:
@@ -65,9 +68,11 @@ class Isolation:
                 break
             self.follows = True
         tracing.start(f"{self._channel.prefix}.trace{order.number}\n{record.settings.traced_root}")
+        self._path = list(sys.path)
         if order.files == []:
             session.perform_collect = lambda: None
         elif order.files and not any("[" in file for file in order.files):  # pytest refuses those.
+            sys.meta_path.insert(0, _AsSurveyed(order.folders))
             for conftest in order.conftests:
                 _load(Path(conftest), config)
             session.perform_collect = partial(session.perform_collect, order.files)
@@ -90,13 +95,14 @@ class Isolation:
             kept = set(map(id, items))
             items += (item for item in before if id(item) not in kept)
 
-    def after_collection(self, config: Any) -> None:
+    def after_collection(self, config: Any, items: list[Any]) -> None:
         if self._order.surveys:
+            folders = _folders_of_modules(self._path, items)
             errors = errors_of(self._channel.receive().modules)
             owners = (one.plugin for name in tracing.WIDE_HOOKS for one in _hooks(config, name))
             files = {str(getattr(owner, "__file__", "")) for owner in owners}
             conftests = sorted(file for file in files if file.endswith("/conftest.py"))
-            self._channel.send(messages.ModulesTried(errors, conftests))
+            self._channel.send(messages.ModulesTried(errors, conftests, folders))
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self) -> None:
@@ -150,6 +156,33 @@ class Isolation:
         record.write("exit-wait", 0)
         record.write("session", "pytest")
         return False
+
+
+class _AsSurveyed:
+    """pytest puts the folders of test files on the import path, and later files may rely on that.
+
+    Alone, such a file would not find the project, or would test an installed copy of it.
+    """
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if folder := self._folders.get(name):
+            found = PathFinder.find_spec(name)
+            if not (found and found.origin) or hidden.is_library(found.origin):
+                sys.path.insert(0, folder)
+
+
+def _folders_of_modules(earlier_path: list[str], items: list[Any]) -> dict[str, str]:
+    added = {os.path.abspath(entry) for entry in sys.path if entry not in earlier_path}
+    tests, folders = {str(item.path) for item in items}, {}
+    for name, module in list(sys.modules.items()):
+        if "." not in name and name != "conftest" and (file := file_of(module)):
+            folder = os.path.abspath(os.path.dirname(file.removesuffix("/__init__.py")))
+            if folder in added and file not in tests and not hidden.is_library(file):
+                folders[name] = folder
+    return folders
 
 
 def _hooks(config: Any, name: str) -> list[Any]:

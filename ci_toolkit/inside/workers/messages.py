@@ -95,6 +95,8 @@ class ModulesTried(NamedTuple):
     errors: list[str]
     #: The conftests with hooks that act on the tests of other folders too.
     conftests: list[str]
+    #: The folder of each top-level module that only the collection has put on the import path.
+    folders: dict[str, str]
 
 
 class Collected(NamedTuple):
@@ -227,6 +229,7 @@ class Collect(NamedTuple):
     number: int = 0
     #: The worker runs no test, and gets a `TryModules` in answer to `Collected`.
     surveys: bool = False
+    folders: dict[str, str] = {}
 
 
 class TryModules(NamedTuple):

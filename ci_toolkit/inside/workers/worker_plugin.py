@@ -238,7 +238,7 @@ class WorkerPlugin(RecordingPlugin):
         )
         self._send(collected)
         if self._isolation:
-            self._isolation.after_collection(config)
+            self._isolation.after_collection(config, items)
 
     def _run(self, session: Any, items: list[Any]) -> messages.Exit:
         last = expected = None
