@@ -1,7 +1,5 @@
-"""Replays a project's last commits with traced reuse, and then plants faults in the last one.
+"""Runs a project's commits as a fresh runner would: each in a new folder, and with a new home.
 
-Every run has a new folder and a new home, as on a fresh runner. The peers are `xdist -n auto` with
-lasting caches, which is also the oracle, and pytest-testmon with the same flag and caches.
 BENCHMARK_PROJECT names a clone, and BENCHMARK_ARGUMENTS its tests. BENCHMARK_PYTHON is an
 interpreter from 3.12 on that has the project's dependencies, pytest-xdist and pytest-testmon.
 """
@@ -9,7 +7,6 @@ interpreter from 3.12 on that has the project's dependencies, pytest-xdist and p
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import time
 import tomllib
@@ -21,9 +18,10 @@ from xml.etree import ElementTree
 import tomli_w
 
 from benchmarks import faults
-from benchmarks.harness import Rows, lasting_caches, ratios
+from benchmarks.harness import lasting_caches
 
-COMMITS, PEERS_EVERY = int(os.environ.get("BENCHMARK_COMMITS", "30")), 3
+COMMITS = int(os.environ.get("BENCHMARK_COMMITS", "30"))
+UNSET = ("a real history", "not measured: set BENCHMARK_PROJECT and BENCHMARK_PYTHON")
 _NO_TESTMON = ("-p", "no:pytest-testmon")
 #: A test that fails by chance would look like a miss.
 _SEEDING = """
@@ -43,6 +41,8 @@ class Outcome(NamedTuple):
     failed: set[str]
     #: The time of each file that ran, or for a peer of each test.
     ran: dict[str, float]
+    #: By file, how each test that ran has ended.
+    tests: dict[str, dict[str, list[str]]]
     #: The files that we reused, and our commonest reason for running one.
     reused: frozenset[str] = frozenset()
     reason: str = ""
@@ -60,7 +60,7 @@ class Runner:
         self._project, self._python, self._runs = project, python, 0
         self._tests = os.environ.get("BENCHMARK_ARGUMENTS", "").split()
         self.paths = tuple(word for word in self._tests if not word.startswith("-"))
-        self._config = ""
+        self._config, self.left_out = "", set[str]()
         self.check_out(first)
         subprocess.run(["ci-toolkit", "init"], cwd=self.folder, check=True, capture_output=True)
         proposed = tomllib.loads((self.folder / "ci.toml").read_text())
@@ -70,6 +70,7 @@ class Runner:
         (scratch / "plugins/seeding.py").write_text(_SEEDING)
 
     def leave_out(self, names: set[str]) -> None:
+        self.left_out |= names
         self._tests += (f"--{'deselect' if '::' in n else 'ignore'}={n}" for n in sorted(names))
 
     def check_out(self, commit: str, fault: faults.Fault | None = None) -> None:
@@ -92,46 +93,64 @@ class Runner:
             "CI_TOOLKIT_PASSES": f"{self.kept}/passes",
             "CI_TOOLKIT_CACHE": f"{self.kept}/compiled",
         }
-        seconds, status = self._timed(["ci-toolkit", "pytest", *flags, *_NO_TESTMON], stores)
+        seconds, status, cases = self._timed(["ci-toolkit", "pytest", *flags, *_NO_TESTMON], stores)
+        tests = self._by_file(cases)
         results = json.loads((out / "results.json").read_text())["results"]
         reused = frozenset(r["id"] for r in results if r["status"] == "reused")
         red = {r["id"] for r in results if r["status"] not in ("passed", "reused", "skipped")}
         ran = {r["id"]: r["duration_s"] for r in results if r["id"] not in reused}
         notes = Counter(note for r in results for note in r["notes"][:1])
         reason = "".join(f"; {count} {note}" for note, count in notes.most_common(1))
-        return Outcome(seconds, red or ({"."} if status else red), ran, reused, reason)
+        tests = {file: tests[file] for file in tests.keys() - reused}
+        return Outcome(seconds, red or ({"."} if status else red), ran, tests, reused, reason)
+
+    def plain(self, commit: str) -> Outcome:
+        return self._peer(commit, None, {}, *_NO_TESTMON)
 
     def xdist(self, commit: str, fault: faults.Fault | None = None) -> Outcome:
-        return self._peer(commit, fault, "xdist", *_NO_TESTMON)
+        return self._peer(commit, fault, self._by_hand("xdist"), "-n", "auto", *_NO_TESTMON)
 
     def testmon(self, commit: str, fault: faults.Fault | None = None) -> Outcome:
-        return self._peer(commit, fault, "testmon", "--testmon-forceselect")
+        variables = self._by_hand("testmon") | {"TESTMON_DATAFILE": f"{self.kept}/testmon.db"}
+        return self._peer(commit, fault, variables, "-n", "auto", "--testmon-forceselect")
 
-    def _peer(self, commit: str, fault: faults.Fault | None, name: str, *flags: str) -> Outcome:
+    def _by_hand(self, name: str) -> dict[str, str]:
+        return lasting_caches(self.kept / name) | {"OMP_NUM_THREADS": "1"}
+
+    def _peer(
+        self, commit: str, fault: faults.Fault | None, variables: dict[str, str], *flags: str
+    ) -> Outcome:
         self.check_out(commit, fault)
-        # pytest writes no report if a conftest.py fails.
-        (report := self.folder.parent / "junit.xml").write_text("<testsuites/>")
-        own = ["-n", "auto", f"--junitxml={report}", *flags]
-        stores = lasting_caches(self.kept / name) | {"TESTMON_DATAFILE": f"{self.kept}/testmon.db"}
-        command = [self._python, "-m", "pytest", *own]
-        seconds, status = self._timed(command, stores | {"OMP_NUM_THREADS": "1"})
-        cases = list(ElementTree.parse(report).iter("testcase"))
+        seconds, status, cases = self._timed([self._python, "-m", "pytest", *flags], variables)
         red = {
             _function_of(c, self.folder) for c in cases if {p.tag for p in c} & {"failure", "error"}
         }
         ran = {f"{c.get('classname')} {c.get('name')}": float(c.get("time", 0)) for c in cases}
-        return Outcome(seconds, red or ({"."} if status not in (0, 5) else red), ran)
+        red = red or ({"."} if status not in (0, 5) else red)
+        return Outcome(seconds, red, ran, self._by_file(cases))
 
-    def _timed(self, command: list[str], variables: dict[str, str]) -> tuple[float, int]:
+    def _by_file(self, cases: list[ElementTree.Element]) -> dict[str, dict[str, list[str]]]:
+        files: dict[str, dict[str, list[str]]] = {}
+        for case in cases:
+            own = files.setdefault(_function_of(case, self.folder).partition("::")[0], {})
+            ending = {part.tag for part in case} & {"failure", "error", "skipped"}
+            own[f"{case.get('classname')} {case.get('name')}"] = sorted(ending)
+        return files
+
+    def _timed(
+        self, command: list[str], variables: dict[str, str]
+    ) -> tuple[float, int, list[ElementTree.Element]]:
         runner = self.folder.parent
         env = os.environ | variables | {"HOME": f"{runner}/home", "TMPDIR": f"{runner}/tmp"}
         env |= {"PYTHONPATH": f"{runner.parent}/plugins", "PYTEST_PLUGINS": "seeding"}
+        # pytest writes no report if a conftest.py fails.
+        (report := runner / "junit.xml").write_text("<testsuites/>")
+        command = [*command, "-q", f"--junitxml={report}", *self._tests]
         began = time.perf_counter()
         with (runner.parent / f"{self._runs}.log").open("w") as log:
-            status = subprocess.call(
-                [*command, "-q", *self._tests], cwd=self.folder, env=env, stdout=log, stderr=log
-            )
-        return time.perf_counter() - began, status
+            status = subprocess.call(command, cwd=self.folder, env=env, stdout=log, stderr=log)
+        seconds = time.perf_counter() - began
+        return seconds, status, list(ElementTree.parse(report).iter("testcase"))
 
 
 def _function_of(case: ElementTree.Element, folder: Path) -> str:
@@ -143,93 +162,13 @@ def _function_of(case: ElementTree.Element, folder: Path) -> str:
     return "."
 
 
-def measure(scratch: Path) -> Rows:
+def of_real_history(scratch: Path) -> tuple[Runner, list[str]] | None:
+    """The commits start with their base. Tests that fail at either end are left out."""
     project, python = os.environ.get("BENCHMARK_PROJECT"), os.environ.get("BENCHMARK_PYTHON")
     if not (project and python):
-        yield "a real history", "not measured: set BENCHMARK_PROJECT and BENCHMARK_PYTHON"
-        return
+        return None
     listing = ["git", "rev-list", "--first-parent", "--reverse", f"-{COMMITS + 1}", "HEAD"]
     commits = subprocess.check_output(listing, cwd=project, text=True).split()
     runner = Runner(scratch, project, python, commits[0])
-    broken = runner.xdist(commits[-1]).failed | runner.xdist(commits[0]).failed
-    runner.leave_out(broken)
-    yield "left out, since they fail at the first or the last commit", f"{len(broken)} functions"
-    for name in os.environ.get("BENCHMARK_PARTS", "commits,faults").split(","):
-        yield from {"commits": _commits, "faults": _faults}[name](runner, commits)
-
-
-def _commits(runner: Runner, commits: list[str]) -> Rows:
-    """A share of the test time goes by each file's or test's latest time."""
-    plain, full = runner.ours(commits[0], mode="off"), runner.ours(commits[0])
-    yield (
-        f"tracing and storing {len(full.ran)} files, over {plain.seconds:.0f} s",
-        f"{full.seconds / plain.seconds:.2f}",
-    )
-    latest, shares, theirs = dict(full.ran), [], []
-    walls, misses = Counter[str](), Counter[str]()
-    for number, commit in enumerate(commits[1:], 1):
-        own = runner.ours(commit)
-        latest |= own.ran
-        spent = sum(own.ran.values())
-        shares.append(spent / (spent + sum(latest[file] for file in own.reused)))
-        line = f"{shares[-1]:.2f} of the test time in {own.seconds:.0f} s, {len(own.red)} red"
-        if number % PEERS_EVERY == 0:
-            runner.testmon(commits[number - 1])  # Like us, it may know the commit before.
-            truth, testmon = runner.xdist(commit), runner.testmon(commit)
-            theirs.append(sum(truth.ran.get(t, 0) for t in testmon.ran) / sum(truth.ran.values()))
-            walls.update(xdist=truth.seconds, testmon=testmon.seconds, ours=own.seconds)
-            misses.update(_misses(truth, own, testmon))
-            line += f"; xdist {truth.seconds:.0f} s, testmon {testmon.seconds:.0f} s"
-            line += _disputed(truth, own)
-        walls.update({"ours, at all commits": own.seconds / PEERS_EVERY})
-        yield commit[:8], line + own.reason
-    mean, median = statistics.mean(shares), statistics.median(shares)
-    yield (
-        "test time",
-        f"mean {mean:.2f}, median {median:.2f}; testmon {statistics.mean(theirs):.2f}",
-    )
-    base = walls.pop("xdist")
-    yield f"wall time, over xdist's {base / len(theirs):.0f} s", ratios(walls, base, 2)
-    yield "red files", ", ".join(f"{name} {count}" for name, count in misses.items())
-
-
-def _faults(runner: Runner, commits: list[str]) -> Rows:
-    """Each fault meets the stores as the last commit has left them."""
-    runner.ours(last := commits[-1])
-    runner.testmon(last)
-    chosen, clean, total = (
-        faults.choose(runner.folder, runner.paths),
-        runner.kept.with_name("clean"),
-        Counter[str](),
-    )
-    shutil.copytree(runner.kept, clean)
-    for fault in chosen:
-        truth, own, testmon = (
-            run(last, fault) for run in (runner.xdist, runner.ours, runner.testmon)
-        )
-        total.update(misses := _misses(truth, own, testmon))
-        yield (
-            f"{fault.kind}, near {fault.name} in {fault.path}",
-            f"{misses}; we ran {len(own.ran)} files{_disputed(truth, own)}{own.reason}",
-        )
-        shutil.rmtree(runner.kept)
-        shutil.copytree(clean, runner.kept)
-    yield f"{len(chosen)} faults: red files", ", ".join(f"{k} {n}" for k, n in total.items())
-
-
-def _misses(truth: Outcome, own: Outcome, testmon: Outcome) -> dict[str, int]:
-    """A miss is a file that is red in the full run, and green in the other."""
-
-    def missed(other: Outcome) -> int:
-        if "." in truth.red | other.red:
-            return 0 if other.red else len(truth.red)
-        return len(truth.red - other.red)
-
-    return {"in all": len(truth.red), "we missed": missed(own), "testmon missed": missed(testmon)}
-
-
-def _disputed(truth: Outcome, own: Outcome) -> str:
-    """Names the first few files that are red in only one of the two runs."""
-    only = (f"only for {'us' if f in own.red else 'xdist'}: {f}" for f in truth.red ^ own.red)
-    lines = (one + " (reused)" * (one.split()[-1] in own.reused) for one in sorted(only)[-4:])
-    return "".join(f"; red {line}" for line in lines)
+    runner.leave_out(runner.xdist(commits[-1]).failed | runner.xdist(commits[0]).failed)
+    return runner, commits
