@@ -360,3 +360,13 @@ def test_real_kernels_count_for_their_users_only_also_on_a_warm_cache(project):
             old,
             json.dumps([r["notes"] for r in project.results().values()]),
         )
+
+
+@pytest.mark.parametrize("sets_variable", [False, True])
+def test_files_may_import_the_libraries_in_any_order(project, sets_variable):
+    write_tests(project, "test_c.py", "pass", head="import jax")
+    setting = "os.environ['JAX_ENABLE_X64'] = '1'" if sets_variable else ""
+    check = f"assert jax.config.jax_enable_x64 == {sets_variable}"
+    write_tests(project, "test_d.py", check, head=f"import os, numpy\n{setting}\nimport jax")
+    assert set(spread(project, "-n", 1).values()) == {"passed"}
+    assert ("workers start cold" in project.output) == sets_variable

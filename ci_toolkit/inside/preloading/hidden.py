@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NamedTuple
 
@@ -47,6 +47,8 @@ class Import(NamedTuple):
 made: list[Import] = []
 #: Until then, a fork that differs from a cold start ends at once.
 tests_have_begun = False
+#: The fork collects only some files. Under plain pytest, earlier ones would have made the imports.
+follows_other_files = False
 #: Says why this fork is not as good as a cold start.
 on_difference: Callable[[str], object] = str
 _positions: dict[str, int] = {}
@@ -54,6 +56,8 @@ _shown = 0
 #: The variables that are this fork's own, such as its devices. No import has read them.
 _own: set[str] = set()
 _known_finders: list[Any] = []
+#: The frameworks' imports that have been shown ahead of their turn.
+_early: list[Import] = []
 
 
 def hide(parents_env: dict[str, str]) -> None:
@@ -75,6 +79,13 @@ def keep_from_teardown() -> None:
     for name in _positions:
         sys.modules.pop(name, None)
     made.append(made)  # type: ignore[arg-type]  # A frozen list that holds itself is never freed.
+
+
+def end_collection() -> None:
+    """A file may have set a variable for a framework that was already in sight."""
+    set_by_imports = {name for one in made for name in one.variables_set}
+    for why in (why for one in _early for why in _other_variables(one, set_by_imports)):
+        on_difference(why)
 
 
 def has(name: str) -> bool:
@@ -139,12 +150,13 @@ class _Loader:
 
 def _differences(one: Import, wanted: str) -> Iterator[str]:
     for package in PACKAGES.keys() & one.modules.keys():
-        if wanted.partition(".")[0] != one.name.partition(".")[0]:
+        if wanted.partition(".")[0] == one.name.partition(".")[0]:
+            continue
+        if follows_other_files and not tests_have_begun:
+            _early.append(one)
+        else:
             yield f"{package} would be loaded before its import"
-    for name in changes(one.env, dict(os.environ)):
-        is_unseen = one.is_native and name.startswith(_OF_NATIVE_CODE) and name not in _own
-        if is_unseen or (name in one.variables_read and not name.startswith(_HARMLESS)):
-            yield f"{one.name} is imported under another {name}"
+    yield from _other_variables(one)
     for name in (*one.modules, *one.missing):
         if name in sys.modules and sys.modules[name] is not one.modules.get(name):
             yield f"something else has taken the place of {name}"
@@ -166,6 +178,14 @@ def _differences(one: Import, wanted: str) -> Iterator[str]:
             _claims(finder, name, path) for finder in new_finders
         ):
             yield f"an import hook changes {name}"
+
+
+def _other_variables(one: Import, left_out: Container[str] = ()) -> Iterator[str]:
+    for name in changes(one.env, dict(os.environ)):
+        is_unseen = one.is_native and name.startswith(_OF_NATIVE_CODE) and name not in _own
+        is_read = name in one.variables_read and not name.startswith(_HARMLESS)
+        if (is_unseen or is_read) and name not in left_out:
+            yield f"{one.name} is imported under another {name}"
 
 
 def _claims(finder: Any, name: str, path: Any) -> bool:

@@ -72,11 +72,13 @@ class Isolation:
         if order.files == []:
             session.perform_collect = lambda: None
         elif order.files and not any("[" in file for file in order.files):  # pytest refuses those.
+            hidden.follows_other_files = True
             sys.meta_path.insert(0, _AsSurveyed(order.folders))
             for conftest in order.conftests:
                 _load(Path(conftest), config)
             session.perform_collect = partial(session.perform_collect, order.files)
         yield
+        hidden.end_collection()
         vars(session).pop("perform_collect", None)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
