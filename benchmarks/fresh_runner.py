@@ -143,6 +143,7 @@ class Runner:
         runner = self.folder.parent
         env = os.environ | variables | {"HOME": f"{runner}/home", "TMPDIR": f"{runner}/tmp"}
         env |= {"PYTHONPATH": f"{runner.parent}/plugins", "PYTEST_PLUGINS": "seeding"}
+        env["PYTHONHASHSEED"] = "0"  # xdist refuses workers that collect in different orders.
         # pytest writes no report if a conftest.py fails.
         (report := runner / "junit.xml").write_text("<testsuites/>")
         command = [*command, "-q", f"--junitxml={report}", *self._tests]
