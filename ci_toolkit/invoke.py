@@ -3,7 +3,7 @@
 import os
 import sys
 import textwrap
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from invoke.context import Context
 from invoke.exceptions import Exit
 from invoke.parser.argument import Argument
 from invoke.parser.context import to_flag
+from invoke.program import Program
 from invoke.tasks import Task
 from invoke.terminals import pty_size
 
@@ -45,7 +46,18 @@ def collection() -> Collection:
             )
         )
     tasks.module = module
+    _list_last([shortcut.name for shortcut in found if shortcut.subject is None])
     return tasks
+
+
+def _list_last(names: list[str]) -> None:
+    """`invoke -l` sorts by name, which would scatter the user's lanes among our commands."""
+    usual, ranks = Program.display_with_columns, {name: n for n, name in enumerate(names)}
+
+    def display(program: Program, pairs: Sequence[tuple[str, Any]], extra: str = "") -> None:
+        usual(program, sorted(pairs, key=lambda pair: ranks.get(pair[0], -1)), extra)
+
+    Program.display_with_columns = display  # type: ignore[method-assign,assignment]
 
 
 class _Beside(Collection):

@@ -22,15 +22,16 @@ def config_text(proposal: Proposal, under: Sequence[str] = ()) -> str:
             [((name, k), v) for k, v in table.items()] if named else [((name,), table)]
         ):
             heading = f"[{'.'.join(map(_key, (*under, *path)))}]"
-            blocks.append("\n".join([heading, *_lines(own, proposal.reasons), ""]))
+            blocks.append("\n".join([heading, *_lines(name, own, proposal.reasons), ""]))
     return "\n".join(blocks)
 
 
-def _lines(table: Mapping[str, Any], reasons: Mapping[str, list[str]]) -> Iterator[str]:
+def _lines(name: str, table: Mapping[str, Any], reasons: Mapping[str, list[str]]) -> Iterator[str]:
     for key, value in table.items():
-        yield from (f"# {one_line(reason)}" for reason in reasons.get(key, ()))
+        own = reasons.get(f"{name}.{key}") or reasons.get(key, [])
+        yield from (f"# {one_line(reason)}" for reason in own)
         if key == "locks":
-            yield from (_entry(f"locks.{_key(name)}", files) for name, files in value.items())
+            yield from (_entry(f"locks.{_key(lock)}", files) for lock, files in value.items())
         else:
             yield _entry(_key(key), value)
 
@@ -51,7 +52,11 @@ def _value(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_key(k)} = {_value(v)}' for k, v in value.items())} }}"
+        return (
+            f"{{ {', '.join(f'{_key(k)} = {_value(v)}' for k, v in value.items())} }}"
+            if value
+            else "{}"
+        )
     return tomli_w.dumps({"x": value}).removeprefix("x = ").rstrip("\n")
 
 

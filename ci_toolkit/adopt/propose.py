@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ci_toolkit.adopt.hazards import Hazards, find_hazards, find_kills
 from ci_toolkit.adopt.imports import Repository
 from ci_toolkit.adopt.shortening import areas_of, covering_paths
+from ci_toolkit.adopt.workspace import member_lanes
 from ci_toolkit.devices import vendor_of
 from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.model.config import Settings
@@ -86,19 +87,25 @@ def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
     return Proposal({name: table for name, table in tables.items() if table}, reasons)
 
 
-def propose_lane(root: Path, test_files: Sequence[str], has_gpu: bool) -> Proposal:
+def propose_lanes(root: Path, test_files: Sequence[str], has_gpu: bool) -> Proposal:
     """For a repository with no marker call. pytest's `testpaths` wins over the folders found."""
-    lane: dict[str, Any] = {"spread": True}
-    folders = sorted({file.partition("/")[0] for file in test_files})
-    usual = [folder for folder in folders if folder in ("test", "tests", "testing")]
-    if usual == folders and not PytestConfigs(root).names_in("").testpaths:
-        lane["tests"] = usual
+    lanes = member_lanes(root, test_files)
+    members = [lane["cwd"] for lane in lanes.values()]
+    others = [file for file in test_files if not file.startswith(tuple(f"{m}/" for m in members))]
+    if others or not lanes:
+        folders = sorted({file.partition("/")[0] for file in others})
+        is_usual = {*folders} <= {"test", "tests", "testing"}
+        is_named = is_usual and (members or not PytestConfigs(root).names_in("").testpaths)
+        lane: dict[str, Any] = {"tests": folders} if is_named else {}
+        lane |= {"ignore": members} if members and not is_named else {}
+        lanes[LANE] = lane | ({"uv": {}} if members else {})
     repository = Repository(root)
     keys, reasons = _apart(Hazards(find_kills(repository, test_files), {}, set(), {}), test_files)
     if has_gpu or any(repository.packages_loaded_by(file) & _USE_A_GPU for file in test_files):
         keys["pack_by_memory"] = True
         reasons["pack_by_memory"] = ["several workers share each GPU, as with -n auto"]
-    return Proposal({"lanes": {LANE: lane | keys}}, reasons)
+    tables = {name: {"spread": True} | lane | keys for name, lane in lanes.items()}
+    return Proposal({"lanes": tables}, reasons)
 
 
 def propose_ignore(root: Path, proposal: Proposal) -> None:
@@ -108,7 +115,9 @@ def propose_ignore(root: Path, proposal: Proposal) -> None:
     )
     if globs := [glob for glob in _NOT_FOR_TESTS if any(map(file_matcher([glob]), files))]:
         proposal.tables["reuse"] = {"ignore": globs}
-        proposal.reasons["ignore"] = ["under reuse, these count only for a test that reads them"]
+        proposal.reasons["reuse.ignore"] = [
+            "under reuse, these count only for a test that reads them"
+        ]
 
 
 def savings(

@@ -7,46 +7,60 @@ if TYPE_CHECKING:
     import click
 
 #: Kept here so that --help loads no command.
-SUMMARIES = {
-    "run": "Run test files: suites, parts, single files or single tests.",
-    "pytest": "Run pytest on every device at once, with no config.",
-    "list": "List the registrations.",
-    "plan": "Show how a suite or a lane splits into parts.",
-    "lane": "Run one pytest invocation, on the host or in a container.",
-    "pipeline": "Build, run and verify examples.",
-    "cloud": "Run a bundle on rented devices.",
-    "bundle": "Pack a build with its tests, or a run's results, as a zip.",
-    "merge": "Prove that a run's parts add up, and give one verdict.",
-    "report": "Write a run's HTML report.",
-    "update-est-times": "Rewrite est_time in the test files from measured times.",
-    "parse": "Read test reports and logs.",
-    "history": "Show slow, flaky and failing tests, and each suite's cost.",
-    "triage": "Find the cause of each failure, by experiment.",
-    "init": "Write the config, noxfile.py and tasks.py.",
-    "check": "Lint the config, the registrations and the workflows.",
-    "doctor": "Show what this host has and lacks, with the remedies.",
-    "schema": "Print the JSON Schema of the config.",
-    "workflow": "Write the GitHub workflow from the config.",
-    "clean": "Remove the containers that a killed run left behind.",
+_BY_TASK = {
+    "Run your pytest tests": {
+        "pytest": "Run pytest on every device at once, with no config.",
+        "triage": "Find the cause of each failure, by experiment.",
+        "history": "Show slow and flaky tests, and where the hours go.",
+        "report": "Write a run's HTML report.",
+    },
+    "Set up CI": {
+        "init": "Write the config, noxfile.py and tasks.py.",
+        "lane": "Run a lane: a pytest invocation that the config names.",
+        "workflow": "Write the GitHub workflow from the config.",
+        "plan": "Show how a lane or a suite splits into parts.",
+        "merge": "Prove that a run's parts add up, and give one verdict.",
+        "check": "Lint the config, the test files and the workflows.",
+    },
+    "Give each test file a process": {
+        "run": "Run test files: suites, parts, single files or single tests.",
+        "list": "List the files that are registered in suites.",
+        "update-est-times": "Rewrite est_time in the test files from measured times.",
+    },
+    "Test compiled code": {
+        "pipeline": "Build, run and verify examples.",
+        "bundle": "Pack a build with its tests, or a run's results, as a zip.",
+        "cloud": "Run a bundle on rented devices.",
+    },
+    "Look after a host and its files": {
+        "doctor": "Show what this host has and lacks, with the remedies.",
+        "clean": "Remove the containers that a killed run left behind.",
+        "parse": "Read test reports and logs.",
+        "schema": "Print the JSON Schema of the config.",
+    },
 }
+SUMMARIES = {name: summary for group in _BY_TASK.values() for name, summary in group.items()}
 #: In nox and invoke, these win over a suite or lane of the same name. A newer command does not.
 NAMES_TAKEN = tuple(name for name in SUMMARIES if name not in ("pytest", "triage"))
 
-_OVERVIEW = """\
+_START = """\
 Usage: ci-toolkit COMMAND [ARGS]...
 
-  CI for accelerator monorepos. Commands work from any folder of the repository.
-
-Options:
-  --version   Show the version and exit.
-  -h, --help  Show this message; after a command, its flags and an example.
-
-Commands:
+  Type `ci-toolkit pytest -n auto` where you would type `pytest`.
+  `ci-toolkit COMMAND --help` shows a command's flags and an example.
 """
+_END = """
+Options:
+  --version         Show the version and exit.
+  -h, --help        Show this message and exit."""
 
 
 def overview() -> str:
-    return _OVERVIEW + "\n".join(f"  {name:<18}{summary}" for name, summary in SUMMARIES.items())
+    groups = (
+        f"\n{task}:\n" + "".join(f"  {name:<18}{summary}\n" for name, summary in group.items())
+        for task, group in _BY_TASK.items()
+    )
+    return _START + "".join(groups) + _END
 
 
 def load(name: str) -> "click.Command":

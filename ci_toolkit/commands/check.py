@@ -22,7 +22,7 @@ _MOST_SHOWN = 10
 
 
 @click.command("check")
-@click.option("--fix", is_flag=True, help="Register the unregistered test files in --suite.")
+@click.option("--fix", is_flag=True, help="Put the test files that nothing runs into --suite.")
 @click.option(
     "--suite",
     shell_complete=options.complete_suite,
@@ -52,11 +52,11 @@ def command(
     as_json: bool,
     dry_run: bool,
 ) -> int:
-    """Lint the config, the registrations and the workflows. Exit 1 on any finding.
+    """Lint the config, the test files and the workflows. Exit 1 on any finding.
 
     \b
     Example:
-      ci-toolkit check --fix --suite runtime-1gpu
+      ci-toolkit check --only-unrun
     """
     if fix != bool(suite) or not re.fullmatch(r"\w+", backend or "cuda", re.A):
         raise InputError("--fix and --suite go together, and --device is one word, such as cuda.")
@@ -88,7 +88,8 @@ def command(
     else:
         for kind, findings in groups.items():
             _show_group(kind, findings, red, screen)
-        screen.line(f"{count} finding(s) in {len(found.registrations)} registration(s)")
+        among = f" in {len(found.registrations)} registration(s)" if found.registrations else ""
+        screen.line(f"{count} finding(s){among}")
     return ToolkitError.exit_status if red else 0
 
 

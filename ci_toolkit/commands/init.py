@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ci_toolkit.adopt.config_text import config_text
 from ci_toolkit.adopt.lint import run_by_nothing
-from ci_toolkit.adopt.propose import Proposal, propose, propose_ignore, propose_lane, savings
+from ci_toolkit.adopt.propose import Proposal, propose, propose_ignore, propose_lanes, savings
 from ci_toolkit.adopt.source import own_source
 from ci_toolkit.commands import options
 from ci_toolkit.commands.output import say, stdout_screen, warn
@@ -29,10 +29,6 @@ _FRONT_ENDS = {
     "noxfile.py": "from ci_toolkit.nox import add_sessions\n\nadd_sessions()\n",
     "tasks.py": "from ci_toolkit.invoke import collection\n\nns = collection()\n",
 }
-_ABOUT_REUSE = (
-    'with reuse = "traced", a pull request runs only the files that its changes can affect',
-    "to try that first, add --reuse-audit: all files run, and it says what would have been missed",
-)
 _MOST_SUITES = 15
 _MANY_FILES = 100
 #: What the saving is worked out for, on a host that has no device.
@@ -62,7 +58,7 @@ def command(pyproject: bool, dry_run: bool) -> int:
             proposal = propose(config.root, found.registrations)
         else:
             has_gpu = any(find_pool(b, None, os.environ).on_host for b in ("cuda", "amd"))
-            proposal = propose_lane(config.root, found.unregistered, has_gpu)
+            proposal = propose_lanes(config.root, found.unregistered, has_gpu)
         propose_ignore(config.root, proposal)
         source = own_source(config.root)
         if source.requirement:
@@ -84,13 +80,21 @@ def command(pyproject: bool, dry_run: bool) -> int:
         else:
             write_whole(config.root / name, content)
     screen.lines(reasons)
-    screen.lines(() if config.file else _ABOUT_REUSE)
+    if not config.file:
+        _mention_reuse(screen, "lane" if settings.lanes else "suite")
     if found.findings or run_by_nothing(replace(config, settings=settings), found):
-        warn("some test files are unregistered or unreadable: run `ci-toolkit check`.")
+        warn("some test files are unreadable, or nothing runs them: run `ci-toolkit check`.")
     if any(r.backend != "cpu" for r in found.registrations) and not config.file:
         screen.line("before `ci-toolkit workflow`, give each suite the `runs_on` of its devices")
     _show_savings(screen, settings, found.registrations)
     return 0
+
+
+def _mention_reuse(screen: Screen, table: str) -> None:
+    screen.line(
+        f'add reuse = "traced" to a {table}, and a pull request runs only what it can affect'
+    )
+    screen.line("to try that first, run with --reuse-audit: all files run, and it names any miss")
 
 
 def _config_file(root: Path, proposal: Proposal, pyproject: bool) -> tuple[str, bytes]:
@@ -123,6 +127,7 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
     if not ranked:
         lanes = [name for name, lane in settings.lanes.items() if not lane.template]
         advice = "No file is registered yet: `ci-toolkit check --fix --suite NAME` does that."
+        advice = advice if settings.suites else "try: ci-toolkit pytest -n auto"
         screen.line(f"try: ci-toolkit lane {lanes[0]}" if lanes else advice)
         return
     # Under pipx, the nox that can import the toolkit is not on PATH.

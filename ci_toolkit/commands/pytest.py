@@ -37,7 +37,7 @@ def command(passed_on: tuple[str, ...], to: Destination, **flags: Any) -> int:
 
     \b
     Example:
-      ci-toolkit pytest tests -m "not slow" --test-timeout 300
+      ci-toolkit pytest -n auto --reuse traced tests -m "not slow"
     """
     config, own = load_config(), LaneFlags.taken_from(flags)
     lane, source = plain_lane(config)

@@ -2,13 +2,14 @@ import json
 import re
 import tomllib
 
+import click
 import msgspec
 import pytest
 import yaml
 
 from ci_toolkit.adopt.reach import unreached
 from ci_toolkit.adopt.register import registered
-from ci_toolkit.commands import SUMMARIES
+from ci_toolkit.commands import SUMMARIES, load
 from ci_toolkit.history import History
 from ci_toolkit.model.result import Status
 from ci_toolkit.registry.markers import read_markers
@@ -206,6 +207,46 @@ def test_every_command_has_an_example_in_its_help(repo):
     for name in SUMMARIES:
         assert f"Example:\n    ci-toolkit {name}" in repo.cli(name, "--help")
     assert re.search(r"--dry-run", repo.cli("--help", "cloud", program="invoke", cwd=PROJECT))
+
+
+def test_help_starts_with_what_a_pytest_user_needs_and_loses_no_flag(repo):
+    assert re.findall(r"(?m)^  (\w+)  ", repo.dispatch("--help"))[:2] == ["pytest", "triage"]
+    assert "Run faster:\n  -n auto" in repo.dispatch("pytest", "--help")
+    for name in ("pytest", "lane", "run", "pipeline", "cloud"):
+        shown, context = repo.dispatch(name, "--help"), click.Context(load(name))
+        rows = filter(None, (one.get_help_record(context) for one in load(name).params))
+        assert [flags for flags, _ in rows if flags[0] == "-" and f"\n  {flags}" not in shown] == []
+        assert shown.partition("Other options:")[2].count("\n  -") <= 8
+
+
+def test_a_pytest_user_hears_nothing_of_registrations(repo):
+    repo.write("tests/test_a.py", "def test_it(): pass")
+    repo.write("tests/test_broken.py", "def test_it(: pass")
+    said = repo.cli("check") + repo.cli("init") + repo.cli("check")
+    repo.write("ci.toml", "[reuse]")
+    assert "regist" not in said + repo.cli("init") + repo.cli("check")
+
+
+def test_init_gives_each_member_of_a_uv_workspace_a_lane(repo):
+    def project(folder, name, more=""):
+        head = f'[project]\nname = "{name}"\nversion = "1"\nrequires-python = ">=3.11"\n'
+        repo.write(f"{folder}/pyproject.toml", head + more)
+        repo.write(f"{folder}/tests/test_{name}.py", "def test_it(): pass")
+
+    members = '[tool.uv.workspace]\nmembers = ["lib/*"]\nexclude = ["lib/old"]'
+    project(".", "top", f'[dependency-groups]\ndev = ["pytest>=8"]\n{members}')
+    project("lib/a", "alpha", 'optional-dependencies.test = ["pytest-cov", "pytest"]')
+    project("lib/b", "beta")
+    project("lib/old", "old")
+    repo.write("lib/untested/pyproject.toml", '[project]\nname = "untested"\nversion = "1"')
+    repo.cli("init")
+    assert tomllib.loads((repo / "ci.toml").read_text())["lanes"] == {
+        "alpha": {"spread": True, "cwd": "lib/a", "uv": {"package": "alpha", "extras": ["test"]}},
+        "beta": {"spread": True, "cwd": "lib/b", "uv": {"package": "beta", "groups": ["dev"]}},
+        "unit": {"spread": True, "ignore": ["lib/a", "lib/b"], "uv": {}},
+    }
+    assert "0 finding(s)" in repo.cli("check")
+    assert "uv run --package beta --group dev pytest" in repo.cli("lane", "beta", "--dry-run")
 
 
 def test_the_overview_is_the_same_however_it_is_asked_for_and_loads_no_library(repo):

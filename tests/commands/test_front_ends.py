@@ -106,3 +106,13 @@ def test_markers_import_nothing_else():
         "print(*set(sys.modules) - before)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ci_toolkit\n"
+
+
+@pytest.mark.parametrize("program", ["nox", "invoke"])
+def test_a_listing_has_the_users_own_names_before_our_commands(user, program):
+    user.write("ci.toml", "[lanes.zeta]")
+    names = re.findall(r"(?m)^[ -] (\w+)", user.cli("-l", program=program))
+    assert {name[:4] for name in names[:2]} == {"runt", "zeta"} and names[2:4] == [
+        "pytest",
+        "triage",
+    ]

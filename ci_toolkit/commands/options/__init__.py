@@ -203,7 +203,8 @@ reuse = together(
     setting(
         "--reuse",
         type=click.Choice(["off", "exact", "traced"]),
-        help="Skip what has passed and is not affected by a change. `traced` is for suites.",
+        help="Skip files that have passed: `traced` if no change can affect them, `exact` if "
+        "nothing has changed.",
     ),
     click.option(
         "--reuse-audit", is_flag=True, help="Run everything, and say what reuse would skip."
@@ -211,7 +212,8 @@ reuse = together(
 )
 compile_cache = setting(
     "--compile-cache/--no-compile-cache",
-    help="Also keep what ccache compiles, or keep no compiled code at all.",
+    help="Also keep what ccache compiles, or keep nothing.  "
+    "[default: keep JAX's, Triton's and Inductor's]",
 )
 only_unrun = click.option(
     "--only-unrun",

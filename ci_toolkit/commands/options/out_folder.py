@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from ci_toolkit.commands.options.help import GroupedHelp
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.result import Run
 from ci_toolkit.repo.writing import lock_alone, writing
@@ -16,7 +17,7 @@ EARLIER_RUN = "ci_toolkit.earlier_run"
 _VERDICT_FILES = ("results.json", "events.jsonl", "junit.xml", "report.html")
 
 
-class RunCommand(click.Command):
+class RunCommand(GroupedHelp):
     """Takes the folder before anything can fail, even the parsing of the other flags."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

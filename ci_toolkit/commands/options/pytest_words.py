@@ -58,6 +58,8 @@ class CommandLine(NamedTuple):
 class PytestCommand(RunCommand):
     """A command whose other arguments go to pytest."""
 
+    passed_flags = (("-n auto|N", "Share each device among as many workers as fit, or among N."),)
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if not ctx.resilient_parsing:
             ctx.meta[_LINE] = self._divided([] if "--" in args else args)
