@@ -1,7 +1,8 @@
 """What a pull request takes: a project's last commits, with all that we recommend.
 
 The peers are plain pytest, and `xdist -n auto` with lasting caches and one thread for each worker.
-They run every test at every commit, so a few commits give their time.
+They run every test at every commit, so a few commits give their time. The times are kept, and
+`python -m benchmarks.chart` draws the README's chart from them.
 """
 
 import json
@@ -9,12 +10,11 @@ import os
 import statistics
 from pathlib import Path
 
+from benchmarks.chart import MEASURED
 from benchmarks.fresh_runner import UNSET, Outcome, of_real_history
 from benchmarks.harness import Rows
 
 PEERS_EVERY = 10
-#: `python -m benchmarks.chart` draws the README's chart from these files.
-MEASURED = Path(__file__).with_name("measured")
 
 
 def measure(scratch: Path) -> Rows:

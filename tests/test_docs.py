@@ -1,20 +1,25 @@
 """The manual's commands, configs and programs are run, page by page, in a copy of the project."""
 
 import contextlib
+import json
 import re
 import runpy
 import shutil
 import sys
 import tomllib
+from statistics import mean, median
 
 import msgspec
 import pytest
 
+from benchmarks import chart
 from ci_toolkit.commands import SUMMARIES
 from ci_toolkit.config import load_config
 from ci_toolkit.config.document import Document
 from ci_toolkit.model import config, result
+from tests.environments import TRACING, python_of
 from tests.harness import PROJECT, need
+from tests.stand_ins import gpus
 from tests.stand_ins.github import TOKEN, GitHub, actions_log
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
@@ -31,10 +36,7 @@ PRINTS = [
     (r"tpu-tests --container=", r"python\S* -m pytest"),
     (r"tpu-tests", r"docker run --rm"),
     (r"--device SM", r"SM8650"),
-    (r"--reuse traced --dry-run", r"not reused: no pass is stored"),
-    (r"--reuse-audit", r"reuse audit: 0 of \d+ job"),
     (r"--repeat 3", r"0 of 3"),
-    (r"pytest .*--failed", r"no test failed last time"),
     (r"run .*--failed", r"--failed: \d+ file"),
     (r"^ci-toolkit list", r"test_softmax\.py"),
     (r"^ci-toolkit plan", r"part 1/\d"),
@@ -106,14 +108,19 @@ def test_commands_and_programs_run(repo, page):
 def steady(line):
     """Without what differs from run to run: times, seeds, commits, and the order in which files end."""
     line = line.replace("--devices none --jobs 2 ", "")  # These make any host one with two cores.
-    return " ".join(re.sub(r"\b[0-9a-f]{12}\b|[\d.]+s\b|\[\d+/|SEED=\d+|==+", "N", line).split())
+    return " ".join(re.sub(r"\b[0-9a-f]{12}\b|[\d.]+ ?s\b|\[\d+/|SEED=\d+|==+", "N", line).split())
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "console")], ids=lambda p: p.name)
 def test_the_console_shows_what_the_page_says(repo, page):
     """A block that begins with a file's name in a comment is written to that file."""
     shutil.copytree(PROJECT / "examples/plain", repo.root, dirs_exist_ok=True)
-    repo.env |= {"CI_TOOLKIT_DEVICES": "none", "CI_TOOLKIT_JOBS": "2"}
+    repo.env["PATH"] = f"{python_of(TRACING).parent}:{repo.env['PATH']}"
+    repo.env["CI_TOOLKIT_JOBS"] = "2"
+    if page.name == "sharing.md":
+        gpus.install(repo, count=1)
+    else:
+        repo.env["CI_TOOLKIT_DEVICES"] = "none"
     repo.env |= {"PYTEST_XDIST_AUTO_NUM_WORKERS": "2", "EMAIL": "test@example.invalid"}
     repo.env |= dict.fromkeys(("GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME"), "test")
     repo.commit()
@@ -122,11 +129,6 @@ def test_the_console_shows_what_the_page_says(repo, page):
             repo.write(named[1], block)
         for entry in re.split(r"(?m)^\$ ", block)[1:] if language == "console" else ():
             command, *shown = entry.splitlines()
-            if (page.name, command) == ("README.md", "ci-toolkit triage"):
-                breaking = section("walkthrough.md", "$ sed", r"\$ ci-toolkit")
-                repo.cli(
-                    "-c", f"{breaking.replace('$ ', '')}ci-toolkit pytest", program="bash", status=1
-                )
             is_red = any(line.startswith("FAILED") for line in shown)
             output = repo.cli("-c", command, program="bash", status=int(is_red))
             printed = list(map(steady, output.splitlines()))
@@ -218,6 +220,15 @@ def test_every_figure_of_the_readme_stands_on_the_performance_page():
     figures = re.findall(r"\*\*([\d.]+[\N{MULTIPLICATION SIGN}%])\*\*", PAGES[0].read_text())
     page = (PROJECT / "docs/performance.md").read_text()
     assert len(figures) >= 3 and [figure for figure in figures if f" {figure}" not in page] == []
+
+
+def test_the_chart_and_the_performance_page_show_what_was_measured():
+    assert chart.chart() == chart.CHART.read_text(), "run `python -m benchmarks.chart`"
+    for file in chart.MEASURED.glob("*.json"):
+        times = json.loads(file.read_text())
+        ours, row = times["ci-toolkit"], section("performance.md", f"| {file.stem} |", r"\||$")
+        figures = (*map(mean, times.values()), median(ours), max(ours))
+        assert re.findall(r"([\d.]+) s", row) == [f"{seconds:.1f}" for seconds in figures]
 
 
 def test_the_architecture_page_names_only_files_that_exist():

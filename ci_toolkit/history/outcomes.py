@@ -67,7 +67,7 @@ class RunOfTests(Struct, dict=True, kw_only=True):
     packed_names: bytes = b""
     letters: str = ""
     packed_seconds: bytes = b""
-    #: None for a run from before 0.4.
+    #: None if the stored run does not say.
     conditions: Conditions | None = None
     #: What `-m` said.
     markers: str = ""

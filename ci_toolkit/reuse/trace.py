@@ -34,7 +34,7 @@ class Trace(Struct, frozen=True, kw_only=True):
     packages: str = ""
     #: The files of which every byte counts.
     read: frozenset[int]
-    #: The modules of a trace from before 0.4. It has no names, so they count as read.
+    #: The modules of a stored trace that has no names. They count as read.
     entered: dict[int, str] = {}
     listed: frozenset[str]
     #: Folders, each with its slash, that a program was given.
