@@ -73,11 +73,15 @@ def runs_nowhere(
     # The tests of a tool or of a vendored package are nobody's oversight.
     tops = {_top_folder(r.file) for r in found.registrations}
     for finding in groups.get("unregistered-file", ()) if tops else ():
-        source = read_bytes(config.root / finding.file)
-        only_helps = _DEFINITION.search(source) and not _SIGN_OF_A_TEST.search(source)
         is_among_them = config.settings.registry.paths or _top_folder(finding.file) in tops
-        if is_among_them and not only_helps:
+        if is_among_them and not _only_helps(config, finding.file):
             yield finding
+
+
+def _only_helps(config: Config, file: str) -> bool:
+    """Helpers are often named like tests, as test_utils.py is."""
+    source = read_bytes(config.root / file)
+    return bool(_DEFINITION.search(source) and not _SIGN_OF_A_TEST.search(source))
 
 
 def _top_folder(file: str) -> str:
@@ -126,7 +130,8 @@ def _in_no_suite_or_lane(config: Config, found: Scan) -> list[Finding]:
     if found.registrations or not config.settings.lanes:
         return replace(found, unregistered=files).unregistered_findings()
     fix = "Add it to a lane's `tests`, or list it in [registry] exclude."
-    return [Finding(file, 1, "no lane runs this test file.", fix) for file in files]
+    tests = (file for file in files if not _only_helps(config, file))
+    return [Finding(file, 1, "no lane runs this test file.", fix) for file in tests]
 
 
 def in_test_areas(config: Config, found: Scan) -> list[str]:

@@ -116,7 +116,7 @@ def propose_ignore(root: Path, proposal: Proposal) -> None:
     if globs := [glob for glob in _NOT_FOR_TESTS if any(map(file_matcher([glob]), files))]:
         proposal.tables["reuse"] = {"ignore": globs}
         proposal.reasons["reuse.ignore"] = [
-            "under reuse, these count only for a test that reads them"
+            "a change to these paths runs only the tests that read them"
         ]
 
 

@@ -89,7 +89,8 @@ def command(
         for kind, findings in groups.items():
             _show_group(kind, findings, red, screen)
         among = f" in {len(found.registrations)} registration(s)" if found.registrations else ""
-        screen.line(f"{count} finding(s){among}")
+        warned = f", of which {count - len(red)} only warn" if only_unrun and count else ""
+        screen.line(f"{count} finding(s){among}{warned}")
     return ToolkitError.exit_status if red else 0
 
 

@@ -16,10 +16,11 @@ from ci_toolkit.commands.output import say, stdout_screen, warn
 from ci_toolkit.config import load_config
 from ci_toolkit.config.load import settings_of
 from ci_toolkit.devices import find_pool
-from ci_toolkit.model.config import Settings, task_name
+from ci_toolkit.model.config import Settings, Workflow, task_name
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.model.registration import Registration
 from ci_toolkit.registry.configured import scan_configured
+from ci_toolkit.repo.git import default_branch
 from ci_toolkit.repo.reading import decode, read_bytes
 from ci_toolkit.repo.writing import write_whole
 from ci_toolkit.reports.screen import Screen
@@ -61,13 +62,17 @@ def command(pyproject: bool, dry_run: bool) -> int:
             proposal = propose_lanes(config.root, found.unregistered, has_gpu)
         propose_ignore(config.root, proposal)
         source = own_source(config.root)
-        if source.requirement:
-            proposal.tables["workflow"] = {"install": source.requirement}
+        workflow: dict[str, object] = {"install": source.requirement} if source.requirement else {}
+        if (branch := default_branch(config.root)) not in ("", *Workflow().branches):
+            workflow["branches"] = [branch]
+        proposal.tables.update({"workflow": workflow} if workflow else {})
         if source.warning:
             warn(source.warning)
         files.update([_config_file(config.root, proposal, pyproject)])
         settings = settings_of(proposal.tables)
-        reasons = [reason for listed in proposal.reasons.values() for reason in listed]
+        reasons = [
+            f"{key}: {reason}" for key, listed in proposal.reasons.items() for reason in listed
+        ]
     for name, text in _FRONT_ENDS.items():
         if not os.path.lexists(config.root / name):
             files[name] = text.encode()

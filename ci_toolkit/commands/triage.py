@@ -98,7 +98,7 @@ def _show(findings: list[TriageFinding], root: Path) -> None:
     screen = stdout_screen(is_result=True)
     for first, *others in grouped(findings, key).values():
         screen.line(f"{first.cause:<8}{first.test}{_detail(first, root)}", "bold")
-        same = [f"the same for {some_of([one.test for one in others])}"] if others else []
+        same = [f"the same for {some_of([one.test for one in others], 2)}"] if others else []
         screen.lines([*first.evidence, *same], " " * 8)
 
 

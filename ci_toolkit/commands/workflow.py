@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from ci_toolkit.lanes.by_test import why_refused
 from ci_toolkit.model.config import Config, Workflow
 from ci_toolkit.model.errors import InputError, ToolkitError
 from ci_toolkit.registry.configured import scan_configured
-from ci_toolkit.repo.git import listed_files
+from ci_toolkit.repo.git import default_branch, listed_files
 from ci_toolkit.repo.paths import shown
 from ci_toolkit.repo.reading import read_bytes, read_text
 from ci_toolkit.repo.writing import write_whole
@@ -117,6 +118,11 @@ def _doubts(entries: Sequence[WorkflowEntry], workflow: Workflow, root: Path) ->
                 f"{other} is called {workflow.name!r} too, so their runs look alike "
                 "and may cancel each other. Set [workflow] name."
             )
+    branch = default_branch(root)
+    if workflow.branches == Workflow().branches and branch not in ("", *workflow.branches):
+        yield f'no push to {branch} would run any test. Set [workflow] branches = ["{branch}"].'
+    if re.search(r"^/|file://", workflow.install or ""):
+        yield "[workflow] install is a path on this host. Runners need a URL, or a committed wheel."
     by_schedule = [
         e.name
         for e in entries

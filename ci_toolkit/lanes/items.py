@@ -93,7 +93,9 @@ def narrowed_to_paths(run: LaneRun, root: Path) -> Lane:
 
 def maybe_named(files: Sequence[str], run: LaneRun, root: Path) -> Sequence[str]:
     """The files that the arguments may select. So does what only looks like a flag's value."""
-    cwd = str(root / run.lane.cwd)
+    cwd, words = str(root / run.lane.cwd), (*run.lane.args, *run.pytest_args)
+    ignored = re.findall(r"(?m)^--ignore[=\n](.*)", "\n".join(words))
+    files = [file for file in files if not lies_in(file, ignored, cwd)]
     if not given_paths(run.pytest_args, cwd):
         return files
     return [file for file in files if lies_in(file, run.pytest_args, cwd)]

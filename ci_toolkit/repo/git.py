@@ -58,3 +58,11 @@ def listed_files(folder: Path, *flags: str) -> list[str]:
 def head_commit(folder: Path) -> str:
     """The empty string where there is no git, or no commit yet."""
     return (git(folder, "rev-parse", "--verify", "--quiet", "HEAD") or "").strip()
+
+
+def default_branch(folder: Path) -> str:
+    """The branch that a clone of `origin` starts on, or else the usual one. It may be empty."""
+    if target := git(folder, "symbolic-ref", "-q", "refs/remotes/origin/HEAD"):
+        return target.strip().removeprefix("refs/remotes/origin/")
+    usual = ("main", "master")
+    return next((name for name in usual if git(folder, "show-ref", f"refs/heads/{name}")), "")

@@ -1,5 +1,6 @@
 """A run's failures in groups that fail alike, so that every report says each thing once. Pure."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -39,6 +40,15 @@ class Failure(NamedTuple):
         return (self.case.message if self.case else self.result.reason).strip()
 
     @property
+    def lines(self) -> tuple[str, str]:
+        """The line that explains it, and the rest. numpy starts its messages on the second line."""
+        line, _, rest = self.message.partition("\n")
+        if re.fullmatch(r"[\w.]+: *", line):
+            second, _, rest = rest.strip().partition("\n")
+            line = f"{line.strip()} {second}".strip()
+        return line, rest
+
+    @property
     def known(self) -> Known:
         return (self.case or self.result).known or "unknown"
 
@@ -68,14 +78,14 @@ class Group:
 
     @property
     def explanation(self) -> str:
-        line, statement = self.first.message.partition("\n")[0], self.first.statement
+        line, statement = self.first.lines[0], self.first.statement
         at = f", at `{shortened(statement, 120)}`" if statement else ""
         return shortened(line or "no message", 300) + at
 
     @property
     def details(self) -> str:
         """What the explanation lacks of the first failure's message."""
-        line, _, rest = self.first.message.partition("\n")
+        line, rest = self.first.lines
         return rest.strip("\n") if self.explanation.startswith(line) else self.first.message
 
     @property
@@ -119,7 +129,7 @@ def groups_of(run: Run, most: int = 0) -> list[Group]:
         # An exit status says nothing about its cause, which is in the job's own log.
         is_apart = one.result.rerun and not (joins[one.result.id] and _can_be_named(one))
         own = one.result.id if is_apart or not is_told else ""
-        return one.result.suite, own, shape_of(one.message), one.statement
+        return one.result.suite, own, shape_of(one.lines[0]), one.statement
 
     groups = [Group(run, alike) for alike in grouped(failures, key).values()]
     groups.sort(key=lambda g: (MOST_PRESSING_FIRST.index(g.first.known), -len(g.failures)))

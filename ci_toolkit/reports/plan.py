@@ -31,7 +31,7 @@ def show_plan(work: Work, screen: Screen, commands: bool, hide: Callable[[str], 
         screen.line(f"  first {hide(job.id)}")
         if commands and job.steps[0].shown not in job.id:
             _show_command(job.steps[0], screen, hide)
-    rows = [("  run ", f"{job.est_time:g}s", job.id) for job in running]
+    rows = [("  run ", "" if work.coordinator else f"{job.est_time:g}s", job.id) for job in running]
     lines = columns(rows, "<><")
     for job, row in zip(running, lines, strict=True) if commands else ():
         screen.line("  ".join([row, *job.notes]))

@@ -15,6 +15,8 @@ def lines(decisions: Mapping[str, Decision], recorder: PassRecorder) -> Iterator
         ((why, count),) = Counter(one.why for one in decisions.values()).most_common(1)
         if why != NO_PASS and 2 * count > len(decisions):
             yield f"nothing was reused, and {count} of {len(decisions)} have this reason: {why}"
+            if why.startswith(("the variable ", "the environment variables")):
+                yield "list the variables that cannot affect a test under [reuse] ignore_env"
     for why, count in recorder.untraced.most_common(1):
         yield f"{count} pass(es) hold only for this checkout, since {why}"
     if version := recorder.coarse:

@@ -32,7 +32,8 @@ _ALWAYS_IGNORED = """
     NOX_CURRENT_SESSION *_VISIBLE_DEVICES *_VISIBLE_CHIPS GPU_DEVICE_ORDINAL ZE_AFFINITY_MASK
     GITHUB_RUN_* GITHUB_SHA GITHUB_STEP_SUMMARY SLURM_JOB_* SLURMD_NODENAME RUNNER_NAME RUNNER_TEMP
     RUNNER_OS RUNNER_ARCH RUNNER_TOOL_CACHE RUNNER_WORKSPACE RUNNER_TRACKING_ID RUNNER_PERFLOG
-    RUNNER_ENVIRONMENT RUNNER_DEBUG RUNNER_USER
+    RUNNER_ENVIRONMENT RUNNER_DEBUG RUNNER_USER PS[0-4] PROMPT_COMMAND VIRTUAL_ENV_PROMPT
+    CONDA_PROMPT_MODIFIER _OLD_VIRTUAL_*
 """
 #: A service's other variables, which are left out only where the first of them shows that it runs.
 _OF_SERVICES = (
@@ -47,8 +48,14 @@ _OF_SERVICES = (
     "KUBERNETES_SERVICE_HOST KUBERNETES_SERVICE_* KUBERNETES_PORT*",
 )
 #: Each runner has these in another place, and PATH leads into them.
-_RUNNERS_FOLDERS = ("RUNNER_TEMP", "RUNNER_TOOL_CACHE", "RUNNER_WORKSPACE")
+_RUNNERS_FOLDERS = ("RUNNER_TEMP", "RUNNER_TOOL_CACHE", "RUNNER_WORKSPACE", "VIRTUAL_ENV")
+#: These often differ and hold no secret, so each has a digest by which a change can be named.
+_NAMED_VARIABLES = """
+    PATH LD_LIBRARY_PATH PYTHONPATH HOME USER LOGNAME SHELL TERM LANG LC_ALL TZ CONDA_PREFIX
+    CUDA_HOME OMP_NUM_THREADS XLA_FLAGS JAX_PLATFORMS PYTHONHASHSEED
+""".split()  # noqa: SIM905
 _VARIABLES = "the environment variables"
+_COPY = "the installed copy of "
 _URL_LOGIN = re.compile(r"://[^/@\s]+@")
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "nvcc", "hipcc", "cmake", "make", "ninja")
 #: These keys decide where and when a job runs, and not whether it passes.
@@ -96,7 +103,8 @@ def describe(given: JobSettings, checkout: Checkout, ignored: Sequence[str]) -> 
     ]
     facts: dict[str, object] = {
         "the settings": (__version__, tables),
-        _VARIABLES: sorted(variables.items()),
+        _VARIABLES: sorted(one for one in variables.items() if one[0] not in _NAMED_VARIABLES),
+        **{f"the variable {n}": variables[n] for n in _NAMED_VARIABLES if n in variables},
         "the device or its driver": _devices(given.pool),
     }
     watched: Sequence[str] = ()
@@ -108,6 +116,7 @@ def describe(given: JobSettings, checkout: Checkout, ignored: Sequence[str]) -> 
         interpreter = Interpreter(python, given.cwd, env, checkout)
         facts["the interpreter"] = interpreter.version
         facts["the installed packages"] = interpreter.packages
+        facts |= {_COPY + name: digest for name, digest in interpreter.copies.items()}
         facts["the system or a compiler"] = _system(env)
         watched = interpreter.watched
     places = {checkout.top, *(env[name] for name in _RUNNERS_FOLDERS if len(env.get(name, "")) > 1)}
@@ -126,6 +135,8 @@ def difference(digests: Mapping[str, str], variables: Sequence[str], now: Enviro
     if names := sorted(set(variables) ^ set(now.variables)):
         return f"the variable {names[0]} is {'new' if names[0] in now.variables else 'gone'}"
     names = [name for name, digest in now.digests.items() if digests.get(name) != digest]
+    if copy := next((name for name in names if name.startswith(_COPY)), None):
+        return f"{copy} changed; to follow single edits, reuse needs `pip install -e`"
     return f"{' and '.join(names[:2]) or 'the environment'} changed"
 
 

@@ -35,6 +35,8 @@ class Interpreter:
         self._folders = checkout.tree.folders if checkout else set()
         #: The distributions, each as NAME-VERSION.
         self.installed: list[str] = []
+        #: The digests of those that were built from the checkout, and are not editable.
+        self.copies: dict[str, str] = {}
         #: The folders and files whose change would change `packages`.
         self.watched: list[str] = []
         try:
@@ -74,7 +76,8 @@ class Interpreter:
     def _installed(self, folder: str) -> Iterator[str]:
         for name in sorted({*os.listdir(folder)} - {"__pycache__"}):
             path = Path(folder, name)
-            source = _editable_source(path) if name.endswith(".dist-info") else None
+            origin, is_linked = _local_origin(path) if name.endswith(".dist-info") else ("", False)
+            source = origin if is_linked else ""
             # An editable install counts by its code, and its version may change with every commit.
             is_editable = source or name.startswith("__editable__")
             yield without_commit(name) if is_editable else name
@@ -84,7 +87,9 @@ class Interpreter:
                     self.watched.append(str(path))
                     record = _LOCAL.sub(b"", (path / "RECORD").read_bytes())
                     lines = (_METADATA.sub(b"", record) if source else record).split()
-                    yield digest_of(b"\n".join(sorted(lines)))
+                    yield (digest := digest_of(b"\n".join(sorted(lines))))
+                    if not source and f"{origin}/".startswith(f"{self._top}/"):
+                        self.copies[name.partition("-")[0]] = digest
                     yield from self._of_folder(source, is_project=True) if source else ()
                 elif name.endswith((".py", ".pth")):
                     text = os.fsdecode(path.read_bytes()).replace(self._top, "")
@@ -115,9 +120,10 @@ class Interpreter:
             yield f"{file} {content_of(path)}"
 
 
-def _editable_source(info: Path) -> str | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+def _local_origin(info: Path) -> tuple[str, bool]:
+    """The folder from which a distribution was installed, if any, and whether it is editable."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         origin = json.loads((info / "direct_url.json").read_bytes())
-        if origin["dir_info"]["editable"]:
-            return os.path.realpath(unquote(origin["url"].removeprefix("file://")))
-    return None
+        is_editable = bool(origin["dir_info"].get("editable"))
+        return os.path.realpath(unquote(origin["url"].removeprefix("file://"))), is_editable
+    return "", False

@@ -38,7 +38,6 @@ class _File(Struct):
     steps: list[StepResult] = []
     #: How many runs of the file have begun. Each that has ended is a step.
     runs: int = 0
-    is_split: bool = False
     #: How a test's process ended, if it did.
     ending: Verdict | None = None
     notes: dict[str, None] = {}
@@ -129,11 +128,6 @@ class FileResults:
     def begin_run(self, name: str, worker: WorkerState, attempt: int) -> FileRun:
         file, process = self._file(name), worker.started
         assert process
-        if file.runs > len(file.steps) and not file.is_split:
-            file.is_split = True
-            self._control.emit(
-                events.Notice(f"{name} is split among workers, and its time is their sum")
-            )
         file.runs += 1
         path = f"logs/{slug(name)}.{file.runs}.log"
         started = events.StepStarted(file.job, file.job.steps[0], process.slots, attempt, path)

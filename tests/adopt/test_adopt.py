@@ -227,6 +227,27 @@ def test_a_pytest_user_hears_nothing_of_registrations(repo):
     assert "regist" not in said + repo.cli("init") + repo.cli("check")
 
 
+def test_the_workflow_starts_on_the_branch_that_the_repository_has(repo):
+    repo.write("tests/test_a.py", "def test_it(): pass")
+    repo.commit()
+    repo.git("branch", "-m", "master")
+    repo.cli("init")
+    assert "no push to" not in repo.cli("workflow")
+    assert "- master" in (repo / ".github/workflows/ci-toolkit.yml").read_text()
+    repo.write("ci.toml", "[lanes.unit]\n[workflow]\ninstall = '/home/me/ci_toolkit.whl'")
+    said = repo.cli("workflow")
+    assert 'branches = ["master"]' in said and "a path on this host" in said
+
+
+def test_check_does_not_take_a_helper_for_a_test_that_no_lane_runs(repo):
+    repo.write("ci.toml", "[lanes.unit]\ntests = ['test_a.py']")
+    repo.write("test_utils.py", "def close(a, b): pass")
+    for name in "ab":
+        repo.write(f"test_{name}.py", "def test_it(): pass")
+    said = repo.cli("check", "--only-unrun")
+    assert "test_b.py" in said and "1 finding(s), of which 1 only warn" in said
+
+
 def test_init_gives_each_member_of_a_uv_workspace_a_lane(repo):
     def project(folder, name, more=""):
         head = f'[project]\nname = "{name}"\nversion = "1"\nrequires-python = ">=3.11"\n'

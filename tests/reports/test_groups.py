@@ -76,3 +76,11 @@ def test_a_suites_files_that_fail_alike_share_one_log_tail_and_one_command(repo)
     (line,) = [line for line in recap.splitlines() if line.startswith("  rerun: ")]
     assert recap.count("the end of the log") == 1
     assert "12 failed in" in repo.cli(*shlex.split(line)[2:], status=1)
+
+
+def test_a_message_that_starts_on_its_second_line_still_explains_its_group(repo):
+    for name, text in (("a", "Not close"), ("b", "Not close"), ("c", "Shapes differ")):
+        repo.write(f"test_{name}.py", f"def test_it(): raise AssertionError('\\n{text}\\nmore')")
+    output = repo.cli("pytest", status=1)
+    assert "2 failed: AssertionError: Not close\n" in output
+    assert "1 failed: AssertionError: Shapes differ\n" in output

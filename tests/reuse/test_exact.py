@@ -1,6 +1,7 @@
 """A pass is reused in the same checkout and surroundings, and in no other."""
 
 import gzip
+import json
 import re
 import shutil
 import subprocess
@@ -140,6 +141,30 @@ def test_any_change_to_the_surroundings_runs_everything(project):
     assert why(project) == {"the device or its driver changed"}
     gpus.set_faults(project, memory=["fail"])
     assert "version mismatch" in why(project).pop()
+
+
+def test_a_prompt_and_the_place_of_a_venv_do_not_count_and_a_usual_variable_is_named(project):
+    def activated(venv):
+        path = f"{venv}/bin:{project.env['PATH']}"
+        return {"VIRTUAL_ENV": venv, "VIRTUAL_ENV_PROMPT": venv[1:], "PS1": venv[1:], "PATH": path}
+
+    ran(project, env=activated("/one"))
+    assert why(project, env=activated("/two")) == set()
+    longer = activated("/one") | {"PATH": f"/one/bin:{project.env['PATH']}:/more"}
+    assert why(project, env=longer) == {"the variable PATH changed"}
+    assert ran(project, env=longer) == ["a", "b"] and "[reuse] ignore_env" in project.output
+
+
+def test_a_copy_that_was_installed_from_the_checkout_is_named_as_the_reason(project):
+    info = project.root.parent / "site-packages/own-1.dist-info"
+    origin = {"url": project.root.as_uri(), "dir_info": {}}
+    project.write(f"{info}/direct_url.json", json.dumps(origin))
+    project.write(f"{info}/RECORD", "own.py,sha256=1,1")
+    project.env["PYTHONPATH"] = str(info.parent)
+    ran(project)
+    project.write(f"{info}/RECORD", "own.py,sha256=2,1")
+    (reason,) = why(project)
+    assert reason.startswith("the installed copy of own changed") and "pip install -e" in reason
 
 
 def test_nothing_that_is_stored_depends_on_a_secret(project):

@@ -59,6 +59,7 @@ def test_a_cached_helper_counts_for_each_of_its_users_and_the_rest_is_shown_as_r
     plan = project.cli("pytest", *flags, "--dry-run")
     assert "test_a2.py: not reused: uses `lib.SIZE`, which changed" in plan
     assert "test_a2.py" not in project.cli("pytest", *flags, "--dry-run", "test_b.py")
+    assert "test_a2.py:" not in project.cli("pytest", *flags, "--dry-run", "--ignore=test_a2.py")
     assert ran(project, *flags) == {"a1", "a2"}
     assert "2 passed, 1 reused in" in project.output
     assert "2 passed, 1 file(s) reused in" in project.output and "; reuse spared " in project.output

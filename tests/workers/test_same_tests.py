@@ -1,7 +1,6 @@
 """A spread lane runs exactly the tests that plain pytest would, each once."""
 
 import json
-import re
 import sys
 from collections import Counter
 from xml.etree import ElementTree
@@ -102,7 +101,6 @@ def test_files_stay_together_and_in_order_unless_one_is_too_long(repo):
         assert len({note["pid"] for note in own}) == (2 if name == "long" else 1)
         assert name == "long" or [note["test"][-1] for note in own] == list("0123")
     assert len(seen(repo, "session")) == 2
-    assert re.findall(r"(\S+) is split among workers", repo.output) == ["test_long.py"]
 
 
 def test_tests_that_need_more_devices_run_at_the_end_on_the_whole_pool(repo):
