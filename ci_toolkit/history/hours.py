@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from ci_toolkit.model.result import Result, Run, Status, TimeSplit
 
-#: Traced reuse has spared more than this share of the test time in each replay of real commits.
+#: Traced reuse has spared more than this share of the test time in the replays of real commits.
 _SPARED_BY_REUSE = 0.5
 _WORTH_A_CHANGE = 0.1
 
