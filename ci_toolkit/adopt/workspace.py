@@ -2,55 +2,74 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct, ValidationError, convert, field
+
+from ci_toolkit.model.errors import InputError
 from ci_toolkit.repo.globs import matcher
 from ci_toolkit.repo.reading import read_config_text
 
 _PYTEST = re.compile(r"pytest(?![\w.-])", re.I)
 
 
+class _Workspace(Struct):
+    members: list[str] = []
+    exclude: list[str] = []
+
+
+class _Package(Struct, rename="kebab"):
+    name: str = ""
+    dependencies: list[str] = []
+    optional_dependencies: dict[str, list[object]] = {}
+
+
+class _PyProject(Struct, rename="kebab"):
+    project: _Package = field(default_factory=_Package)
+    dependency_groups: dict[str, list[object]] = {}
+    workspace: _Workspace = field(default_factory=_Workspace)
+
+
 def member_lanes(root: Path, test_files: Sequence[str]) -> dict[str, dict[str, Any]]:
     """By the members' names. Each has its `cwd` and its `uv` table."""
-    top = _project(root)
-    workspace = top.get("tool", {}).get("uv", {}).get("workspace", {})
+    top, frozen = _read(root), {"frozen": True} if (root / "uv.lock").exists() else {}
     is_member, is_excluded = (
-        matcher([glob.removeprefix("./").rstrip("/") for glob in workspace.get(key, ())])
-        for key in ("members", "exclude")
+        matcher([glob.removeprefix("./").rstrip("/") for glob in globs])
+        for globs in (top.workspace.members, top.workspace.exclude)
     )
     folders = {str(folder) for file in test_files for folder in Path(file).parents} - {"."}
     lanes = {}
     for folder in sorted(one for one in folders if is_member(one) and not is_excluded(one)):
-        member = _project(root / folder)
-        if name := member.get("project", {}).get("name"):
-            uv = {"package": name} | ({"frozen": True} if (root / "uv.lock").exists() else {})
-            lanes[name] = {"cwd": folder, "uv": uv | _source_of_pytest(member, top)}
+        member = _read(root / folder)
+        if name := member.project.name:
+            uv = {"package": name, **frozen, **_source_of_pytest(member, top)}
+            lanes[name] = {"cwd": folder, "uv": uv}
     return lanes
 
 
-def _project(folder: Path) -> Mapping[str, Any]:
+def _read(folder: Path) -> _PyProject:
     """A file that cannot be read counts as empty. uv itself will say what is wrong."""
-    path = folder / "pyproject.toml"
     try:
-        return tomllib.loads(read_config_text(path)) if path.is_file() else {}
-    except ValueError:
-        return {}
+        table = tomllib.loads(read_config_text(folder / "pyproject.toml"))
+        return convert(table.get("tool", {}).get("uv", {}) | table, _PyProject)
+    except (InputError, ValueError, ValidationError, AttributeError, TypeError):
+        return _PyProject()
 
 
-def _source_of_pytest(member: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, list[str]]:
+def _source_of_pytest(member: _PyProject, top: _PyProject) -> dict[str, list[str]]:
     """uv also takes a group from the workspace's root, if the member has none of that name."""
-    groups = top.get("dependency-groups", {}) | member.get("dependency-groups", {})
-    lists = (
-        ("groups", member.get("dependency-groups", {})),
-        ("extras", member["project"].get("optional-dependencies", {})),
-        ("groups", groups),
+    if _has_pytest(member.project.dependencies):
+        return {}
+    places = (
+        ("groups", member.dependency_groups),
+        ("extras", member.project.optional_dependencies),
+        ("groups", top.dependency_groups | member.dependency_groups),
     )
-    found = ({key: [name]} for key, tables in lists for name in _with_pytest(tables))
-    is_there = any(map(_PYTEST.match, member["project"].get("dependencies", ())))
-    return {} if is_there else next(found, {"with": ["pytest"]})
+    found = ({key: [name]} for key, lists in places for name in lists if _has_pytest(lists[name]))
+    return next(found, {"with": ["pytest"]})
 
 
-def _with_pytest(lists: Mapping[str, Sequence[object]]) -> Iterator[str]:
-    return (name for name, own in lists.items() if any(_PYTEST.match(str(one)) for one in own))
+def _has_pytest(requirements: Sequence[object]) -> bool:
+    return any(_PYTEST.match(str(one)) for one in requirements)

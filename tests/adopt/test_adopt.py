@@ -260,6 +260,13 @@ def test_init_gives_each_member_of_a_uv_workspace_a_lane(repo):
     project("lib/b", "beta")
     project("lib/old", "old")
     repo.write("lib/untested/pyproject.toml", '[project]\nname = "untested"\nversion = "1"')
+    for saved in (lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), lambda text: text.encode("utf-16")):  # fmt: skip
+        clean = (repo / "pyproject.toml").read_text()
+        (repo / "pyproject.toml").write_bytes(saved(clean))
+        assert "[lanes.beta]" in repo.dispatch("init", "--dry-run")
+        repo.write("pyproject.toml", clean)
+    repo.write("lib/untested/test_it.py", "")
+    repo.write("lib/untested/pyproject.toml", "project = 1")
     repo.cli("init")
     assert tomllib.loads((repo / "ci.toml").read_text())["lanes"] == {
         "alpha": {"spread": True, "cwd": "lib/a", "uv": {"package": "alpha", "extras": ["test"]}},
