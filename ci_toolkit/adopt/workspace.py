@@ -1,16 +1,16 @@
 """Proposes a lane for each member of a uv workspace that has tests."""
 
 import re
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, ValidationError, convert, field
 
+from ci_toolkit.config.document import Document
 from ci_toolkit.model.errors import InputError
 from ci_toolkit.repo.globs import matcher
-from ci_toolkit.repo.reading import read_config_text
+from ci_toolkit.repo.reading import read_text
 
 _PYTEST = re.compile(r"pytest(?![\w.-])", re.I)
 
@@ -34,6 +34,8 @@ class _PyProject(Struct, rename="kebab"):
 
 def member_lanes(root: Path, test_files: Sequence[str]) -> dict[str, dict[str, Any]]:
     """By the members' names. Each has its `cwd` and its `uv` table."""
+    if not ((path := root / "pyproject.toml").is_file() and "workspace" in read_text(path)):
+        return {}
     top, frozen = _read(root), {"frozen": True} if (root / "uv.lock").exists() else {}
     is_member, is_excluded = (
         matcher([glob.removeprefix("./").rstrip("/") for glob in globs])
@@ -50,12 +52,13 @@ def member_lanes(root: Path, test_files: Sequence[str]) -> dict[str, dict[str, A
 
 
 def _read(folder: Path) -> _PyProject:
-    """A file that cannot be read counts as empty. uv itself will say what is wrong."""
-    try:
-        table = tomllib.loads(read_config_text(folder / "pyproject.toml"))
-        return convert(table.get("tool", {}).get("uv", {}) | table, _PyProject)
-    except (InputError, ValueError, ValidationError, AttributeError, TypeError):
+    if not (path := folder / "pyproject.toml").is_file():
         return _PyProject()
+    table = Document(path).table | Document(path, ("tool", "uv")).table
+    try:
+        return convert(table, _PyProject)
+    except ValidationError as error:
+        raise InputError(f"{path}: {error}. Correct that value.") from error
 
 
 def _source_of_pytest(member: _PyProject, top: _PyProject) -> dict[str, list[str]]:

@@ -267,6 +267,8 @@ def test_init_gives_each_member_of_a_uv_workspace_a_lane(repo):
         repo.write("pyproject.toml", clean)
     repo.write("lib/untested/test_it.py", "")
     repo.write("lib/untested/pyproject.toml", "project = 1")
+    assert "lib/untested/pyproject.toml: Expected" in repo.dispatch("init", status=2)
+    (repo / "lib/untested/pyproject.toml").unlink()
     repo.cli("init")
     assert tomllib.loads((repo / "ci.toml").read_text())["lanes"] == {
         "alpha": {"spread": True, "cwd": "lib/a", "uv": {"package": "alpha", "extras": ["test"]}},
