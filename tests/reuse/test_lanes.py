@@ -161,7 +161,7 @@ def test_a_module_that_no_longer_imports_runs_its_importers(project, line):
     spread(project)
     edit(project, "lib.py", "SIZE = 1", "SIZE = 0" if "/" in line else "")
     assert ran(project, status=1) == {"a1", "a2", "c"}
-    assert "late.py: its import raises" in project.output
+    assert "late.py: its import raises" in project.results()["test_c.py"]["notes"][0]
 
 
 def test_a_change_that_runs_everything_is_named_and_an_audit_skips_nothing(project):
