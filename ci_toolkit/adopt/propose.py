@@ -88,17 +88,12 @@ def propose(root: Path, registrations: Sequence[Registration]) -> Proposal:
 
 
 def propose_lanes(root: Path, test_files: Sequence[str], has_gpu: bool) -> Proposal:
-    """For a repository with no marker call. pytest's `testpaths` wins over the folders found."""
+    """For a repository with no marker call."""
     lanes = member_lanes(root, test_files)
     members = [lane["cwd"] for lane in lanes.values()]
     others = [file for file in test_files if not file.startswith(tuple(f"{m}/" for m in members))]
     if others or not lanes:
-        folders = sorted({file.partition("/")[0] for file in others})
-        is_usual = {*folders} <= {"test", "tests", "testing"}
-        is_named = is_usual and (members or not PytestConfigs(root).names_in("").testpaths)
-        lane: dict[str, Any] = {"tests": folders} if is_named else {}
-        lane |= {"ignore": members} if members and not is_named else {}
-        lanes[LANE] = lane | ({"uv": {}} if members else {})
+        lanes[LANE] = _lane_outside_members(root, others, members)
     repository = Repository(root)
     keys, reasons = _apart(Hazards(find_kills(repository, test_files), {}, set(), {}), test_files)
     if has_gpu or any(repository.packages_loaded_by(file) & _USE_A_GPU for file in test_files):
@@ -106,6 +101,17 @@ def propose_lanes(root: Path, test_files: Sequence[str], has_gpu: bool) -> Propo
         reasons["pack_by_memory"] = ["several workers share each GPU, as with -n auto"]
     tables = {name: {"spread": True} | lane | keys for name, lane in lanes.items()}
     return Proposal({"lanes": tables}, reasons)
+
+
+def _lane_outside_members(root: Path, files: Sequence[str], members: list[str]) -> dict[str, Any]:
+    """pytest's `testpaths` wins over the folders found, unless it could lead into a member."""
+    folders = sorted({file.partition("/")[0] for file in files})
+    are_usual = {*folders} <= {"test", "tests", "testing"}
+    if members:
+        return {"tests": folders, "uv": {}} if are_usual else {"ignore": members, "uv": {}}
+    if are_usual and not PytestConfigs(root).names_in("").testpaths:
+        return {"tests": folders}
+    return {}
 
 
 def propose_ignore(root: Path, proposal: Proposal) -> None:

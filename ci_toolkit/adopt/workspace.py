@@ -20,6 +20,14 @@ class _Workspace(Struct):
     exclude: list[str] = []
 
 
+class _Uv(Struct):
+    workspace: _Workspace = field(default_factory=_Workspace)
+
+
+class _Tools(Struct):
+    uv: _Uv = field(default_factory=_Uv)
+
+
 class _Package(Struct, rename="kebab"):
     name: str = ""
     dependencies: list[str] = []
@@ -29,7 +37,7 @@ class _Package(Struct, rename="kebab"):
 class _PyProject(Struct, rename="kebab"):
     project: _Package = field(default_factory=_Package)
     dependency_groups: dict[str, list[object]] = {}
-    workspace: _Workspace = field(default_factory=_Workspace)
+    tool: _Tools = field(default_factory=_Tools)
 
 
 def member_lanes(root: Path, test_files: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -37,9 +45,10 @@ def member_lanes(root: Path, test_files: Sequence[str]) -> dict[str, dict[str, A
     if not ((path := root / "pyproject.toml").is_file() and "workspace" in read_text(path)):
         return {}
     top, frozen = _read(root), {"frozen": True} if (root / "uv.lock").exists() else {}
+    workspace = top.tool.uv.workspace
     is_member, is_excluded = (
         matcher([glob.removeprefix("./").rstrip("/") for glob in globs])
-        for globs in (top.workspace.members, top.workspace.exclude)
+        for globs in (workspace.members, workspace.exclude)
     )
     folders = {str(folder) for file in test_files for folder in Path(file).parents} - {"."}
     lanes = {}
@@ -54,9 +63,8 @@ def member_lanes(root: Path, test_files: Sequence[str]) -> dict[str, dict[str, A
 def _read(folder: Path) -> _PyProject:
     if not (path := folder / "pyproject.toml").is_file():
         return _PyProject()
-    table = Document(path).table | Document(path, ("tool", "uv")).table
     try:
-        return convert(table, _PyProject)
+        return convert(Document(path).table, _PyProject)
     except ValidationError as error:
         raise InputError(f"{path}: {error}. Correct that value.") from error
 

@@ -62,10 +62,10 @@ def command(pyproject: bool, dry_run: bool) -> int:
             proposal = propose_lanes(config.root, found.unregistered, has_gpu)
         propose_ignore(config.root, proposal)
         source = own_source(config.root)
-        workflow: dict[str, object] = {"install": source.requirement} if source.requirement else {}
+        if source.requirement:
+            proposal.tables["workflow"] = {"install": source.requirement}
         if (branch := default_branch(config.root)) not in ("", *Workflow().branches):
-            workflow["branches"] = [branch]
-        proposal.tables.update({"workflow": workflow} if workflow else {})
+            proposal.tables.setdefault("workflow", {})["branches"] = [branch]
         if source.warning:
             warn(source.warning)
         files.update([_config_file(config.root, proposal, pyproject)])
@@ -131,9 +131,14 @@ def _show_savings(screen: Screen, settings: Settings, registrations: list[Regist
     ranked = sorted(savings(settings, registrations, devices), key=lambda s: s.after - s.before)
     if not ranked:
         lanes = [name for name, lane in settings.lanes.items() if not lane.template]
-        advice = "No file is registered yet: `ci-toolkit check --fix --suite NAME` does that."
-        advice = advice if settings.suites else "try: ci-toolkit pytest -n auto"
-        screen.line(f"try: ci-toolkit lane {lanes[0]}" if lanes else advice)
+        if lanes:
+            screen.line(f"try: ci-toolkit lane {lanes[0]}")
+        elif settings.suites:
+            screen.line(
+                "No file is registered yet: `ci-toolkit check --fix --suite NAME` does that."
+            )
+        else:
+            screen.line("try: ci-toolkit pytest -n auto")
         return
     # Under pipx, the nox that can import the toolkit is not on PATH.
     has_nox = os.path.dirname(shutil.which("nox") or "") == os.path.dirname(sys.executable)

@@ -7,6 +7,7 @@ from ci_toolkit.model.events import Notice
 from ci_toolkit.model.item import Decision
 from ci_toolkit.model.result import Run
 from ci_toolkit.reuse.decide import NO_PASS
+from ci_toolkit.reuse.environment import is_about_a_variable
 from ci_toolkit.reuse.recorder import PassRecorder
 
 
@@ -15,7 +16,7 @@ def lines(decisions: Mapping[str, Decision], recorder: PassRecorder) -> Iterator
         ((why, count),) = Counter(one.why for one in decisions.values()).most_common(1)
         if why != NO_PASS and 2 * count > len(decisions):
             yield f"nothing was reused, and {count} of {len(decisions)} have this reason: {why}"
-            if why.startswith(("the variable ", "the environment variables")):
+            if is_about_a_variable(why):
                 yield "list the variables that cannot affect a test under [reuse] ignore_env"
     for why, count in recorder.untraced.most_common(1):
         yield f"{count} pass(es) hold only for this checkout, since {why}"

@@ -54,7 +54,7 @@ _NAMED_VARIABLES = """
     PATH LD_LIBRARY_PATH PYTHONPATH HOME USER LOGNAME SHELL TERM LANG LC_ALL TZ CONDA_PREFIX
     CUDA_HOME OMP_NUM_THREADS XLA_FLAGS JAX_PLATFORMS PYTHONHASHSEED
 """.split()  # noqa: SIM905
-_VARIABLES = "the environment variables"
+_VARIABLES, _VARIABLE = "the environment variables", "the variable "
 _COPY = "the installed copy of "
 _URL_LOGIN = re.compile(r"://[^/@\s]+@")
 _COMPILERS = ("cc", "c++", "gcc", "g++", "clang", "nvcc", "hipcc", "cmake", "make", "ninja")
@@ -104,7 +104,7 @@ def describe(given: JobSettings, checkout: Checkout, ignored: Sequence[str]) -> 
     facts: dict[str, object] = {
         "the settings": (__version__, tables),
         _VARIABLES: sorted(one for one in variables.items() if one[0] not in _NAMED_VARIABLES),
-        **{f"the variable {n}": variables[n] for n in _NAMED_VARIABLES if n in variables},
+        **{_VARIABLE + n: variables[n] for n in _NAMED_VARIABLES if n in variables},
         "the device or its driver": _devices(given.pool),
     }
     watched: Sequence[str] = ()
@@ -133,11 +133,16 @@ def difference(digests: Mapping[str, str], variables: Sequence[str], now: Enviro
     if digests == now.digests:
         return ""
     if names := sorted(set(variables) ^ set(now.variables)):
-        return f"the variable {names[0]} is {'new' if names[0] in now.variables else 'gone'}"
+        return f"{_VARIABLE}{names[0]} is {'new' if names[0] in now.variables else 'gone'}"
     names = [name for name, digest in now.digests.items() if digests.get(name) != digest]
     if copy := next((name for name in names if name.startswith(_COPY)), None):
         return f"{copy} changed; to follow single edits, reuse needs `pip install -e`"
     return f"{' and '.join(names[:2]) or 'the environment'} changed"
+
+
+def is_about_a_variable(why: str) -> bool:
+    """For a reason that `difference` has given."""
+    return why.startswith((_VARIABLE, _VARIABLES))
 
 
 def _variables(
