@@ -64,6 +64,20 @@ def spike(megabytes):
         _check_room(_my_gpu(), megabytes)
 
 
+def await_reading():
+    """Returns once a running `nvidia-smi --loop-ms` has printed what is allocated now."""
+    # The call after the next one begins only when the next one has printed its lines.
+    wanted, deadline = _loop_calls() + 2, time.monotonic() + 60
+    while _loop_calls() < wanted:
+        assert time.monotonic() < deadline, "nothing reads the devices' memory"
+        time.sleep(0.01)
+
+
+def _loop_calls():
+    with open(_path("calls")) as calls:
+        return calls.read().count("loop ")
+
+
 def used_on_my_device():
     with _locked(_path("")):
         return _used(_my_gpu())

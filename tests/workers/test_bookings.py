@@ -2,6 +2,7 @@
 
 import heapq
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,6 +50,29 @@ def test_a_large_test_is_not_starved_and_small_ones_go_on_meanwhile():
     medium = [(25_000, 3)] * 20
     began = play([medium, [(25_000, 1.5), *medium], [(60_000, 1)], [(500, 0.5)] * 20])
     assert began[2, 0] < 3.2 and began[3, 19] < 11
+
+
+@pytest.mark.parametrize(
+    ("known", "before", "during", "learnt"),
+    [
+        (TOTAL, 50_700, 40_700, {"test": 40_000}),
+        (TOTAL, 50_700, 800, {"test": None}),
+        (None, 700, 40_700, {"test": 40_000}),
+        (None, 30_700, 40_700, {"test": 40_000}),
+        (None, 30_700, 30_800, {}),
+    ],
+    ids=["large after a larger", "no longer large", "new", "new after a large", "small in a pool"],
+)
+def test_a_reading_may_still_show_the_memory_of_an_earlier_test(known, before, during, learnt):
+    device = Device("0", "key", memory_mb=TOTAL, measurable=True)
+    room = Bookings([device], {"test": known} if known else {}, {})
+    room.on_reading("key", 700)
+    room.on_reading("key", before)
+    room.join("worker", ["0"])
+    assert room.ask("worker", "test", 0) is Answer.START
+    room.on_reading("key", during)
+    room.end_test("worker", None, True, 1)
+    assert room.learnt == learnt
 
 
 def test_workers_are_halved_only_while_most_tests_run_short_and_come_back():

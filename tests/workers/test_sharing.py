@@ -78,7 +78,9 @@ def test_the_number_of_workers(repo, config, flags, each, line):
 
 @pytest.mark.parametrize("framework", ["torch.empty", "jax.empty", "gpus.allocate"])
 def test_a_test_that_runs_out_runs_again_alone_and_is_remembered(repo, card, framework):
-    beside_a_hog(repo, f"held = {framework}(40 * GB); time.sleep(0.5)", f"{framework}(50 * GB)")
+    beside_a_hog(
+        repo, f"held = {framework}(40 * GB); gpus.await_reading()", f"{framework}(50 * GB)"
+    )
     spread(repo, "-n", "2", "--store-durations")
     first, second = runs_of(repo, "test_it")
     assert first["pid"] != second["pid"] and set(repo.statuses().values()) == {"passed"}
@@ -94,6 +96,20 @@ def test_a_test_that_runs_out_runs_again_alone_and_is_remembered(repo, card, fra
         assert "alone" not in repo.output
         shutil.rmtree(repo / ".ci-toolkit") if place == ".ci-toolkit" else None
         shutil.move(repo / "../aside", repo / place)
+
+
+@pytest.mark.parametrize(
+    "takes", ["held = gpus.allocate(size)", "pool.append(gpus.allocate(size - gpus.used_on_my_device() + 1))"], ids=["gives back", "keeps a pool"]
+)  # fmt: skip
+def test_a_peak_without_a_counter_does_not_depend_on_the_test_before(repo, card, takes):
+    sizes = {"a": 30 * GB, "b": 30 * GB, "c": 50 * GB}
+    test = "@pytest.mark.serial\ndef test_{}(size={}):\n    {}\n    gpus.await_reading()\n"
+    write(repo, a="pool = []\n" + "".join(test.format(*one, takes) for one in sizes.items()))
+    known = {"test_a.py::test_b": 60 * GB}
+    repo.write(".test_durations", json.dumps({"format": 1, "files": {}, "peaks": known}))
+    spread(repo, "-n", "2", "--store-durations")
+    peaks = json.loads((repo / ".test_durations").read_text())["peaks"]
+    assert peaks == {f"test_a.py::test_{name}": size for name, size in sizes.items()}
 
 
 @pytest.mark.parametrize(

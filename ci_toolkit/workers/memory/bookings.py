@@ -45,6 +45,10 @@ class _Card(Struct):
     #: When a test last ended on the card, or a worker left.
     changed_at: float = 0
 
+    @property
+    def above_idle(self) -> float:
+        return max(self.used - self.idle, 0)
+
 
 class Tenant(Struct, eq=False):
     """One worker. The fields below `need` are about its latest test, or else about its start."""
@@ -69,7 +73,7 @@ class Tenant(Struct, eq=False):
     began: float = 0
     had_company: bool = False
     least_free: float = math.inf
-    #: The device's use when the test began, and its highest reading since.
+    #: The device's use above idle when the test began, and the highest such reading since.
     used_before: float = 0
     used_at_most: float | None = None
     readings: int = 0
@@ -126,7 +130,7 @@ class Bookings:
         for tenant in (tenant for tenant in self._tenants.values() if _is_on(tenant, card)):
             tenant.least_free = min(tenant.least_free, card.total - used)
             tenant.readings += 1
-            tenant.used_at_most = max(tenant.used_at_most or 0, used)
+            tenant.used_at_most = max(tenant.used_at_most or 0, card.above_idle)
 
     def is_in_the_way(self, worker: Hashable) -> bool:
         tenant = self._tenants[worker]
@@ -205,7 +209,7 @@ class Bookings:
                 return Answer.REPLACE if tenant.must_yield else Answer.WAIT
         tenant.waiting, tenant.need, tenant.test, tenant.began = None, need, test, now
         tenant.had_company, tenant.used_at_most, tenant.inherited = bool(others), None, inherited
-        tenant.used_before = max((card.used for card in tenant.cards), default=0)
+        tenant.used_before = max((card.above_idle for card in tenant.cards), default=0)
         tenant.least_free = min((card.total - card.used for card in tenant.cards), default=math.inf)
         return Answer.START
 
@@ -226,11 +230,14 @@ class Bookings:
             tenant.live, tenant.held = usage.live, usage.held
             self.most_held = max(self.most_held, usage.held)
             if peak is None and self._peaks.get(tenant.test, 0) > self._total - RESERVE_MB:
-                peak = (
-                    usage.held - tenant.inherited
-                )  # The test stayed below an earlier high, so that is enough.
+                # The test stayed below an earlier high, so that is enough.
+                peak = usage.held - tenant.inherited
         elif tenant.used_at_most is not None and not tenant.had_company:
-            peak = max(tenant.used_at_most - tenant.used_before, 0)
+            # What was read before the test may since have been freed, or be a pool that the test
+            # reuses. So the rise can show that a test is large, but never how large.
+            rise = max(tenant.used_at_most - tenant.used_before, 0)
+            may_be_large = tenant.test in self._peaks or rise >= self._large
+            peak = max(tenant.used_at_most - tenant.inherited, 0) if may_be_large else rise
         tenant.is_opaque = bool(tenant.test) and not usage
         if tenant.test and peak is not None and is_whole:
             self._learn(tenant.test, peak + tenant.inherited)
