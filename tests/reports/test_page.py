@@ -148,7 +148,7 @@ def test_in_a_very_large_run_rows_of_passes_are_joined_but_gaps_and_failures_sta
 def test_sharers_are_stacked_above_their_devices_memory(repo, opened):
     gpus.install(repo, count=1)
     for name, other in ("ab", "ba"):
-        body = f"import gpus; held = gpus.allocate(20_389); mark('{name}'); until('{other}'); time.sleep(1)"
+        body = f"import gpus; held = gpus.allocate(20_389); mark('{name}'); until('{other}'); gpus.await_reading(); mark('{name}.read'); until('{other}.read')"
         repo.register(f"{name}.py", body, backend="cuda")
     repo.write(
         "ci.toml",

@@ -23,7 +23,8 @@ memory = gpus.allocate(int(os.environ.get("MB_" + name, {megabytes})))
 if name in (meeting := os.environ.get("MEET", "").split()):
     mark(name + ".up")
     for other in meeting: until(other + ".up")
-time.sleep(0.5)
+time.sleep(0.2)
+"UNSAMPLED" in os.environ or gpus.await_reading()
 """
 
 
@@ -37,9 +38,10 @@ def configure(repo, more="", sharers=4):
     repo.write("ci.toml", f"[defaults]\npack_by_memory = true\njobs_per_device = {sharers}\n{more}")
 
 
-def files(repo, then="", **gigabytes):
+def files(repo, then="", est=1, **gigabytes):
     for name, size in gigabytes.items():
-        repo.register(f"{name}.py", HOLDS.format(megabytes=size * GB) + then, backend="cuda")
+        body = HOLDS.format(megabytes=size * GB) + then
+        repo.register(f"{name}.py", body, est=est, backend="cuda")
 
 
 def run(repo, *arguments, status=0, **env):
@@ -121,7 +123,7 @@ def test_a_file_that_has_grown_runs_again_alone_and_is_measured_anew(repo, host)
 def test_a_spike_between_two_samples_turns_no_run_red(repo, host):
     repo.register(
         "a.py",
-        "import gpus\nif 'MEET' in os.environ: until('b.up')\ntime.sleep(0.5)\ntry: gpus.spike(60_000)\nfinally: mark('a.up')",
+        "import gpus\nif 'MEET' in os.environ: until('b.up')\ngpus.await_reading()\ntry: gpus.spike(60_000)\nfinally: mark('a.up')",
         backend="cuda",
     )
     files(repo, b=30)
@@ -213,7 +215,7 @@ def test_without_readings_files_run_alone_and_the_run_says_so(repo, host, fault)
     files(repo, a=1, b=1)
     run(repo)
     gpus.set_faults(repo, loop=[fault])
-    second = run(repo)
+    second = run(repo, UNSAMPLED="1")
     assert sharing(second) == "" and "could not be sampled" in repo.report()["warnings"][0]
     assert not tools_alive(host)
     gpus.set_faults(repo)
@@ -276,7 +278,8 @@ def test_other_runs_see_one_holder_and_get_their_turn(repo, host):
     [["--local"], ["--from", "first", "out"], ["--from", "out/junit.xml"]],
 )
 def test_figures_and_the_times_alone_travel_in_the_durations_file(repo, host, source):
-    files(repo, a=1, b=2, then="time.sleep(1.5 * ('MEET' in os.environ))")
+    # An estimate that is nearly right would stay, and not be written.
+    files(repo, a=1, b=2, est=100, then="time.sleep(1.5 * ('MEET' in os.environ))")
     configure(repo, "durations = 'times.json'")
     alone = run(repo)["a"]["duration_s"]
     (repo / "out").rename(repo / "first")
