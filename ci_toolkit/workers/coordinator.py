@@ -216,6 +216,7 @@ class WorkerCoordinator:
                 worker.running.failure_text += f"{text}\n"
             case messages.TestRaised():
                 worker.running.last_raised = message
+                self._memory.note_exception(worker)
             case messages.MayRerun(times):
                 worker.running.reruns = times
             case messages.FixtureUsage(name, megabytes):

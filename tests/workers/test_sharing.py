@@ -98,6 +98,16 @@ def test_a_test_that_runs_out_runs_again_alone_and_is_remembered(repo, card, fra
         shutil.move(repo / "../aside", repo / place)
 
 
+def test_the_suspect_is_the_test_that_ran_when_the_memory_ran_out(repo, card):
+    later = "def test_later(): mark('later'); ALONE or until('torn down'); time.sleep(0.3)"
+    teardown = "lambda: (mark('tried'), until('later'), mark('torn down'))"
+    victim = f"def test_it(request):\n    mark('begun'); until('full')\n    request.addfinalizer({teardown})\n    gpus.allocate(40 * GB)"
+    write(repo, hog=HOG.format("gpus.allocate(50 * GB)") + later, victim=victim)
+    spread(repo, "-n", "2", "--store-durations")
+    peaks = json.loads((repo / ".test_durations").read_text())["peaks"]
+    assert "test_hog.py::test_hog" in peaks and "test_hog.py::test_later" not in peaks
+
+
 @pytest.mark.parametrize(
     "takes", ["held = gpus.allocate(size)", "pool.append(gpus.allocate(size - gpus.used_on_my_device() + 1))"], ids=["gives back", "keeps a pool"]
 )  # fmt: skip
