@@ -72,8 +72,8 @@ class Tenant(Struct, eq=False):
     inherited: float = 0
     began: float = 0
     had_company: bool = False
-    #: The tests that ran beside it when it raised an exception. None if it has raised none.
-    neighbours: set[str] | None = None
+    #: The tests that were on its device when it raised an exception, itself among them.
+    suspects: set[str] = set()
     least_free: float = math.inf
     #: The device's use above idle when the test began, and the highest such reading since.
     used_before: float = 0
@@ -211,7 +211,7 @@ class Bookings:
                 return Answer.REPLACE if tenant.must_yield else Answer.WAIT
         tenant.waiting, tenant.need, tenant.test, tenant.began = None, need, test, now
         tenant.had_company, tenant.used_at_most, tenant.inherited = bool(others), None, inherited
-        tenant.neighbours = None
+        tenant.suspects = set()
         tenant.used_before = max((card.above_idle for card in tenant.cards), default=0)
         tenant.least_free = min((card.total - card.used for card in tenant.cards), default=math.inf)
         return Answer.START
@@ -250,20 +250,21 @@ class Bookings:
     def note_exception(self, worker: Hashable) -> None:
         """By the end of the test's teardown, the others may have gone on to other tests."""
         tenant = self._tenants[worker]
-        running = {other.test for other in self._beside(tenant) if other.need is not None}
-        tenant.neighbours = running.union(tenant.neighbours or ())
+        tenant.suspects |= self._tests_on_device(tenant)
 
     def _note_shortage(self, worker: Hashable) -> None:
         """The test that ran out is often not the large one, so its neighbours are suspects too."""
         tenant = self._tenants[worker]
-        if tenant.neighbours is None:
-            self.note_exception(worker)
         for one in (tenant, *self._beside(tenant)):
             one.must_yield |= self._hoards(one)
-        neighbours = tenant.neighbours if self._is_blind() else None
+        suspects = tenant.suspects or self._tests_on_device(tenant)
         # Until a suspect is measured, it is taken to need the whole device.
-        for test in filter(None, [tenant.test, *sorted(neighbours or ())]):
-            self.learnt[test] = self._peaks[test] = self._total
+        for test in sorted(suspects) if self._is_blind() else [tenant.test]:
+            if test:
+                self.learnt[test] = self._peaks[test] = self._total
+
+    def _tests_on_device(self, tenant: Tenant) -> set[str]:
+        return {tenant.test, *(one.test for one in self._beside(tenant) if one.need is not None)}
 
     def _is_blind(self) -> bool:
         """No counter has given a figure, so a test can be measured only while it is alone."""
