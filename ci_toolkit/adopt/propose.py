@@ -18,7 +18,7 @@ from ci_toolkit.devices.host_limits import cpu_count
 from ci_toolkit.model.config import Settings
 from ci_toolkit.model.grouping import grouped
 from ci_toolkit.model.registration import Registration
-from ci_toolkit.repo.git import git
+from ci_toolkit.repo.git import listed_files
 from ci_toolkit.repo.globs import file_matcher
 from ci_toolkit.repo.pytest_config import PytestConfigs
 from ci_toolkit.suites.sizing import files_at_once, wall_time
@@ -116,9 +116,7 @@ def _lane_outside_members(root: Path, files: Sequence[str], members: list[str]) 
 
 def propose_ignore(root: Path, proposal: Proposal) -> None:
     """Most commits touch the docs or the changelog, which would otherwise run everything."""
-    files = (git(root, "ls-files", "-z", "--cached", "--others", "--exclude-standard") or "").split(
-        "\0"
-    )
+    files = listed_files(root, "--cached", "--others", "--exclude-standard")
     if globs := [glob for glob in _NOT_FOR_TESTS if any(map(file_matcher([glob]), files))]:
         proposal.tables["reuse"] = {"ignore": globs}
         proposal.reasons["reuse.ignore"] = [
